@@ -1,0 +1,1 @@
+"""UQFF, safetensors and GGUF."""

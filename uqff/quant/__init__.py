@@ -1,0 +1,1 @@
+"""Numbers only: element types, quantization types, and their encoders and decoders."""

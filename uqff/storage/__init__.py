@@ -1,0 +1,1 @@
+"""Bytes only: where they come from, how they are aligned, and how they are written safely."""
