@@ -1,0 +1,40 @@
+"""The other programs that tests compare with. A missing one skips the test for a user and fails it in CI."""
+
+import functools
+import importlib
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def _missing(what):
+    if os.environ.get("CI"):
+        pytest.fail(f"{what} is missing, and CI runs every test against peers")
+    pytest.skip(f"needs {what}")
+
+
+def need(module):
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        return _missing(f"the Python package {module}")
+
+
+def program(name):
+    return Path(shutil.which(name) or _missing(f"the program {name} on the PATH"))
+
+
+@functools.cache
+def smollm2():
+    """The folder of a real model: the one that the variable SMOLLM2 names, else the Hub's copy."""
+    if folder := os.environ.get("SMOLLM2"):
+        return Path(folder)
+    hub = need("huggingface_hub")
+    try:
+        return Path(hub.snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+    except OSError:
+        return _missing(f"the model {SMOLLM2}")
