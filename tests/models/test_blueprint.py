@@ -1,0 +1,98 @@
+import pytest
+
+from uqff.errors import InvalidError
+from uqff.models.architectures import architecture, head_counts, is_tied
+from uqff.models.blueprint import blueprint
+
+LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 11,
+    "hidden_size": 8,
+    "intermediate_size": 5,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+}
+DEEPSEEK = LLAMA | {
+    "model_type": "deepseek_v2",
+    "n_routed_experts": 2,
+    "n_shared_experts": 1,
+    "moe_intermediate_size": 3,
+    **dict.fromkeys(["kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"], 2),
+}
+
+
+def keys(order):
+    return " ".join(key.removeprefix("model.layers.0.") for key, _ in order)
+
+
+def test_a_tied_model_has_a_record_for_the_head_that_its_checkpoint_lacks():
+    plan = blueprint(LLAMA | {"tie_word_embeddings": True})
+    assert "lm_head.weight" not in plan.tensors
+    assert plan.record_orders == [
+        [
+            ("lm_head", (11, 8)),
+            ("model.layers.0.self_attn.q_proj", (8, 8)),
+            ("model.layers.0.self_attn.k_proj", (2, 8)),
+            ("model.layers.0.self_attn.v_proj", (2, 8)),
+            ("model.layers.0.self_attn.o_proj", (8, 8)),
+            ("model.layers.0.mlp.gate_proj", (5, 8)),
+            ("model.layers.0.mlp.up_proj", (5, 8)),
+            ("model.layers.0.mlp.down_proj", (8, 5)),
+        ]
+    ]
+
+
+def test_experts_come_separate_or_stacked_with_or_without_attention():
+    attention = "self_attn.q_proj self_attn.kv_a_proj_with_mqa self_attn.kv_b_proj self_attn.o_proj "
+    mlp = "{0}.gate_proj {0}.up_proj {0}.down_proj ".format
+    separate, stacked = mlp("mlp.experts.0") + mlp("mlp.experts.1"), mlp("mlp.experts")
+    orders = blueprint(DEEPSEEK).record_orders
+    assert [keys(order) for order in orders] == [
+        f"lm_head {middle}{mlp('mlp.shared_experts')}".strip()
+        for middle in (attention + separate, attention + stacked, separate, stacked)
+    ]
+    assert [shape for _, shape in orders[3][1:4]] == [(2, 3, 8), (2, 3, 8), (2, 8, 3)]
+
+
+def test_glm4_splits_what_phi3_keeps_fused():
+    glm4, phi3 = (dict(blueprint(LLAMA | {"model_type": name}).record_orders[0]) for name in ("glm4", "phi3"))
+    assert glm4["model.layers.0.mlp.gate_proj"] == glm4["model.layers.0.mlp.up_proj"] == (5, 8)
+    assert phi3["model.layers.0.mlp.gate_up_proj"] == (10, 8)
+
+
+def test_gpt_oss_has_its_head_last_and_an_embedding_model_has_none():
+    (order,) = blueprint(LLAMA | {"model_type": "gpt_oss", "num_local_experts": 2}).record_orders
+    assert keys(order) == "self_attn.q_proj self_attn.k_proj self_attn.v_proj self_attn.o_proj lm_head"
+    (order,) = blueprint(LLAMA | {"model_type": "gemma3_text", "architectures": ["Gemma3TextModel"]}).record_orders
+    assert (len(order), order[0][0]) == (7, "layers.0.self_attn.q_proj")
+
+
+def test_a_published_gemma3_config_leaves_out_its_defaults():
+    text = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34}
+    config = {"model_type": "gemma3", "text_config": text}
+    assert (head_counts(config), is_tied(config)) == ((8, 4), True)
+    assert blueprint(config).tensors["language_model.model.layers.33.self_attn.k_proj.weight"] == (1024, 2560)
+
+
+@pytest.mark.parametrize("config", [{}, {"model_type": "other"}, {"model_type": []}, {"architectures": [3]}])
+def test_an_unknown_architecture_has_no_blueprint(config):
+    assert (blueprint(config), is_tied(config)) == (None, False)
+
+
+def test_the_class_name_serves_only_without_a_model_type():
+    assert architecture({"architectures": ["MixtralForCausalLM"]}).name == "mixtral"
+    assert architecture({"architectures": ["MixtralForCausalLM"], "model_type": "other"}) is None
+
+
+@pytest.mark.parametrize("value", [None, 0, -1, 2.0, "8", True, [8], 1 << 40])
+@pytest.mark.parametrize("key", ["hidden_size", "num_hidden_layers", "vocab_size", "num_attention_heads"])
+def test_a_bad_size_is_named(key, value):
+    with pytest.raises(InvalidError, match=key) as caught:
+        blueprint(LLAMA | {key: value})
+    assert caught.value.rule == "config-sizes"
+
+
+def test_the_number_of_tensors_is_capped():
+    with pytest.raises(InvalidError, match="1,000,000 tensors"):
+        blueprint(DEEPSEEK | {"num_hidden_layers": 60000, "n_routed_experts": 60000})

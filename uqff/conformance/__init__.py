@@ -1,0 +1,1 @@
+"""The generators of models and conformance cases, and the runner of the suite."""
