@@ -4,11 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from uqff.quant import fit, floats
+from uqff.quant import fit, floats, searches
 from uqff.quant.bits import pack_stream, unpack_stream
-from uqff.quant.blockwise import Blockwise, storable
+from uqff.quant.blockwise import Blockwise
 from uqff.quant.codec import MAIN, Family, Part, Shape
 from uqff.quant.dtypes import BF16, F16, F32, U32, DType
+from uqff.quant.kernels import Format
+from uqff.quant.searches import Search
 from uqff.storage.buffers import Array
 
 BITS = (2, 3, 4, 6, 8)
@@ -46,14 +48,18 @@ class Afq(Blockwise):
         scales = Part(self.scale_dtype, (*rows, length // self.group_size), self.scale_dtype.nbytes(1))
         return {MAIN: codes, "scales": scales, "biases": scales}
 
+    @property
+    def _format(self) -> Format:
+        return Format.of("afq", self.bits, self.group_size, self.scale_dtype)
+
+    def _search(self, weighted: bool) -> Search:
+        return searches.affine(self.bits, weighted)
+
     def _decode(self, *parts: Array) -> Array:
         scales, biases = (floats.widen(part, self.scale_dtype) for part in parts[1:])
         values: Array = unpack_stream(parts[0], self.bits) * scales + biases
         return values
 
-    def _encode(self, x: Array, importance: Array | None) -> tuple[Array, ...]:
-        top = (1 << self.bits) - 1
-        bias = storable(x.min(1, keepdims=True), self.scale_dtype)
-        scale = storable((x.max(1, keepdims=True) - bias) / top, self.scale_dtype)
-        q = np.clip(np.rint((x - bias) * fit.inverse(scale)), 0, top).astype(np.uint8)
-        return pack_stream(q, self.bits), floats.narrow(scale, self.scale_dtype), floats.narrow(bias, self.scale_dtype)
+    def _encode(self, x: Array, w: Array | None, search: Search) -> tuple[Array, ...]:
+        q, *parameters = fit.scale_and_offset(x, w, (1 << self.bits) - 1, search.trials, self.scale_dtype)
+        return pack_stream(q.astype(np.uint8).T, self.bits), *(floats.narrow(v, self.scale_dtype) for v in parameters)

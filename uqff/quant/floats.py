@@ -5,14 +5,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from uqff.quant import kernels
 from uqff.quant.dtypes import BF16, DTYPES, F8_E4M3, F16, F32, DType, to_array, to_bytes
+from uqff.quant.kernels import DTYPE_CODES
 from uqff.storage.buffers import Array, Bytes, allocate
 
 CHUNK = 1 << 16
 """How many values numpy works on at a time, so that its temporaries stay in the cache."""
 
 F64 = DTYPES["f64"]
-_NUMPY = {F16: "<f2", F32: "<f4", F64: "<f8"}
+_NUMPY = {F32: "<f4", F64: "<f8"}
 # Without its sign bit, the bit pattern of these types grows with the magnitude, on through infinity to NaN.
 _ORDERED = (F16, BF16, F32, F64, F8_E4M3, DTYPES["f8_e5m2"])
 
@@ -36,12 +38,21 @@ def _e4m3_values() -> Array:
     return np.concatenate([values, -values]).astype(np.float32)
 
 
+def _quiet(values: Array) -> Array:
+    """Make NaNs quiet, in place. Processors do so when they convert F16, and numpy does on some machines only."""
+    if (found := np.isnan(values)).any():
+        values.view(f"u{values.itemsize}")[found] |= 1 << np.finfo(values.dtype).nmant - 1
+    return values
+
+
 def widen(data: Bytes, dtype: DType) -> Array:
     """The values as native float32, which is exact for every type but F64. The result may be a view of `data`."""
     if dtype == BF16:
         return (data.view("<u2").astype(np.uint32) << 16).view(np.float32)
     if dtype == F8_E4M3:
         return _e4m3_values()[data]
+    if dtype == F16:
+        return _quiet(data.view("<f2").astype(np.float32))
     values = data.view(_NUMPY[dtype]) if dtype in _NUMPY else to_array(data, dtype)
     return values.astype(np.float32, copy=False)
 
@@ -53,6 +64,12 @@ def narrow(values: Array, dtype: DType) -> Bytes:
     if dtype == BF16:
         rounded = np.where(np.isnan(values), bits | 0x400000, bits + (0x7FFF + (bits >> 16 & 1)))
         return (rounded >> 16).astype("<u2").view(np.uint8)
+    if dtype == F16:
+        with np.errstate(over="ignore", invalid="ignore"):
+            halves = values.astype(np.float16).view(np.uint16)
+        if (found := np.isnan(values)).any():
+            halves[found] = bits[found] >> 16 & 0x8000 | 0x7E00 | bits[found] >> 13 & 0x3FF
+        return halves.astype("<u2", copy=False).view(np.uint8)
     if dtype == F8_E4M3:
         size = np.minimum(bits & 0x7FFFFFFF, 0x43F00000)  # 480, whose code would be that of NaN
         normal = ((size + (0x7FFFF + (size >> 20 & 1))) >> 20) - (120 << 3)
@@ -88,6 +105,9 @@ def cast(data: Bytes, source: DType, target: DType, out: Bytes | None = None) ->
     if source == target:
         out[:] = data
         return out
+    codes = DTYPE_CODES.get(source), DTYPE_CODES.get(target)
+    if None not in codes and kernels.run("cast", data, codes[0], out, codes[1]):
+        return out
     with np.errstate(over="ignore", invalid="ignore"):
         for start, stop in spans(count):
             piece = data[source.nbytes(start) : source.nbytes(stop)]
@@ -98,6 +118,8 @@ def cast(data: Bytes, source: DType, target: DType, out: Bytes | None = None) ->
 
 def peak(data: Bytes, dtype: DType) -> float:
     """The largest magnitude: NaN if any value is NaN, else infinite if any is, and 0 if there are no values."""
+    if dtype in DTYPE_CODES and (found := kernels.run("peak", data, DTYPE_CODES[dtype])) is not None:
+        return float(found)
     pieces = [data[dtype.nbytes(a) : dtype.nbytes(b)] for a, b in spans(count_of(data, dtype), 4 * CHUNK)]
     if dtype not in _ORDERED:
         return float(np.max([np.abs(widen(piece, dtype)).max() for piece in pieces], initial=0))

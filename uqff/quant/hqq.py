@@ -1,17 +1,18 @@
 """HQQ: the tensor as a matrix of `group_size` rows, with a scale and a zero point for each column."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from uqff.errors import UnsupportedError
-from uqff.quant import fit, floats
-from uqff.quant.blockwise import require_finite
+from uqff.quant import fit, floats, kernels, searches
+from uqff.quant.blockwise import checked, refusal, whole_blocks
 from uqff.quant.codec import MAIN, Codec, Family, Importance, Part, Shape
 from uqff.quant.dtypes import BF16, F16, F32, I32, U8, DType
-from uqff.storage.buffers import Bytes
+from uqff.quant.kernels import DTYPE_CODES, Format
+from uqff.storage.buffers import Array, Bytes, allocate
 
 BITS = (1, 2, 3, 4, 8)
 
@@ -91,32 +92,74 @@ class Hqq(Codec):
 
     def decode_row(self, row: int, parts: Mapping[str, Bytes], out: Bytes, dtype: DType) -> None:
         """Decode some columns of one row, from their run of the lane `packed_row(row)` and their scales and zeros."""
-        self._require_axis()
-        words = parts[MAIN].view(f"<u{self._word.word_nbytes}")
-        with np.errstate(all="ignore"):
-            scales, zeros = (floats.widen(parts[name], self.scale_dtype) for name in ("scales", "zeros"))
-            q = (words >> self._shift(row) & (1 << self.bits) - 1).astype(np.float32)
-            out[:] = floats.narrow((q - zeros) * scales, dtype)
+        self._decode_rows([row], parts, 1, out, dtype)
 
     def decode(self, parts: Mapping[str, Bytes], out: Bytes, dtype: DType) -> None:
+        self._decode_rows(range(self.group_size), parts, self._lanes, out, dtype)
+
+    def _decode_rows(
+        self, rows: Sequence[int], parts: Mapping[str, Bytes], lanes: int, out: Bytes, dtype: DType
+    ) -> None:
         self._require_axis()
-        if out.size:
-            lanes = parts[MAIN].reshape(self._lanes, -1)
-            for row, target in enumerate(out.reshape(self.group_size, -1)):
-                self.decode_row(row, {**parts, MAIN: lanes[self.packed_row(row)]}, target, dtype)
+        columns = floats.count_of(out, dtype) // len(rows)
+        layout = self.parts((self.group_size, columns)) | {MAIN: Part(self._word, (lanes, columns), 0)}
+        main, *parameters = checked(layout, parts)
+        words = main.view(f"<u{self._word.word_nbytes}").reshape(lanes, columns)
+        targets = out.reshape(len(rows), dtype.nbytes(columns))
+        for start, stop in floats.spans(columns, floats.CHUNK // 2):
+            span = slice(self.scale_dtype.nbytes(start), self.scale_dtype.nbytes(stop))
+            scales, zeros = (floats.cast(part[span], self.scale_dtype, F32) for part in parameters)
+            for row, target in zip(rows, targets[:, dtype.nbytes(start) : dtype.nbytes(stop)], strict=True):
+                lane, shift = words[self.packed_row(row) % lanes, start:stop], self._shift(row)
+                if not kernels.run("decode_hqq", self.bits, shift, target, DTYPE_CODES[dtype], lane, scales, zeros):
+                    q = (lane >> shift & (1 << self.bits) - 1).astype(np.float32)
+                    with np.errstate(all="ignore"):  # a file may hold any scale
+                        target[:] = floats.narrow((q - zeros.view("<f4")) * scales.view("<f4"), dtype)
 
     def encode(
         self, data: Bytes, dtype: DType, *, importance: Importance | None = None, peak: float | None = None
     ) -> dict[str, Bytes]:
+        """A least-squares search for each column. A column spans many rows of a weight, so importance has no part."""
         self._require_axis()
-        require_finite(floats.peak(data, dtype))
-        x, top = floats.widen(data, dtype).reshape(self.group_size, -1), (1 << self.bits) - 1
+        columns = whole_blocks(self, data, dtype)
+        parts = {name: allocate(part.nbytes) for name, part in self.parts((self.group_size, columns)).items()}
+        search, done = searches.affine(self.bits, False), None
+        if self.group_size <= kernels.MAX_BLOCK_SIZE:
+            form = Format.of("hqq", self.bits, self.group_size, self.scale_dtype)
+            done = kernels.run("encode", form, data, DTYPE_CODES[dtype], searches.NONE, *search, *parts.values())
+        if done is None:
+            done = np.isfinite(floats.peak(data, dtype)) and self._encode_in_numpy(data, dtype, search.trials, parts)
+        if not done:
+            raise refusal(self.name, floats.peak(data, dtype))
+        return parts
+
+    def _encode_in_numpy(self, data: Bytes, dtype: DType, trials: Array, parts: dict[str, Bytes]) -> bool:
+        columns = whole_blocks(self, data, dtype)
+        rows = data.reshape(self.group_size, dtype.nbytes(columns))
+        words = parts[MAIN].view(f"<u{self._word.word_nbytes}").reshape(self._lanes, columns)
+        words[:] = 0
         with np.errstate(all="ignore"):
-            scale = np.maximum((x.max(0) - x.min(0)) / top, np.float32(5e-5))
-            zero = -x.min(0) / scale
-            q = np.clip(np.rint(x * fit.inverse(scale) + zero), 0, top).astype(f"<u{self._word.word_nbytes}")
-        words = np.zeros((self._lanes, x.shape[1]), q.dtype)
-        for row in range(self.group_size):
-            words[self.packed_row(row)] |= q[row] << self._shift(row)
-        scales, zeros = (floats.narrow(v, self.scale_dtype) for v in (scale, zero))
-        return {MAIN: words.reshape(-1).view(np.uint8), "scales": scales, "zeros": zeros}
+            for start, stop in floats.spans(columns, -(-floats.CHUNK // self.group_size)):
+                try:
+                    q, *parameters = self._fit(
+                        floats.widen(rows[:, dtype.nbytes(start) : dtype.nbytes(stop)], dtype), trials
+                    )
+                except fit.ScaleOverflowError:
+                    return False
+                for row in range(0, self.group_size, self._lanes):
+                    slab = q[row : row + self._lanes].astype(words.dtype)
+                    words[: len(slab), start:stop] |= slab << self._shift(row)
+                for name, values in zip(("scales", "zeros"), parameters, strict=True):
+                    parts[name].reshape(columns, -1)[start:stop].flat = floats.narrow(values, self.scale_dtype)
+        return True
+
+    def _fit(self, x: Array, trials: Array) -> tuple[Array, Array, Array]:
+        top = (1 << self.bits) - 1
+        line = fit.affine(x, None, top, x.min(0), trials)
+        # The offset is stored as a multiple of the scale, so even a constant column needs a scale above zero.
+        least = np.abs(line.mean) / (1 << 15 if self.scale_dtype == F32 else top)
+        scale = fit.stored_step(np.maximum(line.scale, least) + fit.ZERO, self.scale_dtype)
+        gain = fit.inverse(scale)
+        zero = fit.stored(np.where(gain > 0, line.mean_code - line.mean * gain, fit.ZERO) + fit.ZERO, self.scale_dtype)
+        fit.finite(np.maximum(np.abs(zero), np.abs(top - zero)) * scale)
+        return np.rint(np.clip(x * gain + zero, 0, top)), scale, zero

@@ -1,0 +1,23 @@
+/* The same kernels with eight lanes. A pragma, not a flag, turns AVX2 on, so every file builds with one command line. */
+#include <string.h>
+
+#include "api.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#define AVX2
+
+#if defined(__clang__)
+#pragma clang attribute push(__attribute__((target("avx2,f16c"))), apply_to = function)
+#else
+#pragma GCC target("avx2,f16c")
+#endif
+
+#include "variant.h"
+
+#if defined(__clang__)
+#pragma clang attribute pop
+#endif
+
+const struct variant uqff_avx2 = {"avx2", convert, peak, encode, decode, decode_hqq};
+#endif
