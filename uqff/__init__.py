@@ -1,1 +1,62 @@
-"""UQFF, safetensors and GGUF."""
+"""Read, write, quantize and check UQFF, safetensors and GGUF.
+
+Each name is imported when it is first used, so that `import uqff` and `uqff --help` cost next to nothing.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from uqff._version import __version__
+
+if TYPE_CHECKING:
+    from uqff.core.model import Checkpoint
+    from uqff.core.tensor import Tensor, encode
+    from uqff.errors import InvalidError, LimitError, MalformedError, UnsupportedError, UqffError, UqffWarning
+    from uqff.jobs.convert import convert
+    from uqff.jobs.quantize import quantize
+    from uqff.opening.api import load, open
+
+_HOMES = {
+    "Checkpoint": "core.model",
+    "InvalidError": "errors",
+    "LimitError": "errors",
+    "MalformedError": "errors",
+    "Tensor": "core.tensor",
+    "UnsupportedError": "errors",
+    "UqffError": "errors",
+    "UqffWarning": "errors",
+    "convert": "jobs.convert",
+    "encode": "core.tensor",
+    "load": "opening.api",
+    "open": "opening.api",
+    "quantize": "jobs.quantize",
+}
+
+__all__ = [
+    "Checkpoint",
+    "InvalidError",
+    "LimitError",
+    "MalformedError",
+    "Tensor",
+    "UnsupportedError",
+    "UqffError",
+    "UqffWarning",
+    "__version__",
+    "convert",
+    "encode",
+    "load",
+    "open",
+    "quantize",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("records", "safetensors"):
+        return importlib.import_module(f"uqff.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'uqff' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"uqff.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

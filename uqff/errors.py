@@ -107,6 +107,13 @@ class Findings:
         if not self.collect:
             warn(str(finding))
 
+    def tolerate(self, error: UqffError) -> None:
+        """Report a fault that leaves the tensors readable: an error to `verify`, a warning to whoever opens."""
+        if self.collect:
+            self.fail(error)
+        else:
+            self.warn(error.rule, error.message, file=error.file, tensor=error.tensor)
+
     @contextmanager
     def guard(self, file: str | None = None, tensor: str | None = None) -> Iterator[None]:
         """Mark a part of the input whose failure need not hide the faults of other parts."""

@@ -34,7 +34,8 @@ class DType:
             return np.dtype(self.array_name)
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, self.array_name))
+        narrow: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self.array_name))
+        return narrow
 
     def nbytes(self, count: int) -> int:
         return count * self.bits // 8

@@ -1,0 +1,79 @@
+"""What many tests need. Nothing here uses the package's readers or writers."""
+
+import hashlib
+import json
+import shutil
+import struct
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).parent.parent
+FIXTURES = ROOT / "fixtures"
+TINY = FIXTURES / "tiny-llama"
+REAL = FIXTURES / "real"
+
+
+def pack(entries, metadata=None):
+    """A safetensors file from name -> (dtype, shape, bytes), in that order and without padding."""
+    header, payload = {} if metadata is None else {"__metadata__": metadata}, b""
+    for name, (dtype, shape, data) in entries.items():
+        header[name] = {"dtype": dtype, "shape": list(shape), "data_offsets": [len(payload), len(payload) + len(data)]}
+        payload += data
+    text = json.dumps(header).encode()
+    return struct.pack("<Q", len(text)) + text + payload
+
+
+def unpack(path):
+    """The inverse of `pack`: the entries and the metadata."""
+    content = Path(path).read_bytes()
+    start = 8 + struct.unpack_from("<Q", content)[0]
+    header = json.loads(content[8:start])
+    metadata = header.pop("__metadata__", None)
+    spans = {
+        name: (start + entry["data_offsets"][0], start + entry["data_offsets"][1]) for name, entry in header.items()
+    }
+    return {name: (e["dtype"], e["shape"], content[slice(*spans[name])]) for name, e in header.items()}, metadata
+
+
+def f32(array):
+    """An entry for `pack`."""
+    array = np.asarray(array, "<f4")
+    return "F32", array.shape, array.tobytes()
+
+
+def floats(entry):
+    """The float32 values of an F32, F16 or BF16 entry."""
+    dtype, shape, data = entry
+    if dtype == "BF16":
+        return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32).reshape(shape)
+    return np.frombuffer(data, {"F32": "<f4", "F16": "<f2"}[dtype]).astype(np.float32).reshape(shape)
+
+
+def weights(folder=TINY):
+    """The values in a folder's model.safetensors."""
+    return {name: floats(entry) for name, entry in unpack(folder / "model.safetensors")[0].items()}
+
+
+def relative_rmse(found, expected):
+    found, expected = np.asarray(found, np.float64), np.asarray(expected, np.float64)
+    assert found.shape == expected.shape
+    return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
+
+
+def hashes(folder):
+    """Every file under a folder, hidden ones too, with its SHA-256."""
+    files = sorted(path for path in Path(folder).rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
+
+
+def copy(folder, target):
+    return Path(shutil.copytree(folder, target, copy_function=shutil.copyfile))
+
+
+def checkpoint(folder, entries, **config):
+    """Write a model folder: these entries, and tiny-llama's side files with these changes to the config."""
+    copy(TINY, folder)
+    (folder / "model.safetensors").write_bytes(pack(entries))
+    (folder / "config.json").write_text(json.dumps(json.loads((TINY / "config.json").read_text()) | config))
+    return folder

@@ -1,0 +1,3 @@
+from uqff.cli import main
+
+main()

@@ -1,0 +1,55 @@
+"""The options that several commands share. Their names are the library's keywords."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Source(click.ParamType[str]):
+    """A model's path or URL."""
+
+    name = "source"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        return str(value)
+
+
+SOURCE = Source()
+
+
+def _all(*options: Callable[[F], F]) -> Callable[[F], F]:
+    def apply(function: F) -> F:
+        for option in reversed(options):
+            function = option(function)
+        return function
+
+    return apply
+
+
+def as_json(function: F) -> F:
+    return click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")(function)
+
+
+def reading(function: F) -> F:
+    return _all(
+        click.option("--variant", metavar="NAME", help="Which model to take from a folder that holds several."),
+        click.option("--allow-newer", is_flag=True, help="Try a UQFF 1.x file that is newer than 1.2."),
+        click.option(
+            "--world-size", type=click.IntRange(1), metavar="N", help="How many ranks wrote a distributed checkpoint."
+        ),
+    )(function)
+
+
+def writing(function: F) -> F:
+    return _all(
+        click.option(
+            "--dry-run", is_flag=True, help="Show what would be written, with exact sizes, and write nothing."
+        ),
+        click.option("--force", is_flag=True, help="Replace files that exist."),
+        click.option("--max-shard-size", metavar="SIZE", help="Start a new shard above this size, such as 5GB."),
+        click.option("--threads", type=click.IntRange(1), metavar="N", help="Threads to use.  [default: all cores]"),
+        click.option("--ray", metavar="ADDRESS", help="Run on this existing Ray cluster, over shared storage."),
+    )(function)

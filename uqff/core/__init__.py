@@ -1,0 +1,1 @@
+"""The one model that every format opens into, and the lazy views over it."""

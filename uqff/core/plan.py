@@ -1,0 +1,58 @@
+"""What a format's writer returns: a file's every offset, known before any weight is read."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+from uqff.core.view import View
+from uqff.storage.buffers import Bytes, as_bytes
+
+
+class PartOf(NamedTuple):
+    """The bytes of one part of a view."""
+
+    view: View
+    part: str
+
+
+Piece: TypeAlias = bytes | PartOf
+
+
+def piece_nbytes(piece: Piece) -> int:
+    return len(piece) if isinstance(piece, bytes) else piece.view.parts[piece.part].nbytes
+
+
+def stream_pieces(pieces: Iterable[Piece]) -> Iterator[Bytes]:
+    """The bytes of pieces in order, for a target that cannot seek."""
+    for piece in pieces:
+        if isinstance(piece, bytes):
+            yield as_bytes(piece)
+        elif piece.view.parts[piece.part].lanes > 1:
+            yield piece.view.read_parts()[piece.part]
+        else:
+            for start in piece.view.units():
+                yield from (data for name, _, data in piece.view.read_unit(start) if name == piece.part)
+
+
+@dataclass(slots=True)
+class OutputFile:
+    """A file to be filled. Bytes that nothing covers are zero."""
+
+    name: str  # within the output folder
+    nbytes: int = 0
+    placements: dict[View, list[tuple[str, int]]] = field(default_factory=dict)  # each part's offsets in the file
+    constants: list[tuple[int, bytes]] = field(default_factory=list)
+    hashed: dict[str, tuple[int, int]] = field(default_factory=dict)  # offsets and lengths whose SHA-256 `header` takes
+    header: Callable[[Mapping[str, str]], bytes] = lambda _: b""  # written last, at offset 0
+
+    @classmethod
+    def of_bytes(cls, name: str, content: bytes) -> "OutputFile":
+        return cls(name, len(content), constants=[(0, content)])
+
+    def append(self, piece: Piece) -> None:
+        """Place a piece at the end of the file."""
+        if isinstance(piece, bytes):
+            self.constants.append((self.nbytes, piece))
+        else:
+            self.placements.setdefault(piece.view, []).append((piece.part, self.nbytes))
+        self.nbytes += piece_nbytes(piece)

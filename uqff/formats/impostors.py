@@ -1,0 +1,45 @@
+"""What people find in place of a model file, told by its first bytes."""
+
+import re
+
+from uqff.errors import MalformedError, UnsupportedError, UqffError
+
+_PICKLE = (
+    "it is a {} checkpoint, which can run code when loaded and is never opened here; get the model's safetensors "
+    "files, or load it with torch and store it with uqff.save"
+)
+_DOWNLOADS = (
+    (rb"\Z", "the file is empty; download it again"),
+    (
+        rb"(\xef\xbb\xbf)?version https://git-lfs",
+        "it is a Git LFS pointer, not the file itself; run `git lfs pull`, or download the file",
+    ),
+    (
+        rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|!--)",
+        "it is a web page, probably an error or log-in page; download the file again from its direct address",
+    ),
+    (
+        rb'(?i)\{\s*"error"|(entry|repository) not found|invalid username|access to model|not found|40[134]\b',
+        "it is a server's error message; check the address and your access, and download the file again",
+    ),
+    (rb"\0{16}", "it starts with zeros, as a file does whose download or writing never finished; get it again"),
+)
+_OTHER_FORMATS = (
+    (rb"PK\x03\x04", _PICKLE.format("zip archive, such as a PyTorch")),
+    (rb"\x80[\x02-\x05]", _PICKLE.format("pickle")),
+    (rb"\x93NUMPY", "it is a numpy .npy file; load it with numpy and store it with uqff.save"),
+    (rb"\x89HDF", "it is an HDF5 file; get the model's safetensors files"),
+    (rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ", "it is compressed; unpack it first"),
+    (rb"lmgg|fmgg|tjgg", "it is a GGML file from before GGUF; get the model as GGUF or safetensors"),
+)
+
+
+def impostor(head: bytes, file: str) -> UqffError | None:
+    """Explain a file that failed to parse, if its start gives it away."""
+    for pattern, message in _DOWNLOADS:
+        if re.match(pattern, head):
+            return MalformedError("file-is-model", message, file=file)
+    for pattern, message in _OTHER_FORMATS:
+        if re.match(pattern, head):
+            return UnsupportedError("format-known", message, file=file)
+    return None

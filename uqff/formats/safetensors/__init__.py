@@ -1,0 +1,1 @@
+"""safetensors: the file, its shards, and distributed checkpoints."""

@@ -1,0 +1,41 @@
+"""Cutting a model into shards by size."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from uqff import limits
+
+T = TypeVar("T")
+
+_UNITS = {"": 1, "b": 1} | {
+    f"{prefix}{suffix}": base ** (power + 1)
+    for power, prefix in enumerate("kmgt")
+    for suffix, base in (("", 1000), ("b", 1000), ("ib", 1024))
+}
+
+
+def parse_size(size: int | str) -> int:
+    """Bytes from a number, or from a text such as "5GB" (powers of 1000) or "512MiB" (of 1024)."""
+    nbytes = size
+    if isinstance(size, str) and (
+        match := re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([kmgt]i?b|[kmgtb]?)\s*", size.lower())
+    ):
+        nbytes = int(float(match[1]) * _UNITS[match[2]])
+    if isinstance(nbytes, bool) or not isinstance(nbytes, int) or nbytes < 1:
+        raise ValueError(f"{size!r} is no size; give bytes, or a number with a unit, such as 5GB or 512MiB")
+    return nbytes
+
+
+def split(items: Iterable[T], nbytes: Callable[[T], int], limit: int) -> list[list[T]]:
+    """Fill shards in order. An exact fit stays, an oversize item is alone, and there is always one shard."""
+    shards: list[list[T]] = [[]]
+    used = 0
+    for item in items:
+        if shards[-1] and used + nbytes(item) > limit:
+            shards.append([])
+            used = 0
+        shards[-1].append(item)
+        used += nbytes(item)
+    limits.SHARD_COUNT.check(len(shards))
+    return shards

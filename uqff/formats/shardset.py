@@ -1,0 +1,39 @@
+"""What every set of safetensors containers needs: all files present, and no name twice."""
+
+from collections.abc import Collection, Sequence
+
+from uqff import limits
+from uqff.errors import Findings, InvalidError
+from uqff.formats.safetensors.reading import Container, read_container
+from uqff.records.families import Slot
+from uqff.storage.folder import Folder
+
+
+def missing_shard(folder: Folder, name: str, count: int | None = None, detail: str = "") -> InvalidError:
+    whole = "the model" if count is None else f"the model's {count} shards"
+    message = f"this shard of {whole} is missing{detail}; download all of them into one folder"
+    return InvalidError("shards-complete", message, file=folder.path(name))
+
+
+def read_containers(folder: Folder, names: Sequence[str], findings: Findings) -> list[Container]:
+    """Read the headers of shards. While findings are collected, the result leaves out those that fail."""
+    limits.SHARD_COUNT.check(len(names), file=folder.name)
+    folder.prefetch(names)
+    containers = []
+    for name in names:
+        with findings.guard():
+            if not folder.has(name):
+                raise missing_shard(folder, name, len(names))
+            containers.append(read_container(folder.open(name), name))
+    return containers
+
+
+def merge(containers: Sequence[Container], findings: Findings, repeatable: Collection[str] = ()) -> dict[str, Slot]:
+    entries: dict[str, Slot] = {}
+    for container in containers:
+        for name in sorted(entries.keys() & container.entries.keys()):
+            if name not in repeatable:
+                message = f"it is also in {entries[name].span.source.name}"
+                findings.fail(InvalidError("names-unique", message, file=container.source.name, tensor=name))
+        entries.update(container.entries)
+    return entries

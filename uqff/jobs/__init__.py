@@ -1,0 +1,1 @@
+"""Whole jobs. All that write go one way: plan, fill, publish."""

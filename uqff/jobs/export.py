@@ -1,0 +1,101 @@
+"""The files of a UQFF 1.2 export, and how they join what the folder holds already."""
+
+import errno
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from uqff.core.model import Assets, Config
+from uqff.core.plan import OutputFile
+from uqff.core.view import UNIT, View
+from uqff.errors import InvalidError
+from uqff.formats.assets import CONFIG
+from uqff.formats.jsontext import pretty
+from uqff.formats.safetensors.reading import read_container
+from uqff.formats.uqff1.folder import DISPLACING, SUFFIX, stem_of
+from uqff.formats.uqff1.report import REPORT, Target, describe_output, read_report, report_bytes
+from uqff.formats.uqff1.writing import RESIDUAL, LayerViews, residual_file, shard_files
+from uqff.jobs.plan import Outputs
+from uqff.quant.dtypes import F32
+from uqff.storage.folder import Folder, LocalFolder
+
+
+@dataclass(frozen=True, slots=True)
+class Variant:
+    """One shard set. `name` is its files' stem, and its `quant` in the report."""
+
+    name: str
+    layers: Mapping[str, LayerViews]
+    targets: Mapping[str, Target] = field(default_factory=dict)
+
+
+def side_files(config: Config | None, assets: Assets) -> list[OutputFile]:
+    files = [] if config is None else [OutputFile.of_bytes(CONFIG, pretty(config))]
+    return files + [OutputFile.of_bytes(name, read()) for name, read in sorted(assets.items())]
+
+
+def present_names(folder: Path) -> list[str]:
+    return LocalFolder(str(folder)).names() if folder.is_dir() else []
+
+
+def check_export_folder(output: Path) -> None:
+    if output.suffix.lower() in (SUFFIX, ".safetensors", ".gguf"):
+        raise ValueError(f"a UQFF export is a folder of several files; name a folder, not {output.name}")
+    if stray := next(filter(DISPLACING.fullmatch, present_names(output)), None):
+        message = "the engine would load these weights instead of the export's; write to a folder of its own"
+        raise FileExistsError(errno.EEXIST, message, str(output / stray))
+
+
+def _same_values(ours: View, theirs: View) -> bool:
+    dtype = ours.dtype if ours.dtype == theirs.dtype else F32  # the engine widens its residual
+    ranges = ((at, min(at + UNIT, ours.size)) for at in range(0, ours.size, UNIT))
+    return ours.shape == theirs.shape and all(
+        np.array_equal(ours.read_values(*bounds, dtype), theirs.read_values(*bounds, dtype)) for bounds in ranges
+    )
+
+
+def _check_shared_residual(residual: Mapping[str, View], folder: Folder, other: str) -> None:
+    theirs = read_container(folder.open(RESIDUAL)).entries
+    for name in sorted(residual.keys() | theirs.keys()):
+        if name not in residual or name not in theirs or not _same_values(residual[name], theirs[name].view(name)):
+            message = f"it differs from this model's, and {other} needs it as it is; write to another folder"
+            raise InvalidError("residual-shared", message, file=folder.path(RESIDUAL), tensor=name)
+
+
+def plan_export(
+    output: Path,
+    variants: list[Variant],
+    residual: Mapping[str, View],
+    sides: list[OutputFile],
+    metadata: Mapping[str, str],
+    max_shard_size: int | None,
+) -> Outputs:
+    check_export_folder(output)
+    files, described = [], []
+    for variant in variants:
+        shards = shard_files(variant.name, variant.layers, metadata, max_shard_size)
+        weights = {key: layer.weight for key, layer in variant.layers.items()}
+        described.append(describe_output(variant.name, [shard.name for shard in shards], weights, variant.targets))
+        files += shards
+    shared = [residual_file(residual, metadata), *sides]
+    ours, present = {variant.name for variant in variants}, present_names(output)
+    earlier = {name for name in present if name.endswith(SUFFIX) and stem_of(name) in ours}
+    others = [name for name in present if name.endswith(SUFFIX) and name not in earlier]
+    report = None
+    folder = LocalFolder(str(output), mapped=False)
+    try:
+        if others:  # the new types join them, and what they rely on stays as it is
+            report = read_report(folder)
+            if folder.has(RESIDUAL):
+                _check_shared_residual(residual, folder, others[0])
+            shared = [file for file in shared if not folder.has(file.name)]
+    finally:
+        folder.close()
+    kept = [entry for entry in (report or {}).get("outputs", []) if set(entry["shards"]) <= set(others)]
+    if clash := next((entry for entry in kept if entry["quant"].lower() in ours), None):
+        message = f"it holds {clash['quant']} already, as {clash['shards'][0]}; write to another folder"
+        raise FileExistsError(errno.EEXIST, message, str(output))
+    files += [*shared, OutputFile.of_bytes(REPORT, report_bytes([*kept, *described], report))]
+    return Outputs(files, sorted(earlier - {file.name for file in files}), frozenset([REPORT] if others else []))

@@ -1,0 +1,108 @@
+"""What a job is before it runs: a recipe, and the plan that follows from it and from the inputs' headers."""
+
+import errno
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Generic, Self, TypeVar
+
+from uqff._version import __version__
+from uqff.core.model import Model
+from uqff.core.plan import OutputFile
+from uqff.errors import Findings
+from uqff.opening.models import Reading, open_model
+from uqff.storage.folder import Folder, Location, locate
+from uqff.storage.source import Source
+
+R = TypeVar("R")
+
+
+@dataclass(frozen=True, slots=True)
+class WrittenFile:
+    name: str  # within the output folder
+    nbytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Dropped:
+    """A tensor of the source that the output does not hold."""
+
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Outputs:
+    """The files to write, in the order in which they appear, and what that does to the folder's present files."""
+
+    files: Sequence[OutputFile]
+    stale: Sequence[str] = ()  # parts of an earlier output, which go with it
+    amended: frozenset[str] = frozenset()  # replaced even without `force`
+
+    @property
+    def written(self) -> tuple[WrittenFile, ...]:
+        return tuple(WrittenFile(file.name, file.nbytes) for file in self.files)
+
+
+class Inputs:
+    """Opens all that a job reads, and so knows when any of it is not what it was."""
+
+    def __init__(self) -> None:
+        self._folders: list[Folder] = []
+
+    def model(self, location: Location, reading: Reading | None = None, findings: Findings | None = None) -> Model:
+        model = open_model(location, reading, findings)
+        self._folders.append(model.folder)
+        return model
+
+    def file(self, location: Location) -> Source:
+        folder, name = locate(location, mapped=False)
+        if name is None:
+            raise IsADirectoryError(errno.EISDIR, "this is a folder, and a file is needed", folder.name)
+        self._folders.append(folder)
+        return folder.open(name)
+
+    @property
+    def sources(self) -> list[Source]:
+        return [source for folder in self._folders for _, source in sorted(folder.sources.items())]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for folder in self._folders:
+            folder.close()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(ABC, Generic[R]):
+    """A job's arguments. Its `repr` holds all that shapes the bytes, apart from the inputs themselves."""
+
+    source: Location = field(repr=False)
+    output: Path = field(repr=False)
+    force: bool = field(default=False, repr=False)
+    reading: Reading = field(default_factory=Reading)
+    max_shard_size: int | None = None
+
+    @property
+    def file(self) -> str | None:
+        """The output's name if it is a file, which may have shards beside it."""
+        return self.output.name if self.output.suffix.lower() in (".gguf", ".safetensors") else None
+
+    @property
+    def folder(self) -> Path:
+        return self.output.parent if self.file else self.output
+
+    @abstractmethod
+    def plan(self, inputs: Inputs) -> tuple[Outputs, R]:
+        """Lay out the files and describe the outcome. The same inputs give the same plan in any process."""
+
+
+def fingerprint(recipe: Recipe[R], inputs: Inputs) -> str | None:
+    """Equal for two runs that write the same bytes. None if an input cannot be told from a changed one."""
+    identities = [source.identity for source in inputs.sources]
+    if None in identities:
+        return None
+    return hashlib.sha256(ascii((__version__, recipe, identities)).encode()).hexdigest()

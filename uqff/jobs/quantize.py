@@ -1,0 +1,162 @@
+"""`uqff.quantize`."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from uqff.core.model import Model
+from uqff.errors import InvalidError, quoted, warn
+from uqff.formats.jsontext import read_side_file
+from uqff.formats.sharding import parse_size
+from uqff.formats.uqff1.report import Target
+from uqff.formats.uqff1.writing import LayerViews
+from uqff.jobs.choosing import Chooser, QuantizedLayer, checked
+from uqff.jobs.execute import Running, execute
+from uqff.jobs.export import Variant, plan_export, side_files
+from uqff.jobs.plan import Dropped, Inputs, Outputs, Recipe, WrittenFile
+from uqff.jobs.sources import carried_metadata, plain
+from uqff.jobs.workers import Progress
+from uqff.models.architectures import architecture
+from uqff.models.pins import parse_pin, parse_topology
+from uqff.models.policy import arrange
+from uqff.opening.models import Reading
+from uqff.quant import kernels
+from uqff.quant.names import UNLOADABLE, codec_named
+from uqff.quant.types import TYPES
+from uqff.storage.folder import Location
+
+
+@dataclass(frozen=True, slots=True)
+class QuantizeResult:
+    output: str
+    files: tuple[WrittenFile, ...]
+    nbytes: int  # of those files
+    source_nbytes: int
+    layers: tuple[QuantizedLayer, ...]
+    dropped: tuple[Dropped, ...]
+    kernels: str  # "avx2" or "baseline" for the C kernels, or "numpy"
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizeRecipe(Recipe[QuantizeResult]):
+    types: tuple[str, ...]
+    to: str
+    pins: tuple[tuple[str, str], ...]
+    imatrix: Location | None = field(repr=False)
+    topology: Location | None = field(repr=False)
+
+    def _chooser(self, inputs: Inputs) -> Chooser:
+        pins, importances = [], None
+        if self.topology is not None:
+            source = inputs.file(self.topology)
+            pins = parse_topology(read_side_file(source), source.name)
+        return Chooser([*pins, *(parse_pin(*pin) for pin in self.pins)], importances)
+
+    def plan(self, inputs: Inputs) -> tuple[Outputs, QuantizeResult]:
+        chooser = self._chooser(inputs)
+        stored = inputs.model(self.source, self.reading)
+        model, dropped = plain(stored)
+        if any(not view.is_dense for view in stored.views.values()):
+            warn(f"{model.name} is quantized already, and quantizing twice adds up both errors; use the original")
+        outputs, also_dropped = _TARGETS[self.to](self, model, chooser)
+        if not chooser.layers:
+            message = "it has no matrix of floats named *.weight, so there is nothing to quantize"
+            raise InvalidError("source-has-layers", message, file=model.name)
+        chooser.warn_of_surprises()
+        return outputs, QuantizeResult(
+            str(self.output),
+            outputs.written,
+            sum(file.nbytes for file in outputs.files),
+            sum(file.nbytes for file in stored.files),
+            tuple(chooser.layers),
+            tuple(Dropped(*pair) for pair in sorted((dropped | also_dropped).items())),
+            kernels.variant(),
+        )
+
+
+def warn_if_unloadable(model: Model, types: Iterable[str]) -> None:
+    """Say what will keep mistral.rs from running an export."""
+    if unloadable := sorted(UNLOADABLE.intersection(types)):
+        warn(f"mistral.rs cannot load {' or '.join(unloadable)}; q8_0 is as close and loads")
+    if model.config is None:
+        warn(f"{model.name} has no config.json, which mistral.rs needs; the generic rule picks the layers")
+    elif architecture(model.config) is None:
+        name = quoted(model.config.get("model_type") or model.config.get("architecture"))
+        warn(f"the architecture {name} is unknown; by the generic rule every matrix but the routers is a layer")
+    elif "tokenizer.json" not in model.assets():
+        warn(f"{model.name} has no tokenizer.json, which mistral.rs needs")
+
+
+def _to_uqff(recipe: QuantizeRecipe, model: Model, chooser: Chooser) -> tuple[Outputs, dict[str, str]]:
+    arranged = arrange(model)
+    variants = []
+    for name in recipe.types:
+        layers, targets = {}, {}
+        for key, (weight, bias) in arranged.layers.items():
+            weight = chooser.quantized(key, weight, TYPES[name])
+            layers[key] = LayerViews(weight, bias and checked(f"{key}.bias", bias))
+            if (choice := chooser.layers[-1]).requested in TYPES:
+                targets[key] = Target(name, choice.requested, choice.reason)
+        variants.append(Variant(name, layers, targets))
+    warn_if_unloadable(model, (layer.type for layer in chooser.layers))
+    residual = {name: checked(name, view) for name, view in arranged.residual.items()}
+    sides = side_files(arranged.config, model.assets())
+    outputs = plan_export(recipe.output, variants, residual, sides, carried_metadata(model), recipe.max_shard_size)
+    return outputs, arranged.dropped
+
+
+_TARGETS: dict[str, Callable[[QuantizeRecipe, Model, Chooser], tuple[Outputs, dict[str, str]]]] = {"uqff": _to_uqff}
+
+
+def quantize(
+    source: Location,
+    output: str | os.PathLike[str],
+    type: str | int | Iterable[str],
+    *,
+    to: Literal["uqff", "gguf"] | None = None,
+    imatrix: Location | None = None,
+    pin: Mapping[str, str] | Iterable[str] = (),
+    topology: Location | None = None,
+    dry_run: bool = False,
+    variant: str | None = None,
+    allow_newer: bool = False,
+    world_size: int | None = None,
+    threads: int | None = None,
+    max_shard_size: int | str | None = None,
+    force: bool = False,
+    ray: str | None = None,
+    progress: Progress | None = None,
+) -> QuantizeResult:
+    """Quantize a model to a UQFF 1.2 folder, or to a GGUF file if `output` ends in .gguf.
+
+    `type` names one type or several. `pin` maps regular expressions over layer names to types. The other keywords are
+    the options of `uqff quantize`. `progress` is called with the bytes done and the bytes in all.
+    """
+    names = str(type).split(",") if isinstance(type, str | int) else list(type)
+    target = to or ("gguf" if Path(output).suffix.lower() == ".gguf" else "uqff")
+    if target not in _TARGETS or not names:
+        raise ValueError(f"quantize needs a type, and writes {' or '.join(_TARGETS)}")
+    recipe = QuantizeRecipe(
+        source=source,
+        output=Path(output),
+        force=force,
+        reading=Reading(variant, allow_newer, world_size),
+        max_shard_size=None if max_shard_size is None else parse_size(max_shard_size),
+        types=tuple(dict.fromkeys(codec_named(name).name for name in names)),
+        to=target,
+        pins=tuple(
+            pin.items() if isinstance(pin, Mapping) else map(_split_pin, [pin] if isinstance(pin, str) else pin)
+        ),
+        imatrix=imatrix,
+        topology=topology,
+    )
+    return execute(recipe, Running(threads, progress, dry_run, ray))
+
+
+def _split_pin(text: str) -> tuple[str, str]:
+    pattern, equals, type = text.rpartition("=")
+    if not equals:
+        raise ValueError(f"a pin is REGEX=TYPE, such as down_proj=q6k, not {text!r}")
+    return pattern, type

@@ -1,0 +1,79 @@
+"""Running numbered tasks on threads. The kernels, hashing and file I/O all release the GIL."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable
+from typing import Generic, TypeAlias, TypeVar
+
+T = TypeVar("T")
+
+Progress: TypeAlias = Callable[[int, int], object]
+"""Is told the bytes done and the bytes in all, on the thread that started the job."""
+
+_TICK_SECONDS = 0.1
+
+
+def thread_count(threads: int | None) -> int:
+    if threads is None:
+        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if threads < 1:
+        raise ValueError(f"threads must be at least 1, not {threads}")
+    return threads
+
+
+class Crew(Generic[T]):
+    """Threads that draw from one stream of tasks, so that no queue grows with the job."""
+
+    def __init__(self, tasks: Iterable[T], work: Callable[[T], int]) -> None:
+        self.amount = 0  # the sum of what `work` has returned
+        self._tasks, self._work = enumerate(tasks), work
+        self._lock = threading.Lock()
+        self._unfinished: set[int] = set()
+        self._drawn = 0
+        self._errors: dict[int, BaseException] = {}
+        self._stopping = False
+
+    @property
+    def finished(self) -> int:
+        """How many tasks are done, counting from the first up to a gap."""
+        with self._lock:
+            return min(self._unfinished, default=self._drawn)
+
+    def _loop(self, ended: threading.Event) -> None:
+        number = 0
+        try:
+            while not self._stopping:
+                with self._lock:
+                    if (drawn := next(self._tasks, None)) is None:
+                        return
+                    number, task = drawn
+                    self._unfinished.add(number)
+                    self._drawn = number + 1
+                amount = self._work(task)
+                with self._lock:
+                    self._unfinished.remove(number)
+                    self.amount += amount
+        except BaseException as error:
+            self._errors[number] = error
+            self._stopping = True
+        finally:
+            ended.set()
+
+    def run(self, threads: int, tick: Callable[[], object] = lambda: None) -> None:
+        """Do all tasks, calling `tick` now and then. Of several failures the earliest task's is raised."""
+        # Waiting on events, since an interrupt within `Thread.join` can mark a running thread as ended.
+        endings = []
+        try:
+            for _ in range(threads):
+                ended = threading.Event()
+                threading.Thread(target=self._loop, args=(ended,), daemon=True).start()
+                endings.append(ended)
+            for ended in endings:
+                while not ended.wait(_TICK_SECONDS):
+                    tick()
+        finally:
+            self._stopping = True
+            for ended in endings:
+                ended.wait()
+        if self._errors:
+            raise self._errors[min(self._errors)]

@@ -1,0 +1,40 @@
+"""Caps on what a file may claim. Each is far above what real models need, and is checked before the work it bounds."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from uqff.errors import LimitError
+
+
+@dataclass(frozen=True, slots=True)
+class Limit:
+    rule: str
+    what: str
+    maximum: int
+
+    def check(self, found: int, *, file: str | None = None, tensor: str | None = None) -> None:
+        if found > self.maximum:
+            message = f"{self.what} is {found:,}, above the limit of {self.maximum:,}"
+            raise LimitError(self.rule, message, file=file, tensor=tensor)
+
+    def exceeded(self) -> LimitError:
+        """The error for when counting had to stop."""
+        return LimitError(self.rule, f"{self.what} is above the limit of {self.maximum:,}")
+
+
+HEADER_NBYTES = Limit("limit-header", "the header's size in bytes", 100_000_000)
+JSON_NBYTES = Limit("limit-side-file", "the size in bytes of a config, index, report or tokenizer file", 256 << 20)
+NESTING = Limit("limit-nesting", "the depth of nested arrays and objects", 64)
+TENSOR_COUNT = Limit("limit-tensors", "the number of tensors in one file", 2_000_000)
+RANK = Limit("limit-rank", "the number of dimensions", 32)
+ELEMENT_COUNT = Limit("limit-elements", "the product of the dimensions other than 0", 1 << 56)
+NAME_LENGTH = Limit("limit-name", "the length of a name", 65_535)
+GROUP_SIZE = Limit("limit-group", "the HQQ group size", 65_536)
+SHARD_COUNT = Limit("limit-shards", "the number of shards", 99_999)
+
+
+def check_shape(shape: Sequence[int]) -> None:
+    """An empty tensor has no bytes to bound its other dimensions, and numpy must still be able to hold it."""
+    RANK.check(len(shape))
+    ELEMENT_COUNT.check(math.prod(filter(None, shape)))

@@ -1,0 +1,82 @@
+"""Types chosen for single layers, by `--pin` and by the engine's topology files."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from uqff.errors import InvalidError, MalformedError, quoted
+from uqff.quant.codec import Codec, Family
+from uqff.quant.dense import GGML_DENSE, Dense
+from uqff.quant.names import codec_named, type_name
+
+_BLOCK = re.compile(r"(?:^|\.)(?:layers|h)\.([0-9]{1,9})(?:\.|$)")
+_RANGE = re.compile(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?")
+
+
+@dataclass(frozen=True, slots=True)
+class Pin:
+    selector: str  # as it was written
+    matches: Callable[[str], object]  # takes a layer's key
+    codec: Codec
+
+
+def layer_codec(name: object) -> Codec:
+    """A quantized type, or f32, f16 or bf16 to leave a layer dense."""
+    dense = {dtype.name: Dense(dtype, Family.GGML) for dtype in GGML_DENSE.values()}
+    return dense.get(type_name(name)) or codec_named(name)
+
+
+def _compiled(pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"{quoted(pattern)} is no regular expression: {error}") from None
+
+
+def parse_pin(pattern: str, type: str) -> Pin:
+    search = _compiled(pattern).search
+    return Pin(pattern, lambda key: search(key) or search(f"{key}.weight"), layer_codec(type))
+
+
+def _topology_pin(selector: str, codec: Codec) -> tuple[float, Pin]:
+    """A pin and its rank: regular expressions beat ranges, and of two ranges the one that ends later wins."""
+    if len(selector) > 1 and selector[0] == selector[-1] == "/":
+        search = _compiled(selector[1:-1]).search
+        return float("inf"), Pin(selector, lambda key: search(f"{key}.weight"), codec)
+    match = _RANGE.fullmatch(selector)
+    blocks = range(int(match[1]), int(match[2] or int(match[1]) + 1)) if match else None
+    if not blocks:
+        raise ValueError(f"the selector {quoted(selector)} is not like 3, 0-8 (its end excluded) or '/regex/'")
+    return blocks.stop, Pin(selector, lambda key: (found := _BLOCK.search(key)) and int(found[1]) in blocks, codec)
+
+
+def _topology_entries(content: bytes, file: str) -> Iterable[tuple[str, Any]]:
+    import yaml
+
+    try:
+        # Nodes, not objects: every scalar stays the text that was written, and aliases are never expanded.
+        root = yaml.compose(content, yaml.SafeLoader)
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        cause = " ".join(str(error).replace('in "<byte string>",', "at").split())
+        raise MalformedError("topology-valid", f"it is not YAML in UTF-8: {quoted(cause, 240)}", file=file) from None
+    if root is not None and not isinstance(root, yaml.MappingNode):
+        raise ValueError("a topology maps selectors to settings, as in `0-8: {isq: q4k}`")
+    for key, settings in root.value if root else ():
+        pairs = [(key, key), *settings.value] if isinstance(settings, yaml.MappingNode) else [(key, settings.value)]
+        if not all(isinstance(node, yaml.ScalarNode) for pair in pairs for node in pair):
+            raise ValueError(f"line {key.start_mark.line + 1} is not like `0-8: {{isq: q4k}}`")
+        for name, value in pairs[1:]:
+            if name.value not in ("isq", "device"):
+                raise ValueError(f"line {name.start_mark.line + 1} sets {quoted(name.value)}, not isq or device")
+            if name.value == "isq" and not value.tag.endswith(":null"):  # a device matters only when running
+                yield key.value, value.value
+
+
+def parse_topology(content: bytes, file: str) -> list[Pin]:
+    """A topology's pins, the weakest first."""
+    try:
+        ranked = [_topology_pin(selector, layer_codec(type)) for selector, type in _topology_entries(content, file)]
+    except ValueError as error:
+        raise InvalidError("topology-valid", str(error), file=file) from None
+    return [pin for _, pin in sorted(ranked, key=lambda pair: pair[0])]

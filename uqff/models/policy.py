@@ -1,0 +1,102 @@
+"""The engine's policy for UQFF 1.2: which tensors become layers, and which type each layer gets."""
+
+import re
+from dataclasses import dataclass
+
+from uqff.core.model import Config, Model
+from uqff.core.recode import decoded, recoded
+from uqff.core.view import View
+from uqff.formats.uqff1.writing import LayerViews
+from uqff.models.architectures import architecture, is_tied
+from uqff.models.experts import STACKED, stack_experts
+from uqff.models.layout import head_and_embedding
+from uqff.models.prequantized import without_quantization
+from uqff.quant.codec import Codec, Family
+from uqff.quant.dense import Dense
+from uqff.quant.dtypes import BF16, F16, F32
+from uqff.quant.types import TYPES
+
+# The engine reads these as plain tensors, and looks for those in the residual only.
+_ROUTER = re.compile(r"(^|\.)(gate|router|router\.layer|router\.proj|shared_expert_gate)$")
+_TABLE = re.compile(r"(^|\.)(position_embeddings?|pos_embed|pos_emb|embed_positions|wpe|token_type_embeddings)$")
+
+_PROMOTED = {
+    **dict.fromkeys(("q2k", "q3k", "q4k", "q4_0", "q4_1"), "q6k"),
+    **dict.fromkeys(("q5k", "q6k", "q8k", "q5_0", "q5_1", "q8_1"), "q8_0"),
+    **dict.fromkeys(("afq2", "afq3", "afq4"), "afq6"),
+    "afq6": "afq8",
+}
+_SHORTER_BLOCKS = {"q2k": "q4_0", "q3k": "q4_0", "q4k": "q4_1", "q5k": "q5_0", "q6k": "q5_1", "q8k": "q8_1"}
+_FOR_EXPERTS = {
+    "afq2": "q2k",
+    "afq3": "q3k",
+    **dict.fromkeys(("afq4", "hqq4", "mxfp4"), "q4k"),
+    "afq6": "q6k",
+    **dict.fromkeys(("afq8", "hqq8", "fp8", "f8q8"), "q8_0"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Arrangement:
+    """Where each tensor of a model goes in an export. No weight has changed its type yet."""
+
+    layers: dict[str, LayerViews]
+    residual: dict[str, View]
+    dropped: dict[str, str]  # with the reason
+    config: Config | None
+
+
+def _is_layer(name: str, view: View, router_is_layer: bool) -> bool:
+    key = name.removesuffix(".weight")
+    if key in (name, "") or not view.dtype.is_float or not view.size or _TABLE.search(key):
+        return False
+    return len(view.shape) == (3 if STACKED.fullmatch(name) else 2) and (router_is_layer or not _ROUTER.search(key))
+
+
+def arrange(model: Model) -> Arrangement:
+    """Divide a model in the Hugging Face layout into layers and a residual."""
+    views, dropped = stack_experts(model.views), {}
+    config = None if model.config is None else without_quantization(model.config)
+    head, embedding = head_and_embedding(views)
+    if config is not None and embedding is not None:
+        # The engine goes by this key alone, and its default differs from transformers' for some architectures.
+        tied = config["tie_word_embeddings"] = head is None or is_tied(config)
+        if isinstance(config.get("text_config"), dict):
+            config["text_config"]["tie_word_embeddings"] = tied
+        if tied and head is not None:
+            dropped[head] = "tied to the embedding"
+            del views[head]
+    known = architecture(config or {})
+    router_is_layer = known is not None and known.router_is_layer
+    layers = {}
+    for name in [name for name, view in views.items() if _is_layer(name, view, router_is_layer)]:
+        key, weight = name.removesuffix(".weight"), views.pop(name)
+        # A bias left in the residual would be dropped without a word. As F32 it runs beside every type.
+        fits = f"{key}.bias" in views and views[f"{key}.bias"].shape == weight.shape[:-1]
+        layers[key] = LayerViews(weight, recoded(views.pop(f"{key}.bias"), Dense(F32)) if fits else None)
+    return Arrangement(layers, {name: decoded(view) for name, view in views.items()}, dropped, config)
+
+
+def promoted(key: str, default: Codec) -> Codec:
+    """The embedding and the head get more bits than the rest."""
+    if key.rpartition(".")[2] in ("embed_tokens", "lm_head"):
+        return TYPES[_PROMOTED.get(default.name, default.name)]
+    return default
+
+
+def portable_dense(weight: View) -> Dense:
+    """How to store a layer without loss so that the engine runs it whatever its own dtype is."""
+    return Dense(weight.dtype if weight.dtype in (BF16, F16) else F32, Family.GGML)
+
+
+def fitted(weight: View, codec: Codec, *, pinned: bool = False) -> tuple[Codec, str | None]:
+    """The nearest type that holds the layer and that the engine runs, with the reason if it is another."""
+    reasons = []
+    # AFQ experts run on Metal, so whoever asks for them by name gets them.
+    if len(weight.shape) == 3 and codec.name in _FOR_EXPERTS and not (pinned and codec.family == Family.AFQ):
+        reasons.append(f"the engine cannot run {codec.name} experts" + " on a CPU" * (codec.family == Family.AFQ))
+        codec = TYPES[_FOR_EXPERTS[codec.name]]
+    cause = None
+    while misfit := codec.misfit(weight.shape):
+        codec, cause = TYPES.get(_SHORTER_BLOCKS.get(codec.name, "")) or portable_dense(weight), misfit
+    return codec, ", and ".join([*reasons, *filter(None, [cause])]) or None

@@ -1,0 +1,127 @@
+"""Checkpoints that are quantized already. FP8 ones are decoded with their scales; all others are refused by name."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+
+from uqff.core.model import Config, Model
+from uqff.core.view import View
+from uqff.errors import InvalidError, UnsupportedError, quoted
+from uqff.quant.dense import DATA, Dense
+from uqff.quant.dtypes import F32
+from uqff.storage.buffers import Bytes
+
+QUANTIZATION = "quantization_config"
+_FP8_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")
+_SCALE_SUFFIXES = ("_scale_inv", "_scale")
+_FOREIGN = {
+    r"\.(qweight|qzeros|g_idx)$": "GPTQ or AWQ",
+    r"\.(absmax|nested_absmax|quant_map|SCB|quant_state\..*)$": "bitsandbytes",
+    r"\.weight_(packed|zero_point)$": "compressed-tensors integers",
+    r"\.weight_(scale_2|global_scale)$": "NVFP4",
+    r"_proj[._](blocks|scales)$|\.(embed_tokens|lm_head)\.scales$": "MXFP4 or MLX",
+    r"\.W_q$": "the hqq package",
+}
+_ANY_FOREIGN = re.compile("|".join(_FOREIGN))
+_ACTIVATION_SCALE = re.compile(r"[._](input|activation|output|[kqv]|kv|prob)_scale(_ub)?$")
+
+
+class Scaled(View):
+    """FP8 values times a scale for each block of `block` rows and columns."""
+
+    __slots__ = ("base", "block", "scales")
+
+    def __init__(self, base: View, scales: View, block: tuple[int, int]) -> None:
+        super().__init__(base.shape, Dense(F32), base.file, base.name)
+        self.base, self.scales, self.block = base, scales, block
+
+    def read_blocks(self, start: int, stop: int) -> dict[str, Bytes]:
+        if start == stop:
+            return {DATA: np.empty(0, np.uint8)}
+        (height, width), (tall, wide) = self.shape[-2:], self.block
+        grid_height, grid_width = -(-height // tall), -(-width // wide)
+        first, last = start // width, -(-stop // width)
+        matrix, row = np.divmod(np.arange(first, last), height)
+        grid_rows = (matrix * grid_height + row // tall) % (self.scales.size // grid_width)  # a stack may share one
+        low, high = int(grid_rows.min()), int(grid_rows.max()) + 1
+        grid = self.scales.read_values(low * grid_width, high * grid_width, F32).view("<f4").reshape(-1, grid_width)
+        factors = np.repeat(grid[grid_rows - low], min(wide, width), axis=1)[:, :width].reshape(-1)
+        with np.errstate(all="ignore"):
+            values = (
+                self.base.read_values(start, stop, F32).view("<f4") * factors[start - first * width :][: stop - start]
+            )
+        return {DATA: values.astype("<f4", copy=False).view(np.uint8)}
+
+
+def _declared_block(settings: Config) -> tuple[int, int]:
+    groups = settings.get("config_groups")
+    weights = (
+        [group.get("weights") for group in groups.values() if isinstance(group, dict)]
+        if isinstance(groups, dict)
+        else []
+    )
+    sizes = [settings.get("weight_block_size"), *(w.get("block_structure") for w in weights if isinstance(w, dict))]
+    for size in sizes:
+        if isinstance(size, list) and len(size) == 2 and all(type(n) is int and 0 < n < 2**31 for n in size):
+            return size[0], size[1]
+    return 128, 128
+
+
+def _block(weight: View, scales: View, declared: tuple[int, int]) -> tuple[int, int]:
+    *outer, height, width = weight.shape
+    if scales.size == 1 or (outer and scales.shape in (tuple(outer), (*outer, 1, 1))):
+        return height, width
+    if scales.shape == (*outer, -(-height // declared[0]), -(-width // declared[1])):
+        return declared
+    if scales.shape in ((*outer, height), (*outer, height, 1)):
+        return 1, width
+    message = (
+        f"its scales have the shape {list(scales.shape)}, which for {list(weight.shape)} is neither one a tensor, "
+        f"one a row, nor one a block of {declared[0]} by {declared[1]} (weight_block_size in config.json)"
+    )
+    raise InvalidError("source-scales", message, file=weight.file, tensor=weight.name)
+
+
+def _refuse(model: Model, method: str, tensor: str | None = None) -> UnsupportedError:
+    message = f"the model is quantized with {method}, which is not decoded here; start from its unquantized release"
+    return UnsupportedError("source-method", message, file=model.name, tensor=tensor)
+
+
+def without_quantization(config: Config) -> Config:
+    return {
+        key: without_quantization(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key != QUANTIZATION
+    }
+
+
+def dequantized(model: Model) -> tuple[Model, dict[str, str]]:
+    """Return a model whose tensors mean their own values, and the tensors that were dropped for it, with the reason."""
+    if model.format not in ("safetensors", "dcp"):
+        return model, {}
+    settings = (model.config or {}).get(QUANTIZATION)
+    settings = settings if isinstance(settings, dict) else {}
+    method = settings.get("quant_method")
+    if method is not None and str(method).lower() not in _FP8_METHODS:
+        raise _refuse(model, quoted(method))
+    if name := next(filter(_ANY_FOREIGN.search, model.views), None):
+        raise _refuse(model, next(label for pattern, label in _FOREIGN.items() if re.search(pattern, name)), name)
+    views, dropped, declared = dict(model.views), {}, _declared_block(settings)
+    for name, view in model.views.items():
+        is_fp8 = view.dtype.name.startswith(("f8_e4", "f8_e5")) and len(view.shape) >= 2 and view.size > 0
+        scale = next((name + suffix for suffix in _SCALE_SUFFIXES if name + suffix in views), None)
+        if is_fp8 and scale is not None:
+            views[name] = Scaled(view, views[scale], _block(view, views.pop(scale), declared))
+            dropped[scale] = "multiplied into its weight"
+        elif is_fp8 and method is not None:
+            message = "config.json declares FP8 with scales, and this weight has none"
+            raise InvalidError("source-scales", message, file=view.file, tensor=name)
+    for name in list(views):
+        if re.search(r"\.weight_scale(_inv)?$", name):
+            raise _refuse(model, "scaled weights that are not FP8", name)
+        if len(views) < len(model.views) and _ACTIVATION_SCALE.search(name):
+            dropped[name] = "a scale of FP8 activations"
+            del views[name]
+    config = None if model.config is None else without_quantization(model.config)
+    return replace(model, views=views, config=config), dropped

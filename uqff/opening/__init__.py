@@ -1,0 +1,1 @@
+"""Opening: tell the format, find the siblings, apply the layout."""

@@ -1,0 +1,151 @@
+"""Which files make up the model that a folder, or one file in it, stands for."""
+
+import errno
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from uqff.errors import Findings, InvalidError, UnsupportedError, UqffError, quoted
+from uqff.formats.jsontext import read_object
+from uqff.formats.safetensors import shards
+from uqff.formats.uqff1 import folder as export
+from uqff.formats.uqff1.report import read_report
+from uqff.formats.uqff1.writing import RESIDUAL
+from uqff.quant.names import type_name
+from uqff.storage import staging
+from uqff.storage.folder import Folder
+
+_USUAL = ("model.safetensors", "model.safetensors.index.json")
+_DCP = re.compile(r"shard-\d{5,}-.*\.safetensors")
+_GGUF_PART = re.compile(r"-\d{5}-of-\d{5}$")
+_UNREADABLE = {
+    r".*\.distcp": "a PyTorch distributed checkpoint in .distcp form, which is pickled; save it with "
+    "HuggingFaceStorageWriter, which writes safetensors",
+    r".*\.(bin|pt|pth|ckpt|pkl)": "a pickle checkpoint, which can run code when loaded and is never opened here; get "
+    "the model's safetensors files, or load it with torch and store it with uqff.save",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class ShardSet:
+    kind: str  # by the names; the content has the last word
+    variant: str
+    names: tuple[str, ...]  # empty if an index gives them
+    index: str | None = None
+
+
+def _uqff_sets(folder: Folder, names: list[str], findings: Findings) -> Iterator[ShardSet]:
+    try:
+        outputs = (read_report(folder) or {}).get("outputs", [])
+    except UqffError as error:
+        findings.tolerate(error)
+        outputs = []
+    yield from (ShardSet("uqff", output["quant"], tuple(output["shards"])) for output in outputs)
+    listed = {shard for output in outputs for shard in output["shards"]}
+    numbered: dict[str, dict[int, str]] = defaultdict(dict)
+    for name in names:
+        if name.lower().endswith(export.SUFFIX) and name not in listed:
+            if match := export.SHARD.fullmatch(name):
+                numbered[match["stem"]][int(match["number"])] = name
+            else:
+                yield ShardSet("uqff", export.stem_of(name), (name,))
+    for stem, present in numbered.items():
+        yield ShardSet("uqff", stem, tuple(present[number] for number in sorted(present)))
+
+
+def _safetensors_sets(names: list[str]) -> Iterator[ShardSet]:
+    indexed = set()
+    for name in names:
+        if match := shards.INDEX.fullmatch(name):
+            indexed.add(variant := match["stem"] + (match["variant"] or ""))
+            yield ShardSet("safetensors", variant, (), name)
+    if pieces := tuple(filter(_DCP.fullmatch, names)):
+        yield ShardSet("dcp", "dcp", pieces)
+    for name in names:
+        if not name.lower().endswith(shards.SUFFIX) or name in pieces or name == RESIDUAL:
+            continue
+        match = shards.NUMBERED.fullmatch(name)
+        variant = (match["stem"] + match["suffix"] if match else name)[: -len(shards.SUFFIX)]
+        if match is None:
+            yield ShardSet("safetensors", variant, (name,))
+        elif variant not in indexed:
+            indexed.add(variant)
+            yield ShardSet("safetensors", variant, tuple(shards.numbered_siblings(name) or [name]))
+
+
+def _gguf_sets(names: list[str]) -> Iterator[ShardSet]:
+    parts = defaultdict(list)
+    for name in names:
+        if name.lower().endswith(".gguf"):
+            parts[_GGUF_PART.sub("", name[: -len(".gguf")])].append(name)
+    return (ShardSet("gguf", stem, tuple(found)) for stem, found in parts.items())
+
+
+def shard_sets(folder: Folder, findings: Findings) -> list[ShardSet]:
+    names = [name for name in folder.names() if not name.startswith(".")] or list(filter(folder.has, _USUAL))
+    return [*_uqff_sets(folder, names, findings), *_safetensors_sets(names), *_gguf_sets(names)]
+
+
+def _nothing_here(folder: Folder) -> Exception:
+    names = folder.names()
+    for pattern, cause in _UNREADABLE.items():
+        if name := next((name for name in names if re.fullmatch(pattern, name)), None):
+            return UnsupportedError("format-known", f"it is {cause}", file=folder.path(name))
+    if RESIDUAL in names:
+        message = f"it holds {RESIDUAL} and none of the .uqff shards that go with it; download them into it"
+        return InvalidError("shards-complete", message, file=folder.name)
+    return FileNotFoundError(errno.ENOENT, "the folder holds no .uqff, .safetensors or .gguf file", folder.name)
+
+
+def _matching(sets: list[ShardSet], variant: str) -> list[ShardSet]:
+    wanted = variant.lower()
+    exact = [s for s in sets if s.variant.lower() in (wanted, type_name(wanted)) or variant in (*s.names, s.index)]
+    return exact or [s for s in sets if re.search(rf"[-._]{re.escape(wanted)}$", s.variant.lower())]
+
+
+def choose_set(folder: Folder, variant: str | None, findings: Findings) -> ShardSet:
+    sets = shard_sets(folder, findings)
+    if not sets:
+        raise _nothing_here(folder)
+    if variant is not None:
+        chosen = _matching(sets, variant)
+    else:
+        usual = [s for s in sets if s.kind == "safetensors" and s.variant == "model"]
+        chosen = [s for s in sets if s.kind == "uqff"] or usual or sets
+    if len(chosen) == 2 and chosen[0].index and chosen[0].variant == chosen[1].variant and chosen[1].kind != "gguf":
+        message = f"it is ignored, as transformers ignores it, because {chosen[1].names[0]} lies beside it"
+        findings.warn("index-shadowed", message, file=folder.path(chosen[0].index))
+        return chosen[1]
+    if len(chosen) != 1:
+        cause = "several models" if chosen else f"no model {quoted(variant)}"
+        offer = quoted([s.variant for s in chosen or sets], 400)
+        message = f"the folder holds {cause}; name a file in it, or choose with --variant (variant=) from {offer}"
+        raise InvalidError("folder-one-model", message, file=folder.name)
+    return chosen[0]
+
+
+def set_of_file(folder: Folder, name: str, findings: Findings) -> ShardSet:
+    """The set that one file belongs to."""
+    if shards.INDEX.fullmatch(name):
+        return ShardSet("safetensors", name.partition(".")[0], (), name)
+    if name.lower().endswith(export.SUFFIX):
+        return next(s for s in _uqff_sets(folder, sorted({name, *folder.names()}), findings) if name in s.names)
+    if _DCP.fullmatch(name):
+        return ShardSet("dcp", "dcp", tuple(filter(_DCP.fullmatch, sorted({name, *folder.names()}))))
+    if (match := shards.NUMBERED.fullmatch(name)) and (siblings := shards.numbered_siblings(name)):
+        index = f"{match['stem']}.safetensors.index{match['suffix'].removesuffix(shards.SUFFIX)}.json"
+        if folder.has(index) and name in shards.read_index(folder, index).shards:
+            return ShardSet("safetensors", match["stem"], (), index)
+        return ShardSet("safetensors", match["stem"], tuple(siblings))
+    return ShardSet("safetensors", name.rpartition(".")[0], (name,))
+
+
+def check_published(folder: Folder, name: str | None) -> None:
+    """Refuse a folder that is between the renames of one write: its files may be a mix of old and new."""
+    for stage in folder.names():
+        if stage.endswith(staging.SUFFIX) and folder.has(commit := f"{stage}/{staging.COMMIT}"):
+            listing = read_object(folder.open(commit))
+            if name is None or name in staging.names_in(listing):
+                message = "a write was interrupted while its files were being renamed; run it again to finish"
+                raise InvalidError("publish-complete", message, file=folder.path(name) if name else folder.name)

@@ -1,0 +1,103 @@
+"""From a location to a `Model`: tell the format, find the siblings, read the headers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from uqff.core.model import Model
+from uqff.errors import Findings, InvalidError, UnsupportedError
+from uqff.formats import uqff0
+from uqff.formats.assets import assets_of, read_config
+from uqff.formats.safetensors.shards import check_index, read_index
+from uqff.formats.shardset import merge, read_containers
+from uqff.opening import exports
+from uqff.opening.finding import ShardSet, check_published, choose_set, set_of_file
+from uqff.storage.folder import Folder, Location, locate
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """The options of every call that reads a model."""
+
+    variant: str | None = None
+    allow_newer: bool = False
+    world_size: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Opening:
+    """What a format's opener is given."""
+
+    name: str
+    folder: Folder
+    given: str | None  # the file that was named, if it was not the folder
+    files: ShardSet
+    options: Reading
+    findings: Findings
+
+    def empty_model(self, format: str) -> Model:
+        """A model with the folder's config and assets, and no tensors yet."""
+        config = None
+        with self.findings.guard():
+            config = read_config(self.folder)
+        assets = assets_of(self.folder)
+        return Model(self.name, format, self.folder, (), {}, variant=self.files.variant, config=config, assets=assets)
+
+
+def _open_safetensors(opening: Opening) -> Model:
+    folder, files, findings = opening.folder, opening.files, opening.findings
+    index = read_index(folder, files.index) if files.index else None
+    if files.kind == "uqff":
+        containers = exports.read_shards(folder, files.names, opening.given, findings)
+    else:
+        containers = read_containers(folder, index.shards if index else files.names, findings)
+    model = opening.empty_model("uqff" if files.kind == "uqff" and not containers else "safetensors")
+    named_so = files.kind == "uqff" and (len(containers) > 1 or any(map(uqff0.has_numbered_entries, containers)))
+    if containers and (named_so or any(map(exports.is_uqff, containers))):
+        return exports.complete(model, containers, findings, allow_newer=opening.options.allow_newer)
+    if files.kind == "uqff" and containers:
+        message = "it is a plain safetensors file, without UQFF's version entries and layers"
+        findings.tolerate(InvalidError("version-entries", message, file=containers[0].source.name))
+    entries = merge(containers, findings)
+    if index is not None:
+        check_index(index, containers, findings)
+    views = {name: entries[name].view(name) for name in sorted(entries)}
+    return replace(model, views=views, files=tuple(container.file for container in containers))
+
+
+def _open_later(opening: Opening) -> Model:
+    raise UnsupportedError("format-known", f"{opening.files.kind} is not read yet", file=opening.name)
+
+
+_OPENERS: dict[str, Callable[[Opening], Model]] = {
+    "safetensors": _open_safetensors,
+    "uqff": _open_safetensors,
+    "dcp": _open_later,
+    "gguf": _open_later,
+}
+
+
+def _by_content(folder: Folder, files: ShardSet, given: str | None) -> ShardSet:
+    name = given or next(iter(files.names), None)
+    if files.index or name is None or not folder.has(name):
+        return files
+    source = folder.open(name)
+    if source.read_bytes(0, min(source.size, 4)) == b"GGUF":
+        return files if files.kind == "gguf" else replace(files, kind="gguf", names=(name,))
+    return replace(files, kind="safetensors") if files.kind == "gguf" else files
+
+
+def open_model(
+    location: Location, options: Reading | None = None, findings: Findings | None = None, *, mapped: bool = False
+) -> Model:
+    """Open a model in its stored layout. With collecting `findings`, it holds what could be read."""
+    options, findings = options or Reading(), findings or Findings()
+    folder, given = locate(location, mapped=mapped)
+    try:
+        check_published(folder, given)
+        files = choose_set(folder, options.variant, findings) if given is None else set_of_file(folder, given, findings)
+        files = _by_content(folder, files, given)
+        name = folder.name if given is None else folder.path(given)
+        return _OPENERS[files.kind](Opening(name, folder, given, files, options, findings))
+    except BaseException:
+        folder.close()
+        raise

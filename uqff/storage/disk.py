@@ -1,0 +1,97 @@
+"""The few system calls that move bytes to and from local files, with what differs between platforms."""
+
+import errno
+import os
+import sys
+from pathlib import Path
+
+from uqff.storage.buffers import Bytes
+
+BINARY: int = getattr(os, "O_BINARY", 0)
+_MOST_AT_ONCE = 1 << 30  # macOS refuses a single transfer of 2 GiB
+
+if sys.platform == "win32":
+    import msvcrt
+    import threading
+
+    _position = threading.Lock()
+
+    def _pread(fd: int, out: memoryview, offset: int) -> int:
+        with _position:
+            os.lseek(fd, offset, os.SEEK_SET)
+            chunk = os.read(fd, min(len(out), 1 << 24))
+        out[: len(chunk)] = chunk
+        return len(chunk)
+
+    def _pwrite(fd: int, data: memoryview, offset: int) -> int:
+        with _position:
+            os.lseek(fd, offset, os.SEEK_SET)
+            return os.write(fd, data)
+
+    def _lock(fd: int) -> None:
+        msvcrt.locking(fd, msvcrt.LK_NBLCK, 1)
+
+else:
+    import fcntl
+
+    def _pread(fd: int, out: memoryview, offset: int) -> int:
+        return os.preadv(fd, [out], offset)
+
+    def _pwrite(fd: int, data: memoryview, offset: int) -> int:
+        return os.pwrite(fd, data, offset)
+
+    def _lock(fd: int) -> None:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def read_at(fd: int, out: Bytes, offset: int) -> int:
+    """Fill `out` and return the count of bytes read, which is short only at the end of the file."""
+    done, target = 0, out.data
+    while done < len(target) and (count := _pread(fd, target[done : done + _MOST_AT_ONCE], offset + done)):
+        done += count
+    return done
+
+
+def write_at(fd: int, data: Bytes | bytes, offset: int) -> None:
+    done, content = 0, memoryview(data) if isinstance(data, bytes) else data.data
+    while done < len(content):
+        done += _pwrite(fd, content[done : done + _MOST_AT_ONCE], offset + done)
+
+
+def create(path: Path) -> int:
+    """Open a file for reading and writing, keeping its content. A new one gets 0666 less the umask."""
+    return os.open(path, os.O_RDWR | os.O_CREAT | BINARY, 0o666)
+
+
+def write_file(path: Path, data: bytes) -> None:
+    """Write a whole small file and sync it."""
+    fd = create(path)
+    try:
+        os.ftruncate(fd, 0)
+        write_at(fd, data, 0)
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def sync_folder(path: Path) -> None:
+    """Make renames within a folder durable, where the platform and the file system can."""
+    if sys.platform == "win32":
+        return
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(fd)
+
+
+def try_lock(fd: int) -> bool:
+    """Take an exclusive lock that ends with the process. A file system without locks counts as unlocked."""
+    try:
+        _lock(fd)
+    except OSError as error:
+        return error.errno in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)
+    return True

@@ -1,0 +1,136 @@
+"""Folders: where a file's siblings are found. A folder owns the sources that it opens."""
+
+import errno
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import PurePosixPath, PureWindowsPath
+from typing import Any, BinaryIO, TypeAlias
+
+from uqff.errors import InvalidError, quoted
+from uqff.storage.buffers import as_bytes
+from uqff.storage.source import FileSource, MemorySource, Source, StreamSource, stream_name
+
+Location: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO
+
+
+class Folder(ABC):
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.sources: dict[str, Source] = {}
+        self._lock = threading.Lock()
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """What lies directly in the folder, sorted. A web server cannot list, so ask `has` for a known name."""
+
+    @abstractmethod
+    def has(self, name: str) -> bool:
+        """Whether `name` is a file. It may lead into a subfolder, with forward slashes."""
+
+    @abstractmethod
+    def path(self, name: str) -> str:
+        """How messages name one of the folder's files."""
+
+    @abstractmethod
+    def _open(self, name: str) -> Source: ...
+
+    def open(self, name: str) -> Source:
+        with self._lock:
+            if name not in self.sources:
+                self.sources[name] = self._open(name)
+            return self.sources[name]
+
+    def prefetch(self, names: Sequence[str]) -> None:  # noqa: B027
+        """Announce files whose headers are about to be read, so that a slow folder can fetch them side by side."""
+
+    def close(self) -> None:
+        for source in self.sources.values():
+            source.close()
+
+
+class LocalFolder(Folder):
+    def __init__(self, name: str, *, mapped: bool = True) -> None:
+        super().__init__(name or os.curdir)
+        self._prefix, self._mapped = name, mapped
+
+    def names(self) -> list[str]:
+        try:
+            return sorted(os.listdir(self.name))
+        except PermissionError:  # files may be readable in a folder that cannot be listed
+            return []
+
+    def has(self, name: str) -> bool:
+        return os.path.isfile(self.path(name))
+
+    def path(self, name: str) -> str:
+        return os.path.join(self._prefix, name)
+
+    def _open(self, name: str) -> Source:
+        return FileSource(self.path(name), mapped=self._mapped)
+
+
+class LoneFolder(Folder):
+    """The surroundings of bytes or a file object: nothing but that one file, under the name `LONE`."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source.name)
+        self._source = source
+
+    def names(self) -> list[str]:
+        return [LONE]
+
+    def has(self, name: str) -> bool:
+        return name == LONE
+
+    def path(self, name: str) -> str:
+        return self.name if name == LONE else name
+
+    def _open(self, name: str) -> Source:
+        return self._source
+
+
+LONE = "<file>"
+
+
+def check_inside(name: object, file: str) -> str:
+    """Return a file name that `file` gives, if it stays in the folder. Links are not resolved: Hub caches are links."""
+    if (
+        not isinstance(name, str)
+        or not name.isprintable()
+        or not PurePosixPath(name).parts
+        or PureWindowsPath(name).anchor
+        or ".." in PureWindowsPath(name).parts
+    ):
+        raise InvalidError("name-in-folder", f"it names {quoted(name)}, which is no file inside its folder", file=file)
+    return name
+
+
+def locate(location: Location, *, mapped: bool = True) -> tuple[Folder, str | None]:
+    """Return the folder of a location, and the file's name in it unless the location is the folder itself."""
+    if isinstance(location, str | os.PathLike):
+        path = os.fsdecode(location)
+        if os.path.isdir(path):
+            return LocalFolder(path, mapped=mapped), None
+        if not os.path.exists(path):
+            cause = "a link whose target is gone" if os.path.islink(path) else "no such file or folder"
+            raise FileNotFoundError(errno.ENOENT, cause, path)
+        return LocalFolder(os.path.dirname(path), mapped=mapped), os.path.basename(path)
+    return LoneFolder(_lone_source(location)), LONE
+
+
+def _lone_source(given: Any) -> Source:
+    try:
+        return MemorySource(as_bytes(memoryview(given)))
+    except TypeError:
+        if not hasattr(given, "read"):
+            raise TypeError(f"expected a path, a URL, bytes or a binary file, not {type(given).__name__}") from None
+    name = stream_name(given)
+    if is_seekable(given):
+        return StreamSource(given, given.tell())
+    return MemorySource(as_bytes(given.read()), name)
+
+
+def is_seekable(stream: object) -> bool:
+    return bool(getattr(stream, "seekable", lambda: hasattr(stream, "seek"))())
