@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from uqff._version import __version__
 
 if TYPE_CHECKING:
+    from uqff.conformance.model import make_model
     from uqff.core.model import Checkpoint
     from uqff.core.tensor import Tensor, encode
     from uqff.errors import InvalidError, LimitError, MalformedError, UnsupportedError, UqffError, UqffWarning
@@ -28,6 +29,7 @@ _HOMES = {
     "convert": "jobs.convert",
     "encode": "core.tensor",
     "load": "opening.api",
+    "make_model": "conformance.model",
     "open": "opening.api",
     "quantize": "jobs.quantize",
 }
@@ -45,6 +47,7 @@ __all__ = [
     "convert",
     "encode",
     "load",
+    "make_model",
     "open",
     "quantize",
 ]

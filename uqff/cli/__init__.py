@@ -20,6 +20,7 @@ COMMANDS = (
     "inspect",
     "quantize",
     "convert",
+    "fixtures",
 )
 
 

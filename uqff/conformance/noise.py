@@ -21,7 +21,8 @@ _GRID = 4096  # quantiles are rounded to this many steps a unit, which hides the
 def _quantiles() -> Array:
     normal = NormalDist()
     upper = np.array([round(normal.inv_cdf((at + 0.5) / _LEVELS) * _GRID) for at in range(_LEVELS // 2, _LEVELS)])
-    return np.concatenate([-upper[::-1], upper]) / _GRID
+    quantiles: Array = np.concatenate([-upper[::-1], upper]) / _GRID
+    return quantiles
 
 
 @functools.lru_cache(maxsize=64)

@@ -5,20 +5,22 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeAlias
 
-from uqff.core.arrange import Concat, rope_permuted
+from uqff.core.arrange import Concat, Transposed, rope_permuted
 from uqff.core.model import Config, Model
 from uqff.core.view import View
 from uqff.errors import InvalidError, UnsupportedError, located, quoted
-from uqff.models.architectures import architecture, head_counts, is_tied
+from uqff.models.architectures import architecture, head_counts, is_tied, sizes
 from uqff.models.experts import unstack_experts
 
 ROPE_LAYOUT = "_mistralrs_qk_rope_layout"
+UNTIED = "_uqff_untied"  # our key: the model is tied, and `tie_word_embeddings` is false only for the engine's sake
 Views: TypeAlias = dict[str, View]
 
 _QK = re.compile(r"(?!.*vision).*\.self_attn\.([qk])_proj\.(weight|bias)")
+_PROJECTOR = "multi_modal_projector.mm_input_projection_weight"
 
 
-def _split_rope_halves(views: Views, config: Config) -> None:
+def split_rope_halves(views: Views, config: Config) -> None:
     """The engine keeps a GGUF's order of Q and K rows when it exports one, and says so only in the config."""
     layout, known = config.pop(ROPE_LAYOUT, "half_split"), architecture(config)
     if layout not in ("adjacent", "half_split"):
@@ -43,6 +45,17 @@ def head_and_embedding(views: Views) -> tuple[str | None, str | None]:
     return head, embedding
 
 
+def set_tied(config: Config, tied: bool) -> None:
+    config["tie_word_embeddings"] = tied
+    if isinstance(config.get("text_config"), dict):
+        config["text_config"] = config["text_config"] | {"tie_word_embeddings": tied}
+
+
+def _retie(views: Views, config: Config) -> None:
+    if config.pop(UNTIED, None) is True:
+        set_tied(config, True)
+
+
 def _drop_tied_head(views: Views, config: Config) -> None:
     """Before 1.2 a tied model had a quantized copy of its embedding for a head."""
     head, embedding = head_and_embedding(views)
@@ -57,7 +70,17 @@ def _mend_phi_norm(views: Views, config: Config) -> None:
             views.setdefault(f"model.final_layernorm.{role}", views.pop(f"model.norm.{role}"))
 
 
-def _fuse_glm4(views: Views, config: Config) -> None:
+def _mend_gemma3_projector(views: Views, config: Config) -> None:
+    """From 0.7.0 on the engine gave it a suffix, and that release also transposed it."""
+    view = views.get(f"{_PROJECTOR}.weight")
+    if view is not None and len(view.shape) == 2 and config.get("model_type") == "gemma3":
+        hidden = sizes(config).hidden
+        if view.shape.count(hidden) == 1:  # a square one cannot be told from its transpose
+            del views[f"{_PROJECTOR}.weight"]
+            views.setdefault(_PROJECTOR, view if view.shape[1] == hidden else Transposed(view))
+
+
+def fuse_glm4(views: Views, config: Config) -> None:
     """0.x holds the halves of GLM4's gate_up_proj as two records."""
     for name in [name for name in views if config.get("model_type") == "glm4" and ".mlp.gate_proj." in name]:
         gate, up = views[name], views.get(up_name := name.replace(".gate_proj.", ".up_proj."))
@@ -66,15 +89,23 @@ def _fuse_glm4(views: Views, config: Config) -> None:
             del views[name], views[up_name]
 
 
-_UQFF_STEPS = (_split_rope_halves, _drop_tied_head, _mend_phi_norm, _fuse_glm4)
+def stepped(model: Model, *steps: Callable[[Views, Config], None]) -> Model:
+    """Apply steps that change the tensors and the config in place, to copies of both."""
+    views, config = dict(model.views), dict(model.config or {})
+    with located(model.folder.path("config.json")):
+        for step in steps:
+            step(views, config)
+    return replace(model, views=views, config=None if model.config is None else config)
+
+
+def mended(model: Model) -> Model:
+    """A UQFF model as it is stored, but for the engine's misnamed tensors and for our own untying."""
+    return stepped(model, _retie, _mend_phi_norm, _mend_gemma3_projector)
 
 
 def _from_uqff(model: Model) -> Model:
-    views, config = unstack_experts(model.views), dict(model.config or {})
-    with located(model.folder.path("config.json")):
-        for step in _UQFF_STEPS:
-            step(views, config)
-    return replace(model, views=views, config=None if model.config is None else config)
+    model = mended(replace(model, views=unstack_experts(model.views)))
+    return stepped(model, split_rope_halves, _drop_tied_head, fuse_glm4)
 
 
 _LAYOUTS: dict[str, Callable[[Model], Model]] = {"uqff": _from_uqff}

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from uqff.core.model import Model
 from uqff.errors import Findings, InvalidError, UnsupportedError, quoted
+from uqff.models.architectures import architecture
 from uqff.models.blueprint import blueprint
 
 
@@ -54,6 +55,13 @@ def is_unnamed(model: Model) -> bool:
 
 
 def require_names(model: Model) -> None:
-    if is_unnamed(model):
-        message = "its records have no names; put the model's own config.json and all its shards in one folder"
-        raise UnsupportedError("records-named", message, file=model.name)
+    if not is_unnamed(model):
+        return
+    if model.config is None:
+        cause = "without the model's config.json; put that beside the shards, or convert with --original CHECKPOINT"
+    elif architecture(model.config) is None:
+        name = quoted(model.config.get("model_type"))
+        cause = f"as the layer order of {name} is unknown; run uqff quantize on the original checkpoint instead"
+    else:
+        cause = "as they do not match config.json; put the model's own config.json and all its shards in one folder"
+    raise UnsupportedError("records-named", f"its records cannot be named {cause}", file=model.name)

@@ -9,7 +9,7 @@ from uqff.core.view import View
 from uqff.formats.uqff1.writing import LayerViews
 from uqff.models.architectures import architecture, is_tied
 from uqff.models.experts import STACKED, stack_experts
-from uqff.models.layout import head_and_embedding
+from uqff.models.layout import head_and_embedding, set_tied
 from uqff.models.prequantized import without_quantization
 from uqff.quant.codec import Codec, Family
 from uqff.quant.dense import Dense
@@ -60,9 +60,8 @@ def arrange(model: Model) -> Arrangement:
     head, embedding = head_and_embedding(views)
     if config is not None and embedding is not None:
         # The engine goes by this key alone, and its default differs from transformers' for some architectures.
-        tied = config["tie_word_embeddings"] = head is None or is_tied(config)
-        if isinstance(config.get("text_config"), dict):
-            config["text_config"]["tie_word_embeddings"] = tied
+        tied = head is None or is_tied(config)
+        set_tied(config, tied)
         if tied and head is not None:
             dropped[head] = "tied to the embedding"
             del views[head]

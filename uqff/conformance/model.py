@@ -1,0 +1,183 @@
+"""`uqff.make_model`: a seeded model of any architecture, size and format, for tests and benchmarks."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from uqff.conformance.configs import Dimensions, make_config
+from uqff.conformance.seeded import seeded_views, side_files
+from uqff.core.model import Config, Model
+from uqff.core.recode import recoded
+from uqff.errors import Findings
+from uqff.formats.safetensors.writing import Entry, lay_out, reference_order
+from uqff.formats.sharding import parse_size
+from uqff.jobs import export
+from uqff.jobs.convert import ConvertRecipe
+from uqff.jobs.execute import Running, execute
+from uqff.jobs.plan import Inputs, Outputs, Recipe, WrittenFile
+from uqff.jobs.quantize import QuantizeRecipe, warn_if_unloadable
+from uqff.jobs.to_uqff0 import as_records, plan_records, with_usual_bias
+from uqff.jobs.workers import Progress
+from uqff.models.pins import layer_codec
+from uqff.models.policy import fitted
+from uqff.opening.models import Reading
+from uqff.quant.codec import Codec
+from uqff.quant.dense import Dense
+from uqff.quant.dtypes import BF16
+from uqff.storage.folder import LocalFolder, Location
+
+
+@dataclass(frozen=True, slots=True)
+class ModelResult:
+    output: str
+    format: str
+    architecture: str
+    type: str
+    parameters: int
+    files: tuple[WrittenFile, ...]
+    nbytes: int  # of those files
+
+
+class _Given(Inputs):
+    """Hands a generated model to another job's planner, so that a fixture is what that job would write."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self._model = model
+
+    def model(self, location: Location, reading: Reading | None = None, findings: Findings | None = None) -> Model:
+        return self._model
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelRecipe(Recipe[ModelResult]):
+    format: str
+    config: Config
+    codec: Codec
+    seed: int
+
+    def plan(self, inputs: Inputs) -> tuple[Outputs, ModelResult]:
+        views = seeded_views(self.config, self.codec.dtype if isinstance(self.codec, Dense) else BF16, self.seed)
+        name, architecture = str(self.output), self.config["model_type"]
+        model = Model(name, "safetensors", LocalFolder(name), (), views, config=self.config)
+        outputs = _PLANNERS[self.format](self, replace(model, assets=lambda: side_files(self.config)))
+        parameters, nbytes = sum(view.size for view in views.values()), sum(file.nbytes for file in outputs.files)
+        return outputs, ModelResult(
+            name, self.format, architecture, self.codec.name, parameters, outputs.written, nbytes
+        )
+
+
+def _converted(recipe: ModelRecipe, model: Model, to: str, max_shard_size: int | None) -> Outputs:
+    job = ConvertRecipe(
+        source="", output=recipe.output, max_shard_size=max_shard_size, to=to, dtype=None, fallback=None, original=None
+    )
+    return job.plan(_Given(model))[0]
+
+
+def _safetensors(recipe: ModelRecipe, model: Model) -> Outputs:
+    entries = reference_order(Entry.of_view(*pair) for pair in model.views.items())
+    weights = lay_out("model.safetensors", entries, {"format": "pt"})
+    return Outputs([weights, *export.side_files(model.config, model.assets())])
+
+
+def _sharded(recipe: ModelRecipe, model: Model) -> Outputs:
+    half = sum(view.nbytes for view in model.views.values()) // 2
+    return _converted(recipe, model, "safetensors", recipe.max_shard_size or half)
+
+
+def _uqff(recipe: ModelRecipe, model: Model) -> Outputs:
+    if isinstance(recipe.codec, Dense):
+        return _converted(recipe, model, "uqff", recipe.max_shard_size)
+    job = QuantizeRecipe(
+        source="",
+        output=recipe.output,
+        max_shard_size=recipe.max_shard_size,
+        types=(recipe.codec.name,),
+        to="uqff",
+        pins=(),
+        imatrix=None,
+        topology=None,
+    )
+    return job.plan(_Given(model))[0]
+
+
+def _uqff0(recipe: ModelRecipe, model: Model) -> Outputs:
+    """As old engines did it on a CPU: every record in the one type, and each expert apart."""
+    arranged, layers = as_records(model), {}
+    for key, (weight, bias) in arranged.layers.items():
+        codec = fitted(weight, recipe.codec)[0]
+        layers[key] = with_usual_bias(weight if isinstance(codec, Dense) else recoded(weight, codec), bias)
+    warn_if_unloadable(model, (layer.weight.codec.name for layer in layers.values()))
+    named = replace(model, format="uqff", variant=recipe.codec.name)
+    return plan_records(recipe.output, named, replace(arranged, layers=layers), recipe.max_shard_size)
+
+
+_PLANNERS: dict[str, Callable[[ModelRecipe, Model], Outputs]] = {
+    "safetensors": _safetensors,
+    "sharded": _sharded,
+    "uqff-0": _uqff0,
+    "uqff": _uqff,
+}
+
+
+def make_model(
+    output: str | os.PathLike[str],
+    architecture: str = "llama",
+    format: str = "safetensors",
+    type: str | int | None = None,
+    *,
+    seed: int = 0,
+    hidden_size: int = 256,
+    intermediate_size: int | None = None,
+    layers: int = 2,
+    vocab_size: int = 288,
+    heads: int = 4,
+    kv_heads: int | None = None,
+    experts: int = 4,
+    config: Mapping[str, Any] | None = None,
+    max_shard_size: int | str | None = None,
+    threads: int | None = None,
+    force: bool = False,
+    progress: Progress | None = None,
+) -> ModelResult:
+    """Write a model with seeded random weights, a config and a tokenizer. The same arguments give the same bytes.
+
+    `architecture` is a `model_type`. `format` is safetensors, sharded, dcp, uqff-0 or uqff. `type` defaults to q8_0 for
+    UQFF and to bf16 otherwise. `intermediate_size` defaults to twice `hidden_size`, and `kv_heads` to half of `heads`.
+    `config` adds or replaces keys of the text model's config, and the tensors follow it.
+    """
+    if format not in _PLANNERS:
+        raise ValueError(f"unknown format {format!r}; choose from {', '.join(_PLANNERS)}")
+    quantized = format.startswith("uqff")
+    codec = layer_codec(("q8_0" if quantized else "bf16") if type is None else type)
+    if not quantized and not isinstance(codec, Dense):
+        raise ValueError(f"the format {format} holds bf16, f16 or f32; for {codec.name} choose the format uqff")
+    if max_shard_size is not None and format in ("safetensors", "dcp"):
+        raise ValueError(f"the format {format} takes no shard size; choose the format sharded")
+    if isinstance(seed, bool) or not isinstance(seed, int):
+        raise TypeError(f"the seed must be an integer, not {seed!r}")
+    dimensions = Dimensions(
+        hidden_size,
+        2 * hidden_size if intermediate_size is None else intermediate_size,
+        layers,
+        vocab_size,
+        heads,
+        (heads if heads % 2 else heads // 2) if kv_heads is None else kv_heads,
+        experts,
+    )
+    dtype = codec.dtype if isinstance(codec, Dense) else BF16
+    recipe = ModelRecipe(
+        source="",
+        output=Path(output),
+        force=force,
+        max_shard_size=None if max_shard_size is None else parse_size(max_shard_size),
+        format=format,
+        config=make_config(architecture, dimensions, dtype.array_name, dict(config or {})),
+        codec=codec,
+        seed=seed,
+    )
+    if recipe.file is not None:
+        raise ValueError(f"a model is a folder of several files; name a folder, not {recipe.file}")
+    return execute(recipe, Running(threads, progress))
