@@ -31,6 +31,8 @@ RANK = Limit("limit-rank", "the number of dimensions", 32)
 ELEMENT_COUNT = Limit("limit-elements", "the product of the dimensions other than 0", 1 << 56)
 NAME_LENGTH = Limit("limit-name", "the length of a name", 65_535)
 GROUP_SIZE = Limit("limit-group", "the HQQ group size", 65_536)
+GGUF_KEYS = Limit("limit-metadata", "the number of keys and nested arrays", 65_536)
+GGUF_ITEMS = Limit("limit-metadata", "the number of values in the header's arrays", 1 << 22)
 SHARD_COUNT = Limit("limit-shards", "the number of shards", 99_999)
 
 

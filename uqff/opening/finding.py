@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from uqff.errors import Findings, InvalidError, UnsupportedError, UqffError, quoted
+from uqff.formats.gguf import splits
 from uqff.formats.jsontext import read_object
 from uqff.formats.safetensors import shards
 from uqff.formats.uqff1 import folder as export
@@ -18,7 +19,6 @@ from uqff.storage.folder import Folder
 
 _USUAL = ("model.safetensors", "model.safetensors.index.json")
 _DCP = re.compile(r"shard-\d{5,}-.*\.safetensors")
-_GGUF_PART = re.compile(r"-\d{5}-of-\d{5}$")
 _UNREADABLE = {
     r".*\.distcp": "a PyTorch distributed checkpoint in .distcp form, which is pickled; save it with "
     "HuggingFaceStorageWriter, which writes safetensors",
@@ -77,9 +77,10 @@ def _safetensors_sets(names: list[str]) -> Iterator[ShardSet]:
 def _gguf_sets(names: list[str]) -> Iterator[ShardSet]:
     parts = defaultdict(list)
     for name in names:
-        if name.lower().endswith(".gguf"):
-            parts[_GGUF_PART.sub("", name[: -len(".gguf")])].append(name)
-    return (ShardSet("gguf", stem, tuple(found)) for stem, found in parts.items())
+        if name.lower().endswith(splits.SUFFIX):
+            match = splits.NUMBERED.fullmatch(name)
+            parts[(match["stem"], match["count"]) if match else (name[: -len(splits.SUFFIX)], "")].append(name)
+    return (ShardSet("gguf", stem, tuple(found)) for (stem, _), found in parts.items())
 
 
 def shard_sets(folder: Folder, findings: Findings) -> list[ShardSet]:

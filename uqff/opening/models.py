@@ -11,6 +11,7 @@ from uqff.formats.safetensors.shards import check_index, read_index
 from uqff.formats.shardset import merge, read_containers
 from uqff.opening import exports
 from uqff.opening.finding import ShardSet, check_published, choose_set, set_of_file
+from uqff.opening.gguf import open_gguf
 from uqff.storage.folder import Folder, Location, locate
 
 
@@ -68,11 +69,15 @@ def _open_later(opening: Opening) -> Model:
     raise UnsupportedError("format-known", f"{opening.files.kind} is not read yet", file=opening.name)
 
 
+def _open_gguf(opening: Opening) -> Model:
+    return open_gguf(opening.name, opening.folder, opening.given or opening.files.names[0], opening.findings)
+
+
 _OPENERS: dict[str, Callable[[Opening], Model]] = {
     "safetensors": _open_safetensors,
     "uqff": _open_safetensors,
     "dcp": _open_later,
-    "gguf": _open_later,
+    "gguf": _open_gguf,
 }
 
 

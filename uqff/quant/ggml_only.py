@@ -1,0 +1,80 @@
+"""The block types that GGUF has and UQFF has not. They are copied as they are, and the `gguf` package decodes them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from uqff.errors import UnsupportedError
+from uqff.extras import require
+from uqff.quant import floats
+from uqff.quant.codec import MAIN, Codec, Family, Importance, Part, Shape
+from uqff.quant.dtypes import U8, DType
+from uqff.storage.buffers import Bytes
+
+
+@dataclass(frozen=True)
+class GgmlOnly(Codec):
+    code: int
+    label: str
+    values: int  # in a block
+    block_nbytes: int
+
+    @property
+    def name(self) -> str:
+        return self.label
+
+    @property
+    def family(self) -> Family:
+        return Family.GGML
+
+    @property
+    def block_size(self) -> int:
+        return self.values
+
+    def misfit(self, shape: Shape) -> str | None:
+        if not shape:
+            return "it has no rows"
+        return f"its row length {shape[-1]} is no multiple of {self.values}" if shape[-1] % self.values else None
+
+    def parts(self, shape: Shape) -> dict[str, Part]:
+        return {MAIN: Part(U8, (math.prod(shape) // self.values * self.block_nbytes,), self.block_nbytes)}
+
+    def decode(self, parts: Mapping[str, Bytes], out: Bytes, dtype: DType) -> None:
+        if not out.size:
+            return
+        gguf = require("gguf", "gguf", f"decoding {self.name}")
+        try:
+            with np.errstate(all="ignore"):  # a file may hold any scale
+                blocks = parts[MAIN].reshape(-1, self.block_nbytes)
+                values = gguf.dequantize(blocks, gguf.GGMLQuantizationType(self.code))
+                out[:] = floats.narrow(np.ascontiguousarray(values, np.float32), dtype).reshape(-1)
+        except (NotImplementedError, ValueError):  # the second from a release that lacks the code
+            message = f"the installed gguf package cannot decode {self.name}; its blocks can only be copied to GGUF"
+            raise UnsupportedError("type-known", message) from None
+
+    def encode(
+        self, data: Bytes, dtype: DType, *, importance: Importance | None = None, peak: float | None = None
+    ) -> dict[str, Bytes]:
+        raise ValueError(f"{self.name} is read and copied, and never encoded")
+
+
+GGML_ONLY = {
+    codec.code: codec
+    for codec in (
+        GgmlOnly(16, "iq2_xxs", 256, 66),
+        GgmlOnly(17, "iq2_xs", 256, 74),
+        GgmlOnly(18, "iq3_xxs", 256, 98),
+        GgmlOnly(19, "iq1_s", 256, 50),
+        GgmlOnly(20, "iq4_nl", 32, 18),
+        GgmlOnly(21, "iq3_s", 256, 110),
+        GgmlOnly(22, "iq2_s", 256, 82),
+        GgmlOnly(23, "iq4_xs", 256, 136),
+        GgmlOnly(29, "iq1_m", 256, 56),
+        GgmlOnly(34, "tq1_0", 256, 54),
+        GgmlOnly(35, "tq2_0", 256, 66),
+        GgmlOnly(40, "nvfp4", 64, 36),
+        GgmlOnly(41, "q1_0", 128, 18),
+    )
+}
