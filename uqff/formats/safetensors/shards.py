@@ -1,11 +1,11 @@
 """Sharded safetensors checkpoints, with Hugging Face's file names and index."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from uqff.errors import Findings, InvalidError, MalformedError
-from uqff.formats.jsontext import read_object
+from uqff.formats.jsontext import pretty, read_object
 from uqff.formats.safetensors.reading import Container
 from uqff.storage.folder import Folder, check_inside
 
@@ -62,3 +62,26 @@ def check_index(index: Index, containers: Sequence[Container], findings: Finding
     for name in sorted(holder.keys() - index.weight_map.keys()):
         message = f"it is in {holder[name]}, and the index does not list it"
         findings.tolerate(InvalidError("index-matches", message, file=index.path, tensor=name))
+
+
+def index_name(name: str) -> str:
+    """The index that stands for the file `name` when that is cut into shards."""
+    return f"{name[: -len(SUFFIX)]}{SUFFIX}.index.json"
+
+
+def shard_names(name: str, count: int) -> list[str]:
+    """What the file `name` is called when it is cut into `count` shards."""
+    stem = name[: -len(SUFFIX)]
+    return [name] if count == 1 else [f"{stem}-{number:05}-of-{count:05}{SUFFIX}" for number in range(1, count + 1)]
+
+
+def earlier_save(name: str, present: Iterable[str]) -> list[str]:
+    """Those of a folder's files that a save as `name` may have left, with any number of shards."""
+    shard = re.compile(rf"{re.escape(name[: -len(SUFFIX)])}-[0-9]{{5}}-of-[0-9]{{5}}\.safetensors")
+    return [other for other in present if other in (name, index_name(name)) or shard.fullmatch(other)]
+
+
+def index_bytes(shards: Mapping[str, Iterable[str]], total_size: int) -> bytes:
+    """The index of shards that hold these tensors, whose payloads add up to `total_size`."""
+    weight_map = sorted((tensor, shard) for shard, tensors in shards.items() for tensor in tensors)
+    return pretty({"metadata": {"total_size": total_size}, "weight_map": dict(weight_map)})
