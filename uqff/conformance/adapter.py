@@ -1,0 +1,108 @@
+"""This library behind the command protocol of spec/conformance.md: `python -m uqff.conformance.adapter`.
+
+A process starts for each case, so whatever only some cases need is imported where it is used.
+"""
+
+import json
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from uqff.conformance.listing import SHOWN, listed, spelled
+from uqff.core.tensor import Tensor
+from uqff.errors import Findings, InvalidError, LimitError, MalformedError, UnsupportedError, UqffError
+from uqff.quant.dtypes import DTYPES, to_bytes
+
+Answer: TypeAlias = dict[str, Any]
+Options: TypeAlias = dict[str, str]
+
+FEATURES = (
+    *("safetensors", "shards", "dcp", "uqff-0", "uqff-1", "gguf", "imatrix"),
+    *("float8", "sub-byte", "ggml", "unquant", "hqq", "fp8", "afq", "f8q8", "mxfp4"),
+    *("folders", "names", "hf-layout", "limits", "verify", "encode"),
+)
+_VERDICTS = {MalformedError: "malformed", InvalidError: "invalid", UnsupportedError: "unsupported", LimitError: "limit"}
+
+
+def _listed(tensor: Tensor) -> Answer:
+    values = tensor.numpy().reshape(-1)
+    if tensor.type not in DTYPES:
+        values = values + np.float32(0)  # -0 counts as 0
+    first = values[:SHOWN]
+    if first.dtype.kind not in "biu":
+        with np.errstate(invalid="ignore"):  # a signalling NaN
+            first = (first.view(np.float32) if tensor.type == "c64" else first).astype(np.float64)
+    return listed(tensor.type, tensor.shape, to_bytes(values).tobytes(), first.tolist())
+
+
+def _read_model(source: Path, options: Options) -> Answer:
+    from uqff.models.layout import hf_layout
+    from uqff.opening.models import Reading, open_model
+
+    world_size = int(options["world_size"]) if "world_size" in options else None
+    findings = _Strict()
+    with open_model(source, Reading(options.get("variant"), False, world_size), findings) as stored:
+        model = hf_layout(stored) if options.get("layout") == "hf" else stored
+        return {
+            "verdict": "valid",
+            "version": model.version and ".".join(map(str, model.version)),
+            "metadata": spelled(model.metadata),
+            "tensors": {name: _listed(Tensor(view)) for name, view in model.views.items()},
+            "warnings": [finding.rule for finding in findings.found],
+        }
+
+
+class _Strict(Findings):
+    """Collects as `verify` does, so that faults which `uqff.open` tolerates count, and stops at the first."""
+
+    def __init__(self) -> None:
+        super().__init__(collect=True)
+
+    def fail(self, error: UqffError) -> None:
+        raise error
+
+
+def _verify(source: Path, options: Options) -> Answer:
+    from uqff.jobs.verify import verify
+
+    original = source / options["original"] if "original" in options else None
+    found = verify(source, quick=options["verify"] == "quick", original=original).findings
+    if error := next((finding for finding in found if finding.severity == "error"), None):
+        return {"verdict": "invalid", "rule": error.rule, "message": str(error)}
+    return {"verdict": "valid", "warnings": [finding.rule for finding in found]}
+
+
+# By the option that asks for something other than the reading of a model.
+_READERS: dict[str, Callable[[Path, Options], Answer]] = {"verify": _verify}
+
+
+def _decode(folder: str, *pairs: str) -> Answer:
+    options = {key: value for key, _, value in (pair.partition("=") for pair in pairs)}
+    read = next((_READERS[key] for key in options if key in _READERS), _read_model)
+    return read(Path(folder, options.get("file", "")), options)
+
+
+def _features() -> Answer:
+    return {"features": FEATURES, "strict": True}
+
+
+_COMMANDS: dict[str, Callable[..., Answer]] = {"features": _features, "decode": _decode}
+
+
+def answer(arguments: Sequence[str]) -> tuple[int, str]:
+    """The exit status and the output for one call."""
+    try:
+        result = _COMMANDS[arguments[0]](*arguments[1:])
+    except UqffError as error:
+        verdict = next(verdict for kind, verdict in _VERDICTS.items() if isinstance(error, kind))
+        result = {"verdict": verdict, "rule": error.rule, "message": str(error)}
+    return int("rule" in result), json.dumps(result)
+
+
+if __name__ == "__main__":
+    status, output = answer(sys.argv[1:])
+    print(output)
+    sys.exit(status)
