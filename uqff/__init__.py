@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from uqff.errors import InvalidError, LimitError, MalformedError, UnsupportedError, UqffError, UqffWarning
     from uqff.jobs.convert import convert
     from uqff.jobs.quantize import quantize
+    from uqff.jobs.verify import verify
     from uqff.opening.api import load, open
 
 _HOMES = {
@@ -32,6 +33,7 @@ _HOMES = {
     "make_model": "conformance.model",
     "open": "opening.api",
     "quantize": "jobs.quantize",
+    "verify": "jobs.verify",
 }
 
 __all__ = [
@@ -50,6 +52,7 @@ __all__ = [
     "make_model",
     "open",
     "quantize",
+    "verify",
 ]
 
 

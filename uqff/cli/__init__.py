@@ -18,6 +18,7 @@ from uqff.errors import UqffError, UqffWarning
 # Each is a module here with a `command`, in the order of the help.
 COMMANDS = (
     "inspect",
+    "verify",
     "quantize",
     "convert",
     "fixtures",

@@ -33,6 +33,11 @@ def as_json(function: F) -> F:
     return click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")(function)
 
 
+def threads(function: F) -> F:
+    text = "Threads to use.  [default: all cores]"
+    return click.option("--threads", type=click.IntRange(1), metavar="N", help=text)(function)
+
+
 def reading(function: F) -> F:
     return _all(
         click.option("--variant", metavar="NAME", help="Which model to take from a folder that holds several."),
@@ -50,6 +55,6 @@ def writing(function: F) -> F:
         ),
         click.option("--force", is_flag=True, help="Replace files that exist."),
         click.option("--max-shard-size", metavar="SIZE", help="Start a new shard above this size, such as 5GB."),
-        click.option("--threads", type=click.IntRange(1), metavar="N", help="Threads to use.  [default: all cores]"),
+        threads,
         click.option("--ray", metavar="ADDRESS", help="Run on this existing Ray cluster, over shared storage."),
     )(function)

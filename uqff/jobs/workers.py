@@ -39,6 +39,11 @@ class Crew(Generic[T]):
         with self._lock:
             return min(self._unfinished, default=self._drawn)
 
+    @property
+    def stopping(self) -> bool:
+        """Whether the job has failed or was interrupted, so that a long task may as well return."""
+        return self._stopping
+
     def _loop(self, ended: threading.Event) -> None:
         number = 0
         try:

@@ -1,0 +1,47 @@
+"""What the checks share: the model, and what is known to be wrong with it, so that one fault is reported once."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from uqff.core.model import Model
+from uqff.errors import Finding, Findings, quoted
+from uqff.formats.safetensors.reading import Container, read_container
+from uqff.formats.uqff1.writing import RESIDUAL
+
+FLOOD = 12
+"""More findings of one kind than this have one cause, such as another model's config. A block has about as many."""
+
+
+class Subject:
+    def __init__(self, model: Model, findings: Findings) -> None:
+        self.model, self.findings = model, findings
+        self.containers: list[Container] = []
+        if model.format != "gguf":
+            self.containers = [read_container(model.folder.open(file.name), file.name) for file in model.files]
+        self.digests: dict[tuple[str, str], str] = {}  # by the file's name and the entry's
+        self.expected: frozenset[str] = frozenset()  # the tensors that config.json calls for
+        # After a file is lost, that its tensors are missing is no news.
+        held = {file.path for file in model.files}
+        lost = [e for e in findings.errors if e.file not in held and not (e.file or "").endswith(".json")]
+        self.is_whole = bool(model.files) and not lost
+
+    @property
+    def shards(self) -> list[Container]:
+        return [container for container in self.containers if container.name != RESIDUAL]
+
+    @property
+    def faulty(self) -> set[str]:
+        """The tensors that have an error already."""
+        return {f.tensor for f in self.findings.found if f.tensor is not None and f.severity == "error"}
+
+    def tensor_of(self, entry: str) -> str:
+        """The tensor that an entry of a file is a part of."""
+        stem = entry.rpartition(".")[0]
+        return stem if self.model.format == "uqff" and stem.endswith(".weight") else entry
+
+    def report(self, alike: Sequence[Finding], limit: int = FLOOD) -> None:
+        """Add findings of one kind. More than `limit` become one, which names the first and counts the rest."""
+        if len(alike) > limit:
+            rest = f"{len(alike) - 1:,} more, up to {quoted(alike[-1].tensor)}"
+            alike = [replace(alike[0], message=f"{alike[0].message} (likewise {rest})")]
+        self.findings.found += alike

@@ -1,0 +1,78 @@
+"""What a tensor's values must be: finite, and for a matrix not all zero."""
+
+import math
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+
+from uqff.core.arrange import rows_move
+from uqff.core.view import UNIT, View
+from uqff.errors import Finding
+from uqff.jobs.verify.screens import SUSPECT, VITAL
+from uqff.quant import floats
+from uqff.quant.codec import MAIN
+from uqff.quant.dense import DATA
+from uqff.quant.dtypes import F32, to_array
+
+
+class Tally:
+    """What the screens have seen of one tensor. Threads only ever set its flags, so it needs no lock."""
+
+    def __init__(self, name: str, view: View, *, is_layer: bool) -> None:
+        self.name, self.view, self.is_layer = name, view, is_layer or not view.is_dense
+        is_stack = len(view.shape) == 3 and ("_exps" in name or "experts" in name)
+        self.matrices = view.shape[0] if is_stack and rows_move(view, view.size // view.shape[0]) else 1
+        self.suspect = False
+        self.unchecked: str | None = None  # why its values cannot be had
+        self._filled: dict[str, set[int]] = {}
+
+    def note(self, part: str, matrix: int, magnitude: float) -> None:
+        filled = self._filled.setdefault(part, set())
+        if magnitude:
+            filled.add(matrix)
+        if not (math.isfinite(magnitude) if self.view.is_dense else magnitude < SUSPECT):
+            self.suspect = True
+
+    def _not_finite(self) -> Finding | None:
+        view, dtype = self.view, floats.F64 if self.view.dtype == floats.F64 else F32
+        first, nans, infinities = None, 0, 0
+        for start, stop in floats.spans(view.size, UNIT):
+            values = to_array(view.read_values(start, stop, dtype), dtype)
+            if (bad := np.flatnonzero(~np.isfinite(values))).size:
+                first = start + int(bad[0]) if first is None else first
+                nans, infinities = nans + int(np.isnan(values).sum()), infinities + int(np.isinf(values).sum())
+        if first is None:
+            return None
+        counts = " and ".join(f"{n:,} {kind}" for n, kind in ((nans, "NaN"), (infinities, "infinite")) if n)
+        where = [int(index) for index in np.unravel_index(first, view.shape)]
+        verb = "holds" if view.is_dense else "decodes to"
+        # An attention mask holds infinities by design.
+        is_error = nans or self.is_layer or self.name.endswith((".weight", ".bias"))
+        message = f"it {verb} {counts} value{'s' * (nans + infinities > 1)}, the first at {where}"
+        return Finding("values-finite", "error" if is_error else "warning", view.file, self.name, message)
+
+    def _blank(self) -> Finding | None:
+        for part in sorted(self._filled.keys() & VITAL):
+            filled = self._filled[part]
+            count = self.matrices if part not in self.view.parts or self.view.parts[part].step else 1
+            if len(filled) < count:
+                what = "values" if part == DATA or len(self._filled) == 1 else "codes" if part == MAIN else "scales"
+                message = f"all its {what} are zero"
+                if filled:
+                    first = next(number for number in range(count) if number not in filled)
+                    message += f" in {count - len(filled)} of its {count} experts, the first being expert {first}"
+                # A matrix that is no layer of a known model may be blank by design, as a new LoRA's B is.
+                severity: Literal["error", "warning"] = "error" if self.is_layer else "warning"
+                return Finding("matrix-not-blank", severity, self.view.file, self.name, message)
+        return None
+
+    def findings(self) -> Iterator[Finding]:
+        if self.unchecked is not None:
+            message = f"its values were not checked: {self.unchecked}"
+            yield Finding("type-known", "warning", self.view.file, self.name, message)
+            return
+        if self.suspect and (finding := self._not_finite()):
+            yield finding
+        if len(self.view.shape) >= 2 and (finding := self._blank()):
+            yield finding
