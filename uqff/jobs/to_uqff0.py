@@ -24,7 +24,9 @@ from uqff.models.experts import stack_experts, unstack_experts
 from uqff.models.layout import head_and_embedding, set_tied, split_rope_halves, stepped
 from uqff.models.policy import Arrangement, portable_dense
 from uqff.quant.afq import Afq
+from uqff.quant.codec import Family
 from uqff.quant.dense import Dense
+from uqff.quant.dtypes import F16, DType
 
 
 def _has_records(model: Model) -> bool:
@@ -70,9 +72,11 @@ def as_records(model: Model) -> Arrangement:
     return Arrangement(layers, {name: view for name, view in views.items() if name not in fused}, {}, config)
 
 
-def with_usual_bias(weight: View, bias: View | None) -> LayerViews:
-    """Give a bias the dtype that the old engine gave it, as it does not cast one on loading."""
+def with_usual_bias(weight: View, bias: View | None, run_dtype: DType | None = None) -> LayerViews:
+    """Give a bias the dtype that the old engine computes the layer in, as it does not cast one on loading."""
     dtype = weight.codec.scale_dtype if isinstance(weight.codec, Afq) else weight.dtype
+    if weight.codec.family in (Family.FP8, Family.MXFP4):
+        dtype = run_dtype or F16  # its default on a CPU
     return LayerViews(weight, bias and recoded(bias, Dense(dtype)))
 
 
@@ -99,7 +103,7 @@ def _record(work: Conversion, key: str, weight: View, bias: View | None) -> Laye
     if weight.is_dense:
         codec = Dense(dtype or portable_dense(weight).dtype)
         weight = recoded(weight, codec) if dtype else keeping.changed(work, name, weight, codec, "the engine needs it")
-    return with_usual_bias(weight, bias)
+    return with_usual_bias(weight, bias, dtype)
 
 
 def plan(work: Conversion) -> Outputs:

@@ -138,6 +138,7 @@ _ROWS = (
         m.granite_mixer,
         m.granite_mlp,
         defaults={"mamba_conv_bias": True},
+        router_is_layer=True,
     ),
     Architecture(
         "gpt_oss",

@@ -19,6 +19,7 @@ from uqff.quant.types import TYPES
 # The engine reads these as plain tensors, and looks for those in the residual only.
 _ROUTER = re.compile(r"(^|\.)(gate|router|router\.layer|router\.proj|shared_expert_gate)$")
 _TABLE = re.compile(r"(^|\.)(position_embeddings?|pos_embed|pos_emb|embed_positions|wpe|token_type_embeddings)$")
+_FUSED_STACK = re.compile(r"\.block_sparse_moe\.(in|out)put_linear$")  # Granite's experts, which stay fused
 
 _PROMOTED = {
     **dict.fromkeys(("q2k", "q3k", "q4k", "q4_0", "q4_1"), "q6k"),
@@ -50,7 +51,8 @@ def _is_layer(name: str, view: View, router_is_layer: bool) -> bool:
     key = name.removesuffix(".weight")
     if key in (name, "") or not view.dtype.is_float or not view.size or _TABLE.search(key):
         return False
-    return len(view.shape) == (3 if STACKED.fullmatch(name) else 2) and (router_is_layer or not _ROUTER.search(key))
+    rank = 3 if STACKED.fullmatch(name) or _FUSED_STACK.search(key) else 2
+    return len(view.shape) == rank and (router_is_layer or not _ROUTER.search(key))
 
 
 def arrange(model: Model) -> Arrangement:
