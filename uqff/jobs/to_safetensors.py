@@ -17,7 +17,9 @@ from uqff.formats.uqff1.writing import RESIDUAL
 from uqff.jobs.convert import Conversion
 from uqff.jobs.export import present_names, side_files
 from uqff.jobs.plan import Outputs
-from uqff.jobs.sources import carried_metadata, plain
+from uqff.jobs.restoring import whole_source
+from uqff.jobs.sources import carried_metadata
+from uqff.models.layout import hf_layout
 from uqff.models.prequantized import without_quantization
 from uqff.quant.dense import Dense
 from uqff.quant.dtypes import BF16, DType
@@ -43,8 +45,8 @@ def _decoded_config(config: Config, dtype: DType) -> Config:
 
 
 def _cast(conversion: Conversion, dtype: DType) -> Model:
-    model, dropped = plain(conversion.model)
-    conversion.dropped |= dropped
+    model = whole_source(conversion, zero_biases=True)
+    model = hf_layout(model) if model.format == "uqff" else model
     views = {name: recoded(view, Dense(dtype)) if view.dtype.is_float else view for name, view in model.views.items()}
     return replace(model, views=views, config=None if model.config is None else _decoded_config(model.config, dtype))
 
@@ -73,9 +75,10 @@ def plan(conversion: Conversion) -> Outputs:
     recipe, model = conversion.recipe, conversion.model
     name, present = recipe.file or _USUAL_NAME, present_names(recipe.folder)
     _check_output(recipe.output, name, present)
-    if recipe.fallback is not None or recipe.original is not None:
-        raise ValueError("--fallback and --original do not apply to safetensors, which get every tensor as it decodes")
-    if recipe.dtype is not None or model.format not in ("safetensors", "dcp"):
+    casts = recipe.dtype is not None or model.format not in ("safetensors", "dcp")
+    if recipe.fallback is not None or (recipe.original is not None and not casts):
+        raise ValueError("--fallback does not apply to safetensors, nor --original to tensors that are only copied")
+    if casts:
         model = _cast(conversion, recipe.dtype or BF16)
     metadata = {"format": "pt", **_index_metadata(model), **carried_metadata(model)}
     entries = [Entry.of_view(key, model.views[key]) for key in sorted(model.views, key=_natural)]
