@@ -63,10 +63,11 @@ def _topology_entries(content: bytes, file: str) -> Iterable[tuple[str, Any]]:
     if root is not None and not isinstance(root, yaml.MappingNode):
         raise ValueError("a topology maps selectors to settings, as in `0-8: {isq: q4k}`")
     for key, settings in root.value if root else ():
-        pairs = [(key, key), *settings.value] if isinstance(settings, yaml.MappingNode) else [(key, settings.value)]
-        if not all(isinstance(node, yaml.ScalarNode) for pair in pairs for node in pair):
+        pairs = settings.value if isinstance(settings, yaml.MappingNode) else []
+        flat = all(isinstance(node, yaml.ScalarNode) for pair in [(key,), *pairs] for node in pair)
+        if not flat or not settings.tag.endswith((":map", ":null")):
             raise ValueError(f"line {key.start_mark.line + 1} is not like `0-8: {{isq: q4k}}`")
-        for name, value in pairs[1:]:
+        for name, value in pairs:
             if name.value not in ("isq", "device"):
                 raise ValueError(f"line {name.start_mark.line + 1} sets {quoted(name.value)}, not isq or device")
             if name.value == "isq" and not value.tag.endswith(":null"):  # a device matters only when running

@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+
+import uqff
+from uqff.core import arrange
+from uqff.core.recode import recoded
+from uqff.core.tensor import view_of
+from uqff.quant.dense import Dense
+from uqff.quant.dtypes import F16
+
+VALUES = np.random.default_rng(0).normal(size=(3, 32, 256)).astype(np.float32)
+
+
+@pytest.fixture(params=[1 << 20, 768], ids=["one-unit", "many-units"], autouse=True)
+def unit(request, monkeypatch):
+    for module in ("view", "arrange"):
+        monkeypatch.setattr(f"uqff.core.{module}.UNIT", request.param)
+
+
+# Each with what numpy makes of it, and the types whose blocks it cannot move.
+MOVES = {
+    "item": (lambda view: arrange.item(view, 1), lambda array: array[1], {"hqq4"}),
+    "half": (lambda view: arrange.half(view, 1), lambda array: array[:, 16:], {"hqq4"}),
+    "stack": (lambda view: arrange.stacked([view, view]), lambda array: np.stack([array, array]), {"hqq4", "fp8"}),
+    "to-adjacent": (
+        lambda view: arrange.rope_permuted(arrange.item(view, 2), 2, to_adjacent=True),
+        lambda array: array[2].reshape(2, 2, 8, 256).swapaxes(1, 2).reshape(32, 256),
+        {"hqq4"},
+    ),
+    "to-halves": (
+        lambda view: arrange.rope_permuted(arrange.item(view, 2), 2, to_adjacent=False),
+        lambda array: array[2].reshape(2, 8, 2, 256).swapaxes(1, 2).reshape(32, 256),
+        {"hqq4"},
+    ),
+}
+
+
+@pytest.mark.parametrize("move", MOVES)
+@pytest.mark.parametrize("type", ["f32", "q4k", "afq3", "mxfp4", "f8q8", "fp8", "hqq4"])
+def test_moves_keep_values_and_where_they_can_the_type(move, type):
+    ours, numpys, decodes = MOVES[move]
+    tensor = VALUES if type == "f32" else uqff.encode(VALUES, type)
+    moved = uqff.Tensor(ours(view_of(tensor)))
+    assert moved.type == ("f32" if type in decodes else type)
+    assert np.array_equal(moved.numpy(), numpys(np.asarray(tensor)))
+    assert np.array_equal(uqff.Tensor.from_parts(moved.type, moved.shape, moved.parts), numpys(np.asarray(tensor)))
+
+
+@pytest.mark.parametrize("shape", [(3, 5, 7), (2, 40, 300), (3, 9000)])
+def test_transposed(shape):
+    array = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+    assert np.array_equal(uqff.Tensor(arrange.Transposed(view_of(array))), array.swapaxes(-1, -2))
+
+
+def test_a_cast_that_overflows_is_refused_and_one_of_infinity_is_not():
+    assert uqff.Tensor(recoded(view_of(np.float32([1, np.inf])), Dense(F16))).numpy().tolist() == [1, np.inf]
+    with pytest.raises(uqff.InvalidError, match=r"'w'.*70000 is too large for f16") as caught:
+        uqff.Tensor(recoded(view_of(np.float32([np.inf, 7e4]), "w"), Dense(F16))).numpy()
+    assert caught.value.rule == "values-in-range"
