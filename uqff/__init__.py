@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from uqff.core.tensor import Tensor, encode
     from uqff.errors import InvalidError, LimitError, MalformedError, UnsupportedError, UqffError, UqffWarning
     from uqff.jobs.convert import convert
+    from uqff.jobs.diff import diff
     from uqff.jobs.quantize import quantize
     from uqff.jobs.verify import verify
     from uqff.opening.api import load, open
@@ -28,6 +29,7 @@ _HOMES = {
     "UqffError": "errors",
     "UqffWarning": "errors",
     "convert": "jobs.convert",
+    "diff": "jobs.diff",
     "encode": "core.tensor",
     "load": "opening.api",
     "make_model": "conformance.model",
@@ -47,6 +49,7 @@ __all__ = [
     "UqffWarning",
     "__version__",
     "convert",
+    "diff",
     "encode",
     "load",
     "make_model",

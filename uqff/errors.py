@@ -17,6 +17,12 @@ def quoted(value: object, limit: int = 120) -> str:
     return text if len(text) <= limit else f"{text[:limit]}... ({len(text)} characters)"
 
 
+def shown(text: object) -> str:
+    """Spell out control characters, direction marks and the like."""
+    text = str(text)
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 def _locate(message: str, file: str | None, tensor: str | None) -> str:
     where = [] if file is None else [file if file.isprintable() else quoted(file, 400)]
     if tensor is not None:

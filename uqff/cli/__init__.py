@@ -21,6 +21,7 @@ COMMANDS = (
     "verify",
     "quantize",
     "convert",
+    "diff",
     "fixtures",
 )
 

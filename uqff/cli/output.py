@@ -10,11 +10,7 @@ from typing import Any
 
 import click
 
-
-def shown(text: object) -> str:
-    """Spell out control characters, direction marks and the like."""
-    text = str(text)
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+from uqff.errors import shown
 
 
 def say(line: object = "", *, err: bool = False) -> None:

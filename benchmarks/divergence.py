@@ -1,0 +1,175 @@
+"""KL divergence from the unquantized SmolLM2: our exports, with and without an importance matrix, and the engine's.
+
+    python -m benchmarks.divergence --work DIR [--types q2k,q4k] [--tokens 8192] [--no-imatrix]
+
+Every export is decoded by `uqff.load` and run in float32 by transformers, so only the weights differ. The text is
+Python's language reference, in separate windows. The importance matrix comes from `llama-imatrix`, run on docstrings of
+the standard library. Neighbouring tokens are not independent, so the noise is the standard error of the paired
+differences over windows. It covers the choice of text, and not the luck of one rounding of one model.
+
+The work folder keeps the engine's exports, the importance matrix, the reference and each export's divergences. Our
+exports are made anew on every run, and are run again only if their bytes have changed.
+"""
+
+import argparse
+import hashlib
+import importlib
+import inspect
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+import uqff
+from benchmarks.common import smollm2
+from uqff.storage.buffers import Array
+
+_CALIBRATION_MODULES = "argparse asyncio calendar difflib email.message http.client logging mailbox smtplib statistics"
+_ENGINE = """
+import sys, mistralrs
+source, type, output = sys.argv[1:]
+mistralrs.Runner(mistralrs.Which.Plain(model_id=source, write_uqff=output), in_situ_quant=type, token_source="none")
+"""
+
+
+def _distinct(texts: list[str]) -> str:
+    """The texts as one, without the paragraphs that they repeat."""
+    return "\n\n".join(dict.fromkeys(paragraph for text in texts for paragraph in text.split("\n\n")))
+
+
+def _calibration_text() -> str:
+    modules = [importlib.import_module(name) for name in _CALIBRATION_MODULES.split()]
+    owners = [
+        item for module in modules for item in (module, *vars(module).values()) if callable(item) or item is module
+    ]
+    paragraphs = _distinct([inspect.getdoc(owner) or "" for owner in owners]).split("\n\n")
+    # Mixed, since only the start is used.
+    return "\n\n".join(sorted(paragraphs, key=lambda text: hashlib.sha256(text.encode()).digest()))
+
+
+def _run(*command: object) -> None:
+    env = {"RUST_LOG": "off", "HF_HUB_OFFLINE": "1", **os.environ}
+    done = subprocess.run(list(map(str, command)), env=env, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise RuntimeError(f"{command[0]} failed:\n{done.stderr[-2000:]}")
+
+
+def _cached(path: Path, make: Callable[[Path], object]) -> Path:
+    """Have `make` write a file or folder, unless an earlier run finished it."""
+    if not path.exists():
+        print(f"making {path.name}", file=sys.stderr)
+        make(partial := path.with_stem(f"{path.stem}-partial"))
+        partial.rename(path)
+    return path
+
+
+class Bench:
+    def __init__(self, work: Path, tokens: int, window: int, calibration_tokens: int) -> None:
+        self.work, self.source, self.calibration_tokens = work, smollm2(), calibration_tokens
+        text = _distinct([topics[name] for name in sorted(topics)])
+        ids = transformers.AutoTokenizer.from_pretrained(self.source)(text, verbose=False).input_ids
+        if not window < tokens <= len(ids):
+            raise SystemExit(f"choose more than {window} tokens, and at most {len(ids)}")
+        starts = np.linspace(0, len(ids) - window, -(-tokens // window)).astype(int)
+        self.windows = torch.tensor([ids[start : start + window] for start in starts])
+        self.key = hashlib.sha256(repr(self.windows.tolist()).encode()).hexdigest()[:12]
+
+    @cached_property
+    def model(self) -> Any:
+        return transformers.AutoModelForCausalLM.from_pretrained(self.source, dtype=torch.float32).eval()
+
+    @cached_property
+    def reference(self) -> tuple[Any, Any]:
+        """The two factors of the reference logits, the last hidden states and the head, which take far less room."""
+
+        def make(path: Path) -> None:
+            np.save(path, torch.cat([self.model.model(ids[None]).last_hidden_state for ids in self.windows]).numpy())
+
+        hidden = np.load(_cached(self.work / f"reference-{self.key}.npy", make))
+        return torch.from_numpy(hidden), self.model.lm_head.weight.clone()
+
+    @cached_property
+    def imatrix(self) -> Path:
+        def make(path: Path) -> None:
+            model, text = self.work / "dense.gguf", self.work / "calibration.txt"
+            uqff.convert(self.source, model, to="gguf", force=True)
+            text.write_text(_calibration_text(), "utf-8")
+            chunks = max(1, self.calibration_tokens // 512)
+            _run("llama-imatrix", "-m", model, "-f", text, "-o", path, "-c", 512, "--chunks", chunks, "--no-ppl")
+            model.unlink()
+
+        return _cached(self.work / f"imatrix-{self.calibration_tokens}.gguf", make)
+
+    def ours(self, type: str, imatrix: Path | None) -> Path:
+        folder = self.work / f"ours-{type}{'-imatrix' * bool(imatrix)}"
+        uqff.quantize(self.source, folder, type, imatrix=imatrix, force=True)
+        return folder
+
+    def engine(self, type: str) -> Path:
+        def make(folder: Path) -> None:
+            folder.mkdir(exist_ok=True)
+            _run(sys.executable, "-c", _ENGINE, self.source, type, folder / f"{type}.uqff")
+
+        return _cached(self.work / f"engine-{type}", make)
+
+    def divergence(self, export: Path) -> Array:
+        """The mean of KL(reference, export) over each window's tokens, in nats."""
+
+        def make(path: Path) -> None:
+            hidden, head = self.reference  # before the model's weights are replaced
+            weights = uqff.load(export, dtype="f32", framework="torch")
+            if self.model.config.tie_word_embeddings:
+                weights["lm_head.weight"] = weights["model.embed_tokens.weight"]
+            self.model.load_state_dict(weights)
+            means = []
+            for ids, states in zip(self.windows, hidden, strict=True):
+                p, q = (logits.log_softmax(-1) for logits in (states @ head.T, self.model(ids[None]).logits[0]))
+                means.append(float((p.exp() * (p - q)).sum(-1).mean()))
+            np.save(path, means)
+
+        digest = hashlib.sha256()
+        for file in [*sorted(export.glob("*.uqff")), export / "residual.safetensors"]:
+            digest.update(file.read_bytes())
+        name = f"kl-{export.name}-{digest.hexdigest()[:12]}-{self.key}.npy"
+        means: Array = np.load(_cached(self.work / name, make))
+        return means
+
+
+def _change(after: Array, before: Array) -> str:
+    difference = (after - before) / before.mean()
+    return f"{difference.mean():+.1%} ± {difference.std(ddof=1) / np.sqrt(len(difference)):.1%}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--work", type=Path, required=True, help="a folder to keep results in between runs")
+    parser.add_argument("--types", default="q2k,q4k,q6k,afq4,mxfp4")
+    parser.add_argument("--tokens", type=int, default=8192)
+    parser.add_argument("--window", type=int, default=256, help="tokens that are run together")
+    parser.add_argument("--calibration-tokens", type=int, default=4096)
+    parser.add_argument("--no-imatrix", action="store_true", help="leave out what needs llama.cpp")
+    options = parser.parse_args()
+    options.work.mkdir(parents=True, exist_ok=True)
+    torch.set_grad_enabled(False)
+    bench = Bench(options.work, options.tokens, options.window, options.calibration_tokens)
+    print(f"{bench.windows.numel():,} tokens in {len(bench.windows)} windows; ± is one paired standard error\n")
+    print("| Type | Engine | Ours | Against the engine | With an imatrix | Against ours |\n|---|" + "--:|" * 5)
+    for type in options.types.split(","):
+        engine, ours = bench.divergence(bench.engine(type)), bench.divergence(bench.ours(type, None))
+        cells = [type, f"{engine.mean():#.3g}", f"{ours.mean():#.3g}", _change(ours, engine), "", ""]
+        if not options.no_imatrix:
+            guided = bench.divergence(bench.ours(type, bench.imatrix))
+            cells[-2:] = f"{guided.mean():#.3g}", _change(guided, ours)
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
