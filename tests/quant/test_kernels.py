@@ -1,5 +1,6 @@
 """The C kernels against numpy, and their own guards."""
 
+import hashlib
 import os
 import subprocess
 import sys
@@ -7,11 +8,12 @@ import sys
 import numpy as np
 import pytest
 
-from tests.quant.common import CODECS, joined, misaligned, pack, weights
+from tests.quant.common import CODECS, engine, joined, misaligned, pack, weights
 from uqff.errors import InvalidError
 from uqff.quant import floats, kernels, searches
 from uqff.quant.dtypes import BF16, F16, F32
 from uqff.quant.kernels import Format
+from uqff.quant.types import TYPES
 
 NATIVE = kernels.available()[:-1]
 needs_native = pytest.mark.skipif(not NATIVE, reason="the C kernels are not built")
@@ -99,7 +101,7 @@ def test_numpys_own_pieces_do_not_change_the_bytes(name, monkeypatch):
 def test_the_variable_forces_a_variant_and_refuses_an_unknown_one(monkeypatch):
     assert in_each_variant(monkeypatch, kernels.variant) == {name: name for name in kernels.available()}
     monkeypatch.setenv("UQFF_KERNELS", "avx9")
-    with pytest.raises(ValueError, match="runs only .*numpy"):
+    with pytest.raises(ValueError, match=r"runs only .*numpy"):
         kernels.variant()
 
 
@@ -148,3 +150,38 @@ def test_the_extension_checks_sizes_and_formats_itself(call, monkeypatch):
     monkeypatch.setenv("UQFF_KERNELS", NATIVE[0])
     with pytest.raises(ValueError, match=r"wrong size|no such|too many"):
         kernels.run(*call)
+
+
+# What an x86-64 wrote. These say nothing of quality; they hold every other machine, and later releases, to those bytes.
+DIGESTS = {
+    "q4_0": "420d6466",
+    "q4_1": "e500cf92",
+    "q5_0": "f87d0307",
+    "q5_1": "2c1f6367",
+    "q8_0": "769092f3",
+    "q8_1": "4ba5d3a6",
+    "q2k": "5a54ec37",
+    "q3k": "1e78c7c7",
+    "q4k": "2a567eb9",
+    "q5k": "aacb9a77",
+    "q6k": "dd94c5c1",
+    "q8k": "ddebae2c",
+    "hqq4": "96815343",
+    "hqq8": "dfd40b7d",
+    "fp8": "37381a86",
+    "afq2": "8c184ceb",
+    "afq3": "9f6298c1",
+    "afq4": "46369ac6",
+    "afq6": "06f3f4e7",
+    "afq8": "9422bc03",
+    "f8q8": "950ed029",
+    "mxfp4": "698ac95c",
+}
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_every_machine_writes_the_same_bytes(name, variant):
+    source, _ = engine("k_proj", name)
+    parts = TYPES[name].encode(source[:8192], BF16)
+    weighted = TYPES[name].encode(source[:8192], BF16, importance=np.arange(256, dtype=np.float32) % 7 * 3 + 1)
+    assert hashlib.sha256(joined(parts) + joined(weighted)).hexdigest()[:8] == DIGESTS[name]

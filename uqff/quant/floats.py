@@ -74,7 +74,8 @@ def narrow(values: Array, dtype: DType) -> Bytes:
         size = np.minimum(bits & 0x7FFFFFFF, 0x43F00000)  # 480, whose code would be that of NaN
         normal = ((size + (0x7FFFF + (size >> 20 & 1))) >> 20) - (120 << 3)
         subnormal = (size.view(np.float32) + np.float32(1 << 14)).view(np.uint32)  # in steps of 2^-9
-        return (np.where(size < 121 << 23, subnormal, normal) | bits >> 24 & 0x80).astype(np.uint8)
+        codes: Array = np.where(size < 121 << 23, subnormal, normal) | bits >> 24 & 0x80
+        return codes.astype(np.uint8)
     with np.errstate(over="ignore", invalid="ignore"):
         return values.astype(_NUMPY[dtype]).view(np.uint8) if dtype in _NUMPY else to_bytes(values.astype(dtype.numpy))
 

@@ -131,7 +131,8 @@ class Ggml(Blockwise):
 
 
 def _unpack_q3k(data: Array) -> Array:
-    return (unpack_planes(data[:, :8], 4, 8) | unpack_planes(data[:, 8:], 2, 4) << 4).view(np.int8) - 32
+    codes: Array = unpack_planes(data[:, :8], 4, 8) | unpack_planes(data[:, 8:], 2, 4) << 4
+    return codes.view(np.int8) - 32
 
 
 def _pack_q3k(scales: Array) -> Array:

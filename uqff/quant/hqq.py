@@ -150,7 +150,8 @@ class Hqq(Codec):
                     slab = q[row : row + self._lanes].astype(words.dtype)
                     words[: len(slab), start:stop] |= slab << self._shift(row)
                 for name, values in zip(("scales", "zeros"), parameters, strict=True):
-                    parts[name].reshape(columns, -1)[start:stop].flat = floats.narrow(values, self.scale_dtype)
+                    span = slice(self.scale_dtype.nbytes(start), self.scale_dtype.nbytes(stop))
+                    parts[name][span] = floats.narrow(values, self.scale_dtype)
         return True
 
     def _fit(self, x: Array, trials: Array) -> tuple[Array, Array, Array]:

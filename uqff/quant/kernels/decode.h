@@ -14,32 +14,41 @@ INLINE vi lane_numbers(void) {
     return numbers;
 }
 
-/* `unpack_stream` of bits.py, for the values from `i` on, as floats. */
+/* `unpack_stream` of bits.py, for the values from `i` on, as floats. No byte past those values' word is read. */
 INLINE vf stream(const uint8_t *bytes, int bits, int i) {
     if (bits == 8) return to_float(load_u8(bytes + i));
-    /* Four codes lie within the word that ends with their last byte, or else within the first word. */
-    vu words = {0}, shifts = {0};
-    EACH_LANE(lane) {
-        int together = bits <= 4 ? LANES : 4, end = ((i + lane) / together * together + together) * bits;
-        int start = end > 32 ? (end + 7) / 8 - 4 : 0;
-        words[lane] = read_u32(bytes + start);
-        shifts[lane] = (i + lane) * bits - 8 * start;
+    int together = bits <= 4 ? LANES : 4; /* so many codes lie within one word */
+    int end = (i + together) * bits, start = end > 32 ? (end + 7) / 8 - 4 : 0;
+    vu words = (vu){0} + read_u32(bytes + start), shifts = (vu)((lane_numbers() + i) * bits - 8 * start);
+    uint32_t mask = (1u << bits) - 1;
+#if defined(AVX2)
+    if (together < LANES) { /* the second four codes of 6 bits end 3 bytes later */
+        int next = (end + 7) / 8 - 1;
+        words = (vu)_mm256_blend_epi32((__m256i)words, _mm256_set1_epi32((int)read_u32(bytes + next)), 0xF0);
+        shifts -= (vu)((lane_numbers() >= 4) & 8 * (next - start));
     }
-#if defined(SSE2) /* which cannot shift each lane by its own amount */
-    words >>= shifts[0];
-    shifts -= shifts[0];
-    return to_float((vi)(words & ((1u << bits) - 1) << shifts)) * (vf)((127 - shifts) << 23);
-#else
-    return to_float((vi)(words >> shifts & ((1u << bits) - 1)));
+#elif defined(SSE2) /* which cannot shift each lane by its own amount, but can mask and then multiply */
+    shifts = (vu)lane_numbers() * bits;
+    return to_float((vi)(words >> (i * bits - 8 * start) & ((vu){0} + mask) << shifts)) * (vf)((127 - shifts) << 23);
 #endif
+    return to_float((vi)(words >> shifts & mask));
 }
+
+/* Row n holds the bits of n, each moved to the fifth place. */
+#define BITS_1(n) {n << 4 & 16, n << 3 & 16, n << 2 & 16, n << 1 & 16, n & 16, n >> 1 & 16, n >> 2 & 16, n >> 3 & 16}
+#define BITS_4(n) BITS_1((n)), BITS_1((n + 1)), BITS_1((n + 2)), BITS_1((n + 3))
+#define BITS_16(n) BITS_4(n), BITS_4(n + 4), BITS_4(n + 8), BITS_4(n + 12)
+#define BITS_64(n) BITS_16(n), BITS_16(n + 16), BITS_16(n + 32), BITS_16(n + 48)
+static const int32_t FIFTH_BITS[256][8] __attribute__((aligned(32))) = {BITS_64(0), BITS_64(64), BITS_64(128),
+                                                                        BITS_64(192)};
 
 INLINE void decode_nibbles(const uint8_t *b, int bits, bool offset, uint8_t *out) {
     vf d = load_one(b, F16), m = offset ? load_one(b + 2, F16) : ZERO;
     b += offset ? 4 : 2;
-    vu high = (vu){0} + (bits == 5 ? read_u32(b) : 0), bit = ((vu){0} + 1) << (vu)lane_numbers();
     EACH_VECTOR(i, 32) {
-        vi q = plane(b + (bits == 5 ? 4 : 0), 4, 16, i) | (((high & bit << i) == bit << i) & 16);
+        vi q = plane(b + (bits == 5 ? 4 : 0), 4, 16, i), fifth = {0};
+        if (bits == 5) memcpy(&fifth, FIFTH_BITS[b[i / 8]] + i % 8, sizeof fifth);
+        q |= fifth;
         store_f32(out + 4 * i, offset ? to_float(q) * d + m : to_float(q - (1 << (bits - 1))) * d);
     }
 }
@@ -55,13 +64,41 @@ struct groups {
 
 INLINE void put_floats(float *to, vf v) { memcpy(to, &v, sizeof v); }
 
+/* The K types first unpack their codes as bytes, four times as many at once as floats. */
+typedef uint8_t vb __attribute__((vector_size(sizeof(vf))));
+
+#define EACH_BYTE_VECTOR(i) UNROLL(16) for (int i = 0; i < 256; i += (int)sizeof(vb))
+
+/* As `plane`, with each field moved to bit `to` of its byte. */
+INLINE vb byte_plane(const uint8_t *bytes, int bits, int width, int i, int to) {
+    int planes = 8 / bits, from = bits * (i / width % planes);
+    vu words;
+    memcpy(&words, bytes + i / (width * planes) * width + i % width, sizeof words);
+    return (vb)((from > to ? words >> (from - to) : words << (to - from)) & (((1u << bits) - 1) << to) * 0x01010101);
+}
+
+INLINE void put_codes(uint8_t *q, vb codes) { memcpy(q, &codes, sizeof codes); }
+
+INLINE void decode_groups(const uint8_t *q, const struct groups *g, int n, bool offset, uint8_t *out) {
+    const int groups = 256 / n;
+    UNROLL(2) for (int j = 0; j < groups; j++) {
+        vf scale = splat(g->scale[j]), min = splat(offset ? g->min[j] : 0);
+        EACH_VECTOR(i, n) {
+            store_f32(out + 4 * (n * j + i), offset ? to_float(load_u8(q + n * j + i)) * scale - min
+                                                    : to_float(load_i8(q + n * j + i)) * scale);
+        }
+    }
+}
+
 INLINE void decode_q2k(const uint8_t *b, uint8_t *out) {
     struct groups g;
     EACH_VECTOR(j, 16) {
         put_floats(g.scale + j, load_one(b + 80, F16) * to_float(plane(b, 4, 16, j)));
         put_floats(g.min + j, load_one(b + 82, F16) * to_float(plane(b, 4, 16, 16 + j)));
     }
-    EACH_VECTOR(i, 256) store_f32(out + 4 * i, to_float(plane(b + 16, 2, 32, i)) * g.scale[i / 16] - g.min[i / 16]);
+    uint8_t q[256];
+    EACH_BYTE_VECTOR(i) put_codes(q + i, byte_plane(b + 16, 2, 32, i, 0));
+    decode_groups(q, &g, 16, true, out);
 }
 
 INLINE void decode_q3k(const uint8_t *b, uint8_t *out) {
@@ -72,10 +109,9 @@ INLINE void decode_q3k(const uint8_t *b, uint8_t *out) {
     }
     struct groups g;
     EACH_VECTOR(j, 16) put_floats(g.scale + j, load_one(b + 108, F16) * to_float(load_u8(scales + j) - 32));
-    EACH_VECTOR(i, 256) {
-        vi q = plane(b + 32, 2, 32, i) + (plane(b, 1, 32, i) << 2) - 4;
-        store_f32(out + 4 * i, to_float(q) * g.scale[i / 16]);
-    }
+    uint8_t q[256];
+    EACH_BYTE_VECTOR(i) put_codes(q + i, (byte_plane(b + 32, 2, 32, i, 0) | byte_plane(b, 1, 32, i, 2)) - 4);
+    decode_groups(q, &g, 16, false, out);
 }
 
 INLINE void decode_q4k_q5k(const uint8_t *b, int bits, uint8_t *out) {
@@ -90,19 +126,20 @@ INLINE void decode_q4k_q5k(const uint8_t *b, int bits, uint8_t *out) {
         put_floats(g.scale + j, load_one(b, F16) * to_float(load_u8(both + j)));
         put_floats(g.min + j, load_one(b + 2, F16) * to_float(load_u8(both + 8 + j)));
     }
-    EACH_VECTOR(i, 256) {
-        vi q = bits == 5 ? plane(b + 48, 4, 32, i) | plane(b + 16, 1, 32, i) << 4 : plane(b + 16, 4, 32, i);
-        store_f32(out + 4 * i, to_float(q) * g.scale[i / 32] - g.min[i / 32]);
+    uint8_t q[256];
+    EACH_BYTE_VECTOR(i) {
+        vb low = byte_plane(b + (bits == 5 ? 48 : 16), 4, 32, i, 0);
+        put_codes(q + i, bits == 5 ? low | byte_plane(b + 16, 1, 32, i, 4) : low);
     }
+    decode_groups(q, &g, 32, true, out);
 }
 
 INLINE void decode_q6k(const uint8_t *b, uint8_t *out) {
     struct groups g;
     EACH_VECTOR(j, 16) put_floats(g.scale + j, load_one(b + 208, F16) * to_float(load_i8(b + 192 + j)));
-    EACH_VECTOR(i, 256) {
-        vi q = (plane(b, 4, 64, i) | plane(b + 128, 2, 32, i) << 4) - 32;
-        store_f32(out + 4 * i, to_float(q) * g.scale[i / 16]);
-    }
+    uint8_t q[256];
+    EACH_BYTE_VECTOR(i) put_codes(q + i, (byte_plane(b, 4, 64, i, 0) | byte_plane(b + 128, 2, 32, i, 4)) - 32);
+    decode_groups(q, &g, 16, false, out);
 }
 
 INLINE void decode_mxfp4(const uint8_t *b, uint8_t exponent, uint8_t *out) {
@@ -133,7 +170,7 @@ INLINE void decode_afq(const struct blocks *in, size_t block, int bits, uint8_t 
 #define EACH_BLOCK(...)                                                             \
     for (size_t block = first; block < first + count; block++, out += 4 * in.n) {   \
         const uint8_t *b = in.part[0] + block * in.step[0];                         \
-        (void)b;                                                                    \
+        for (size_t line = 0; line < in.step[0]; line += 64) prefetch(b, AHEAD + line); \
         __VA_ARGS__;                                                                \
     }                                                                               \
     break

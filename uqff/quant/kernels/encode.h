@@ -1,6 +1,7 @@
 /* The encoders of afq.py, hqq.py, f8q8.py and mxfp4.py, and the loops that feed tiles to every encoder. */
 
-static vi encode_afq(const struct job *job, struct group g, vi *bytes) {
+static vi encode_afq(const struct job *job, const vf *x, const vf *w, vi *bytes) {
+    const struct group g = {x, w, job->out.n};
     int bits = job->out.bits, held = 0;
     vi q[MAX_BLOCK], stream = {0}, ok = ~(vi){0};
     vf scale, bias;
@@ -14,7 +15,8 @@ static vi encode_afq(const struct job *job, struct group g, vi *bytes) {
     return ok;
 }
 
-static vi encode_f8q8(const struct job *job, struct group g, vi *bytes) {
+static vi encode_f8q8(const struct job *job, const vf *x, const vf *w, vi *bytes) {
+    const struct group g = {x, w, 32};
     vf peak = magnitude(g), unit = splat(1.0f / 416);
     vf scale = symmetric(g, -127, 127, peak, unit, (struct factors){E4M3, 0}, &job->trials);
     put_float(bytes, scale, E4M3);
@@ -28,8 +30,8 @@ INLINE vf nearest_fp4(vf size) {
     return size + large - large;
 }
 
-static vi encode_mxfp4(const struct job *job, struct group g, vi *bytes) {
-    g.n = 32;
+static vi encode_mxfp4(const struct job *job, const vf *x, const vf *w, vi *bytes) {
+    const struct group g = {x, w, 32};
     vf peak = magnitude(g), size[32], best = splat(1), best_cost = splat(INF);
     vi exponent = to_int(clamp(to_float(((vi)peak >> 23) - 2), splat(2), splat(252))), q[32];
     for (int i = 0; i < 32; i++) size[i] = absolute(g.x[i]) * (vf)((254 - exponent) << 23);
@@ -97,7 +99,7 @@ static bool encode_hqq(const struct job *job) {
 }
 
 static encoder *const ENCODERS[KERNELS] = {
-    [Q4_0] = encode_centred, [Q5_0] = encode_centred,  [Q4_1] = encode_offset,   [Q5_1] = encode_offset,
+    [Q4_0] = encode_q4_0,    [Q5_0] = encode_q5_0,     [Q4_1] = encode_q4_1,     [Q5_1] = encode_q5_1,
     [Q8_0] = encode_q8,      [Q8_1] = encode_q8,       [Q8K] = encode_q8k,       [Q2K] = encode_k_offset,
     [Q4K] = encode_k_offset, [Q5K] = encode_k_offset,  [Q3K] = encode_k_centred, [Q6K] = encode_k_centred,
     [AFQ] = encode_afq,      [MXFP4] = encode_mxfp4,   [F8Q8] = encode_f8q8,
@@ -119,7 +121,7 @@ static bool encode(const struct job *job) {
             EACH_LANE(lane) rows[lane] = job->weights + blocks[lane] % job->period * out->n * 4;
             load_tile(rows, F32, out->n, w);
         }
-        if (!all(ENCODERS[out->kernel](job, (struct group){x, job->period ? w : NULL, out->n}, bytes))) return false;
+        if (!all(ENCODERS[out->kernel](job, x, job->period ? w : NULL, bytes))) return false;
         const vi *next = bytes;
         for (int part = 0; part < MAX_PARTS && out->step[part]; next += out->step[part++]) {
             store_tile(next, out->step[part], count, out->part[part] + first * out->step[part]);

@@ -13,40 +13,54 @@ INLINE void put_nibbles(vi *bytes, const vi *q, int bits) {
     put_planes(bytes + (bits == 5 ? 4 : 0), q, 32, 0, 4, 16);
 }
 
-static vi encode_centred(const struct job *job, struct group g, vi *bytes) {
-    int half = 1 << (job->out.bits - 1);
+INLINE vi encode_centred(const struct job *job, struct group g, int bits, vi *bytes) {
+    int half = 1 << (bits - 1);
     vi q[32], ok = ~(vi){0};
-    g.n = 32;
     vf peak = signed_peak(g), d;
     if (g.w) {
         d = weighted_scale(job, g, -half, half - 1, peak, F16, half, q, &ok);
     } else {
         d = peak / (float)-half;
         vf gain = inverse(d);
-        for (int i = 0; i < 32; i++) q[i] = to_int(lesser(g.x[i] * gain + (half + 0.5f), splat(2 * half - 1)));
+        UNROLL(32) for (int i = 0; i < 32; i++) q[i] = to_int(lesser(g.x[i] * gain + (half + 0.5f), splat(2 * half - 1)));
     }
     put_float(bytes, stored(d, F16, &ok), F16);
-    put_nibbles(bytes + 2, q, job->out.bits);
+    put_nibbles(bytes + 2, q, bits);
     return ok;
 }
 
-static vi encode_offset(const struct job *job, struct group g, vi *bytes) {
-    float top = (1 << job->out.bits) - 1;
+INLINE vi encode_offset(const struct job *job, struct group g, int bits, vi *bytes) {
+    float top = (1 << bits) - 1;
     vi q[32], ok = ~(vi){0};
     vf d, m;
-    g.n = 32;
     if (g.w) {
         scale_and_offset(g, top, &job->trials, F16, q, &d, &m, &ok);
     } else {
         m = least(g);
         d = (most(g) - m) / top + 0.0f;
         vf gain = inverse(d);
-        for (int i = 0; i < 32; i++) q[i] = to_int(lesser((g.x[i] - m) * gain + 0.5f, splat(top)));
+        UNROLL(32) for (int i = 0; i < 32; i++) q[i] = to_int(lesser((g.x[i] - m) * gain + 0.5f, splat(top)));
     }
     put_float(bytes, stored(d, F16, &ok), F16);
     put_float(bytes + 2, stored(m, F16, &ok), F16);
-    put_nibbles(bytes + 4, q, job->out.bits);
+    put_nibbles(bytes + 4, q, bits);
     return ok;
+}
+
+static vi encode_q4_0(const struct job *job, const vf *x, const vf *w, vi *bytes) {
+    return encode_centred(job, (struct group){x, w, 32}, 4, bytes);
+}
+
+static vi encode_q5_0(const struct job *job, const vf *x, const vf *w, vi *bytes) {
+    return encode_centred(job, (struct group){x, w, 32}, 5, bytes);
+}
+
+static vi encode_q4_1(const struct job *job, const vf *x, const vf *w, vi *bytes) {
+    return encode_offset(job, (struct group){x, w, 32}, 4, bytes);
+}
+
+static vi encode_q5_1(const struct job *job, const vf *x, const vf *w, vi *bytes) {
+    return encode_offset(job, (struct group){x, w, 32}, 5, bytes);
 }
 
 INLINE vi sum_codes(const vi *q, int n) {
@@ -55,17 +69,17 @@ INLINE vi sum_codes(const vi *q, int n) {
     return sum;
 }
 
-static vi encode_q8(const struct job *job, struct group g, vi *bytes) {
+static vi encode_q8(const struct job *job, const vf *x, const vf *w, vi *bytes) {
+    const struct group g = {x, w, 32};
     bool with_sum = job->out.kernel == Q8_1;
     vi *q = bytes + (with_sum ? 4 : 2), ok = ~(vi){0};
-    g.n = 32;
     vf peak = magnitude(g), d;
     if (g.w) {
         d = weighted_scale(job, g, -127, 127, peak, F16, 0, q, &ok);
     } else {
         d = peak / 127;
         vf gain = inverse(d);
-        for (int i = 0; i < 32; i++) q[i] = round_away(g.x[i] * gain);
+        UNROLL(32) for (int i = 0; i < 32; i++) q[i] = round_away(g.x[i] * gain);
     }
     d = stored(d, F16, &ok);
     put_float(bytes, d, F16);
@@ -73,7 +87,8 @@ static vi encode_q8(const struct job *job, struct group g, vi *bytes) {
     return ok;
 }
 
-static vi encode_q8k(const struct job *job, struct group g, vi *bytes) {
+static vi encode_q8k(const struct job *job, const vf *x, const vf *w, vi *bytes) {
+    const struct group g = {x, w, 256};
     vi *q = bytes + 4, ok = ~(vi){0};
     vf d;
     if (g.w) {
@@ -89,7 +104,8 @@ static vi encode_q8k(const struct job *job, struct group g, vi *bytes) {
     return ok;
 }
 
-static vi encode_k_centred(const struct job *job, struct group block, vi *bytes) {
+static vi encode_k_centred(const struct job *job, const vf *x, const vf *w, vi *bytes) {
+    const struct group block = {x, w, 256};
     int half = 1 << (job->out.bits - 1);
     float limit = job->out.kernel == Q3K ? 32 : 128;
     vi q[256], scales[16], ok = ~(vi){0};
@@ -118,7 +134,8 @@ static vi encode_k_centred(const struct job *job, struct group block, vi *bytes)
     return ok;
 }
 
-static vi encode_k_offset(const struct job *job, struct group block, vi *bytes) {
+static vi encode_k_offset(const struct job *job, const vf *x, const vf *w, vi *bytes) {
+    const struct group block = {x, w, 256};
     int bits = job->out.bits, n = bits == 2 ? 16 : 32, groups = 256 / n;
     float top = (1 << bits) - 1;
     vf limit = splat(bits == 2 ? 15 : 63), widest = ZERO, deepest = ZERO;

@@ -28,34 +28,31 @@ INLINE vf inverse(vf d) { return or_zero(1 / d); }
 INLINE vi round_away(vf v) { return to_int(v + with_sign(splat(0.49999997f), v)); }
 INLINE vf code(vf t, vf low, vf high) { return nearest(clamp(t, low, high)); }
 
-/* Of equal values, each of these four gives the first. */
+enum extreme { LEAST, MOST, MAGNITUDE, SIGNED_PEAK };
 
-INLINE vf least(struct group g) {
-    vf found = g.x[0];
-    UNROLL(4) for (int i = 1; i < g.n; i++) found = lesser(g.x[i], found);
-    return found;
+INLINE vf further(vf later, vf earlier, enum extreme kind) {
+    if (kind == SIGNED_PEAK) return pick(absolute(later) > absolute(earlier), later, earlier);
+    return kind == LEAST ? lesser(later, earlier) : greater(later, earlier);
 }
 
-INLINE vf most(struct group g) {
-    vf found = g.x[0];
-    UNROLL(4) for (int i = 1; i < g.n; i++) found = greater(g.x[i], found);
-    return found;
-}
-
-INLINE vf magnitude(struct group g) {
-    vf found = ZERO;
-    UNROLL(4) for (int i = 0; i < g.n; i++) found = greater(absolute(g.x[i]), found);
-    return found;
-}
-
-INLINE vf signed_peak(struct group g) {
-    vf found = ZERO, size = ZERO;
-    UNROLL(4) for (int i = 0; i < g.n; i++) {
-        found = pick(absolute(g.x[i]) > size, g.x[i], found);
-        size = greater(absolute(g.x[i]), size);
+/* The first of the most extreme values. Runs of 8 are settled as a tree, which the processor can overlap. */
+INLINE vf extreme(struct group g, enum extreme kind) {
+    vf found = kind == LEAST || kind == MOST ? g.x[0] : ZERO;
+    int i = 0;
+    for (; i + 8 <= g.n; i += 8) {
+        vf run[8];
+        UNROLL(8) for (int k = 0; k < 8; k++) run[k] = kind == MAGNITUDE ? absolute(g.x[i + k]) : g.x[i + k];
+        UNROLL(4) for (int k = 0; k < 4; k++) run[k] = further(run[2 * k + 1], run[2 * k], kind);
+        found = further(further(further(run[3], run[2], kind), further(run[1], run[0], kind), kind), found, kind);
     }
+    for (; i < g.n; i++) found = further(kind == MAGNITUDE ? absolute(g.x[i]) : g.x[i], found, kind);
     return found;
 }
+
+INLINE vf least(struct group g) { return extreme(g, LEAST); }
+INLINE vf most(struct group g) { return extreme(g, MOST); }
+INLINE vf magnitude(struct group g) { return extreme(g, MAGNITUDE); }
+INLINE vf signed_peak(struct group g) { return extreme(g, SIGNED_PEAK); }
 
 /* The codes of x + shift, each with `bias` added. */
 OUTLINE void codes(struct group g, vf shift, vf scale, float low, float high, int bias, vi *q) {

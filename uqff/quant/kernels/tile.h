@@ -2,18 +2,21 @@
  * vector i of its input is the block's value i, and the low bits of vector i of its output are the block's byte i.
  * The bytes of all parts follow one another. An encoder returns the lanes whose scales could be stored. */
 
-typedef vi encoder(const struct job *, struct group block, vi *bytes);
+typedef vi encoder(const struct job *, const vf *x, const vf *w, vi *bytes);
 
 /* Returns the lanes whose values are all finite. `n` is a multiple of LANES. */
 OUTLINE vi load_tile(const uint8_t *const rows[LANES], enum dtype dtype, int n, vf *x) {
-    vi ok = ~(vi){0};
+    vi probe = {0}; /* x - x is 0, or else NaN */
     FOR_DTYPE(dtype, from, for (int i = 0; i < n; i += LANES) {
         vf square[LANES];
+        for (size_t line = 0; line < LANES * LANES * size_of(from); line += 64) {
+            prefetch(rows[0], AHEAD + LANES * (n + i) * size_of(from) + line);
+        }
         EACH_LANE(lane) square[lane] = load(rows[lane] + i * size_of(from), from);
         transpose(square);
-        EACH_LANE(lane) x[i + lane] = checked(square[lane], &ok);
+        EACH_LANE(lane) x[i + lane] = square[lane], probe |= (vi)(square[lane] - square[lane]);
     })
-    return ok;
+    return probe == 0;
 }
 
 /* Room for a block's bytes, rounded up to the squares of words that `store_tile` transposes. */
@@ -45,7 +48,7 @@ INLINE void put_float(vi *bytes, vf value, enum dtype dtype) { put_word(bytes, n
 INLINE void put_planes(vi *bytes, const vi *q, int n, int shift, int bits, int width) {
     int planes = 8 / bits;
     for (int run = 0; run < n / planes / width; run++) {
-        for (int i = 0; i < width; i++) {
+        UNROLL(16) for (int i = 0; i < width; i++) {
             vi byte = {0};
             UNROLL(8) for (int plane = 0; plane < planes; plane++) {
                 byte |= (q[(run * planes + plane) * width + i] >> shift & ((1 << bits) - 1)) << plane * bits;

@@ -38,9 +38,11 @@ INLINE vf pick(vi mask, vf yes, vf no) {
 }
 
 INLINE bool all(vi mask) {
-    int32_t every = -1;
-    EACH_LANE(lane) every &= mask[lane];
-    return every;
+#if defined(AVX2)
+    return _mm256_movemask_ps((vf)mask) == 0xFF;
+#else
+    return mask[0] & mask[1] & mask[2] & mask[3];
+#endif
 }
 
 /* `lesser` and `greater` give `b` on a tie or a NaN. So a clamped number is never NaN, and is safe to make an integer. */
@@ -98,6 +100,12 @@ INLINE void transpose(vf v[LANES]) {
     EACH_LANE(lane) v[lane] = (vf){a[lane], b[lane], c[lane], d[lane]};
 #endif
 }
+
+/* How many bytes before they are needed the kernels ask for them. */
+enum { AHEAD = 2048 };
+
+/* The address may lie past the buffer: a prefetch is only a hint. */
+INLINE void prefetch(const void *p, size_t offset) { __builtin_prefetch((const void *)((uintptr_t)p + offset)); }
 
 /* Memory is little-endian and at any alignment. */
 
