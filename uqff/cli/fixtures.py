@@ -1,11 +1,12 @@
 """uqff fixtures"""
 
+from pathlib import Path
 from typing import Any
 
 import click
 
 from uqff.cli import options
-from uqff.cli.output import print_json, progress_bar, say
+from uqff.cli.output import count, print_json, progress_bar, say, size
 from uqff.cli.written import written
 
 _SIZE = click.IntRange(1)
@@ -48,3 +49,15 @@ def model(as_json: bool, **keywords: Any) -> None:
     else:
         what = f"{result.architecture} with {result.parameters:,} parameters in {result.type}"
         say(f"{written(result.files, result.output, dry_run=False)}: {what}.")
+
+
+@command.command("cases", short_help="Write the conformance cases.")
+@click.option("-o", "--output", required=True, metavar="OUT", type=click.Path(path_type=Path), help="A folder.")
+@click.option("--force", is_flag=True, help="Replace cases that differ, and remove those that the suite no longer has.")
+def cases(output: Path, force: bool) -> None:
+    """Write the conformance cases: a folder for each, with its input files and its expected result in case.json."""
+    from uqff.conformance.suite import write_suite
+
+    files = write_suite(output, force=force)
+    total = sum(name.endswith("/case.json") for name in files)
+    say(f"Wrote {count(total, 'case')}, {size(sum(map(len, files.values())))}, to {output}.")

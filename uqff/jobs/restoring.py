@@ -124,7 +124,7 @@ def _without(model: Model, missing: dict[str, Shape], original: Model | None, ze
     head_serves = head is not None and is_tied(model.config or {})
     needed = [name for name in missing if name not in biases and not (head_serves and "embed_tokens" in name)]
     if needed and model.version is not None and model.version[0] == 0:
-        raise InvalidError("tensors-complete", f"it lacks {_listed(needed)}; {remedy}", file=model.name)
+        raise InvalidError("config-tensors", f"it lacks {_listed(needed)}; {remedy}", file=model.name)
     if needed:  # named layers can be in forms that no blueprint has, so nothing is refused on its word
         warn(f"{model.name} lacks {_listed(needed)}; {remedy}")
     if biases:

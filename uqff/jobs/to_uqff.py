@@ -24,7 +24,7 @@ from uqff.quant.dense import Dense
 from uqff.quant.dtypes import F32
 from uqff.quant.types import TYPES
 
-_UNSTACKABLE = (Family.HQQ, Family.FP8, Family.F8Q8)  # the engine refuses to load experts in these
+_UNSTACKABLE = (Family.HQQ, Family.FP8, Family.F8Q8, Family.MXFP4)  # only GPT-OSS runs experts in the last
 
 
 def _as_stored(model: Model) -> Arrangement:
@@ -60,7 +60,8 @@ def _by_policy(work: Conversion, model: Model) -> Arrangement:
 def _weight(work: Conversion, name: str, weight: View) -> View:
     cause = keeping.obstacle(weight)
     if cause is None and len(weight.shape) == 3:
-        if weight.codec.family in _UNSTACKABLE:
+        native = weight.codec.family == Family.MXFP4 and (work.model.config or {}).get("model_type") == "gpt_oss"
+        if weight.codec.family in _UNSTACKABLE and not native:
             cause = f"the engine cannot run {weight.codec.name} experts"
         elif weight.codec.family == Family.AFQ and work.recipe.fallback is not None:
             cause = f"the engine cannot run {weight.codec.name} experts on a CPU"

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TypeAlias
 
 from uqff.core.arrange import Concat, Transposed, rope_permuted
-from uqff.core.model import Config, Model
+from uqff.core.model import Assets, Config, Model
 from uqff.core.view import View
 from uqff.errors import InvalidError, UnsupportedError, located, quoted
+from uqff.formats.jsontext import parse_object, pretty
 from uqff.models.architectures import architecture, head_counts, is_tied, sizes
 from uqff.models.experts import unstack_experts
 
@@ -17,6 +19,7 @@ UNTIED = "_uqff_untied"  # our key: the model is tied, and `tie_word_embeddings`
 Views: TypeAlias = dict[str, View]
 
 _QK = re.compile(r"(?!.*vision).*\.self_attn\.([qk])_proj\.(weight|bias)")
+_TOKENIZER_CONFIG = "tokenizer_config.json"
 _PROJECTOR = "multi_modal_projector.mm_input_projection_weight"
 
 
@@ -103,8 +106,32 @@ def mended(model: Model) -> Model:
     return stepped(model, _retie, _mend_phi_norm, _mend_gemma3_projector)
 
 
+def _without_nulls(content: Config, keep: tuple[str, ...] = ()) -> Config:
+    kept = {key: value for key, value in content.items() if value is not None or key in keep}
+    return {key: _without_nulls(value) if isinstance(value, dict) else value for key, value in kept.items()}
+
+
+def _tokenizer_config(content: bytes) -> bytes:
+    """The engine writes null for each setting that it knows and the source lacked, and transformers fails on some."""
+    settings = parse_object(content, _TOKENIZER_CONFIG)
+    if "truncation_size" not in settings:  # a key of the engine's own
+        return content
+    # Without its null, a tokenizer class would add its default token to the vocabulary.
+    settings = _without_nulls(settings, keep=("bos_token", "eos_token", "pad_token", "unk_token"))
+    if isinstance(length := settings.get("model_max_length"), float) and length.is_integer():
+        settings["model_max_length"] = int(length)
+    return pretty(settings)
+
+
+def _mended_assets(model: Model) -> Assets:
+    assets = model.assets()
+    if _TOKENIZER_CONFIG not in assets:
+        return assets
+    return {**assets, _TOKENIZER_CONFIG: lambda: _tokenizer_config(assets[_TOKENIZER_CONFIG]())}
+
+
 def _from_uqff(model: Model) -> Model:
-    model = mended(replace(model, views=unstack_experts(model.views)))
+    model = mended(replace(model, views=unstack_experts(model.views), assets=partial(_mended_assets, model)))
     return stepped(model, split_rope_halves, _drop_tied_head, fuse_glm4)
 
 
