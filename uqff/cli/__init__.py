@@ -21,7 +21,9 @@ COMMANDS = (
     "verify",
     "quantize",
     "convert",
+    "edit",
     "diff",
+    "conformance",
     "fixtures",
 )
 

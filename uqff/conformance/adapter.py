@@ -85,11 +85,18 @@ def _decode(folder: str, *pairs: str) -> Answer:
     return read(Path(folder, options.get("file", "")), options)
 
 
+def _encode(request: str, folder: str) -> Answer:
+    from uqff.conformance.encoding import write
+
+    write(Path(request), Path(folder))
+    return {"verdict": "valid"}
+
+
 def _features() -> Answer:
     return {"features": FEATURES, "strict": True}
 
 
-_COMMANDS: dict[str, Callable[..., Answer]] = {"features": _features, "decode": _decode}
+_COMMANDS: dict[str, Callable[..., Answer]] = {"features": _features, "decode": _decode, "encode": _encode}
 
 
 def answer(arguments: Sequence[str]) -> tuple[int, str]:

@@ -21,6 +21,10 @@ from uqff.conformance.cases.case import Case
 # The folder of a module's cases, which is also a feature that each of them requires.
 MODULES: dict[str, str] = {
     "safetensors": "safetensors",
+    "shards": "shards",
+    "uqff-0": "uqff0",
+    "uqff-1": "uqff1",
+    "encode": "encode",
 }
 
 

@@ -134,11 +134,12 @@ def hqq(bits: int, shape: Shape, group: int = 64, dtype: str = "F32", seed: str 
     columns, q = count // group, draw(seed, count, 0, (1 << bits) - 1)
     scales, zeros = _scales(dtype, columns, seed)
     slabs = 10 if bits == 3 else 8 // bits
-    words = [0] * (-(-group // slabs) * columns)
+    lanes = -(-group // slabs)
+    words = [0] * (lanes * columns)
     for at, code in enumerate(q):
         words[at % len(words)] |= code << bits * (slabs - 1 - at // len(words))
     parts = {
-        "weight": entry("I32" if bits == 3 else "U8", (len(words) // columns, columns), words),
+        "weight": entry("I32" if bits == 3 else "U8", (lanes, columns), words),
         "scales": entry(dtype, (1, columns), scales),
         "zeros": entry(dtype, (1, columns), zeros),
         "shape": shape_entry(*shape),
