@@ -27,6 +27,7 @@ gcc -shared -fsanitize=address,undefined ./*.o -o uqff/quant/kernels/_native.abi
 LD_PRELOAD="$(gcc -print-file-name=libasan.so)"
 export LD_PRELOAD ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc PYTHONPATH="$copy"
 unset UQFF_KERNELS
-"$python" -c 'import os, uqff.quant.kernels._native as native; assert os.path.samefile(native.__file__, "uqff/quant/kernels/_native.abi3.so")'
+"$python" -c 'import os, uqff.quant.kernels._native as native
+assert os.path.samefile(native.__file__, "uqff/quant/kernels/_native.abi3.so")'
 # pytest must leave the file descriptors alone, or the report of a fault would die with the process.
 "$python" -m pytest -q --capture=sys -p no:cacheprovider tests/quant

@@ -1,4 +1,4 @@
-/* The same kernels with eight lanes. A pragma, not a flag, turns AVX2 on, so every file builds with one command line. */
+/* The same kernels with eight lanes. A pragma turns AVX2 on, so that every file builds with the same flags. */
 #include <string.h>
 
 #include "api.h"

@@ -14,7 +14,7 @@ INLINE vi lane_numbers(void) {
     return numbers;
 }
 
-/* `unpack_stream` of bits.py, for the values from `i` on, as floats. No byte past those values' word is read. */
+/* `unpack_stream` of bits.py, for the values from `i` on, as floats. It stays within the 32 values' bytes. */
 INLINE vf stream(const uint8_t *bytes, int bits, int i) {
     if (bits == 8) return to_float(load_u8(bytes + i));
     int together = bits <= 4 ? LANES : 4; /* so many codes lie within one word */
@@ -104,7 +104,8 @@ INLINE void decode_q2k(const uint8_t *b, uint8_t *out) {
 INLINE void decode_q3k(const uint8_t *b, uint8_t *out) {
     uint8_t scales[16];
     for (int j = 0; j < 16; j += 4) {
-        uint32_t low = read_u32(b + 96 + j % 8) >> j / 8 * 4 & 0x0F0F0F0F, high = read_u32(b + 104) >> j / 2 & 0x03030303;
+        uint32_t low = read_u32(b + 96 + j % 8) >> j / 8 * 4 & 0x0F0F0F0F;
+        uint32_t high = read_u32(b + 104) >> j / 2 & 0x03030303;
         write_u32(scales + j, low | high << 4);
     }
     struct groups g;
@@ -167,12 +168,12 @@ INLINE void decode_afq(const struct blocks *in, size_t block, int bits, uint8_t 
     }
 }
 
-#define EACH_BLOCK(...)                                                             \
-    for (size_t block = first; block < first + count; block++, out += 4 * in.n) {   \
-        const uint8_t *b = in.part[0] + block * in.step[0];                         \
+#define EACH_BLOCK(...)                                                                 \
+    for (size_t block = first; block < first + count; block++, out += 4 * in.n) {       \
+        const uint8_t *b = in.part[0] + block * in.step[0];                             \
         for (size_t line = 0; line < in.step[0]; line += 64) prefetch(b, AHEAD + line); \
-        __VA_ARGS__;                                                                \
-    }                                                                               \
+        __VA_ARGS__;                                                                    \
+    }                                                                                   \
     break
 
 /* `in` comes by value, so that the compiler need not fear that the stores change it. */

@@ -22,7 +22,9 @@ INLINE vi encode_centred(const struct job *job, struct group g, int bits, vi *by
     } else {
         d = peak / (float)-half;
         vf gain = inverse(d);
-        UNROLL(32) for (int i = 0; i < 32; i++) q[i] = to_int(lesser(g.x[i] * gain + (half + 0.5f), splat(2 * half - 1)));
+        UNROLL(32) for (int i = 0; i < 32; i++) {
+            q[i] = to_int(lesser(g.x[i] * gain + (half + 0.5f), splat(2 * half - 1)));
+        }
     }
     put_float(bytes, stored(d, F16, &ok), F16);
     put_nibbles(bytes + 2, q, bits);
@@ -156,7 +158,8 @@ static vi encode_k_offset(const struct job *job, const vf *x, const vf *w, vi *b
     vf d_gain = inverse(d), dmin_gain = inverse(dmin);
     for (int j = 0; j < groups; j++) {
         struct group g = subgroup(block, j, n);
-        vf near = code(lines[j].scale * d_gain, ZERO, limit), best_scale = near, best_min = ZERO, best_cost = splat(INF);
+        vf near = code(lines[j].scale * d_gain, ZERO, limit);
+        vf best_scale = near, best_min = ZERO, best_cost = splat(INF);
         for (int nudge = 0; nudge < job->nudges.count; nudge++) {
             vf scale = clamp(near + job->nudges.at[nudge][0], ZERO, limit);
             vf depth = lines[j].mean_code * (scale * d) - lines[j].mean;

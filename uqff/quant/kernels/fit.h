@@ -57,11 +57,13 @@ INLINE vf signed_peak(struct group g) { return extreme(g, SIGNED_PEAK); }
 /* The codes of x + shift, each with `bias` added. */
 OUTLINE void codes(struct group g, vf shift, vf scale, float low, float high, int bias, vi *q) {
     vf gain = inverse(scale);
-    UNROLL(4) for (int i = 0; i < g.n; i++) q[i] = to_int(code((g.x[i] + shift) * gain, splat(low), splat(high))) + bias;
+    UNROLL(4) for (int i = 0; i < g.n; i++) {
+        q[i] = to_int(code((g.x[i] + shift) * gain, splat(low), splat(high))) + bias;
+    }
 }
 
 /* Compile the statement twice, with and without weights, to keep the test out of the inner loops. */
-#define WEIGHTED_OR_NOT(g, ...)                          \
+#define WEIGHTED_OR_NOT(g, ...)                             \
     if ((g).w) { const bool weighted = true; __VA_ARGS__; } \
     else { const bool weighted = false; __VA_ARGS__; }
 #define WEIGH(g, i, term) (weighted ? (g).w[i] * (term) : (term))

@@ -128,16 +128,16 @@ static void convert(const uint8_t *data, enum dtype source, uint8_t *out, enum d
 }
 
 /* Without its sign, a bit pattern grows with the magnitude, on through infinity to NaN. Compilers vectorize this. */
-#define LARGEST(type, word)                                                     \
-    {                                                                           \
-        type most = 0;                                                          \
-        for (size_t i = 0; i < count; i++) {                                    \
-            type size;                                                          \
-            memcpy(&size, data + i * sizeof size, sizeof size);                 \
+#define LARGEST(type, word)                                                                       \
+    {                                                                                             \
+        type most = 0;                                                                            \
+        for (size_t i = 0; i < count; i++) {                                                      \
+            type size;                                                                            \
+            memcpy(&size, data + i * sizeof size, sizeof size);                                   \
             size = (type)((LITTLE ? size : (type)word) & (0x7FFFFFFF >> (32 - 8 * sizeof size))); \
-            most = size > most ? size : most;                                   \
-        }                                                                       \
-        return widen((vu){0} + (uint32_t)most, dtype)[0];                       \
+            most = size > most ? size : most;                                                     \
+        }                                                                                         \
+        return widen((vu){0} + (uint32_t)most, dtype)[0];                                         \
     }
 
 static float peak(const uint8_t *data, enum dtype dtype, size_t count) {

@@ -45,7 +45,7 @@ INLINE bool all(vi mask) {
 #endif
 }
 
-/* `lesser` and `greater` give `b` on a tie or a NaN. So a clamped number is never NaN, and is safe to make an integer. */
+/* `lesser` and `greater` give `b` on a tie or a NaN. So a clamped number is never NaN, and safe as an integer. */
 INLINE vf lesser(vf a, vf b) {
 #if defined(AVX2)
     return _mm256_min_ps(a, b);
