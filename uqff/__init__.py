@@ -15,8 +15,11 @@ if TYPE_CHECKING:
     from uqff.errors import InvalidError, LimitError, MalformedError, UnsupportedError, UqffError, UqffWarning
     from uqff.jobs.convert import convert
     from uqff.jobs.diff import diff
+    from uqff.jobs.edit import edit
     from uqff.jobs.quantize import quantize
+    from uqff.jobs.save import save, save_dcp
     from uqff.jobs.verify import verify
+    from uqff.jobs.writer import Writer
     from uqff.opening.api import load, open
 
 _HOMES = {
@@ -28,13 +31,17 @@ _HOMES = {
     "UnsupportedError": "errors",
     "UqffError": "errors",
     "UqffWarning": "errors",
+    "Writer": "jobs.writer",
     "convert": "jobs.convert",
     "diff": "jobs.diff",
+    "edit": "jobs.edit",
     "encode": "core.tensor",
     "load": "opening.api",
     "make_model": "conformance.model",
     "open": "opening.api",
     "quantize": "jobs.quantize",
+    "save": "jobs.save",
+    "save_dcp": "jobs.save",
     "verify": "jobs.verify",
 }
 
@@ -47,14 +54,18 @@ __all__ = [
     "UnsupportedError",
     "UqffError",
     "UqffWarning",
+    "Writer",
     "__version__",
     "convert",
     "diff",
+    "edit",
     "encode",
     "load",
     "make_model",
     "open",
     "quantize",
+    "save",
+    "save_dcp",
     "verify",
 ]
 

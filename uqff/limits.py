@@ -33,6 +33,8 @@ NAME_LENGTH = Limit("limit-name", "the length of a name", 65_535)
 GROUP_SIZE = Limit("limit-group", "the HQQ group size", 65_536)
 GGUF_KEYS = Limit("limit-metadata", "the number of keys and nested arrays", 65_536)
 GGUF_ITEMS = Limit("limit-metadata", "the number of values in the header's arrays", 1 << 22)
+DCP_PIECES = Limit("limit-pieces", "the number of pieces in a distributed checkpoint", 8_000_000)
+DCP_PASSES = Limit("limit-pieces", "the number of passes that it takes to fit a tensor's pieces together", 100)
 SHARD_COUNT = Limit("limit-shards", "the number of shards", 99_999)
 
 

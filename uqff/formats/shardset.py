@@ -1,8 +1,9 @@
 """What every set of safetensors containers needs: all files present, and no name twice."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from uqff import limits
+from uqff.core.lazy import Lazy
 from uqff.errors import Findings, InvalidError
 from uqff.formats.safetensors.reading import Container, read_container
 from uqff.records.families import Slot
@@ -28,12 +29,14 @@ def read_containers(folder: Folder, names: Sequence[str], findings: Findings) ->
     return containers
 
 
-def merge(containers: Sequence[Container], findings: Findings, repeatable: Collection[str] = ()) -> dict[str, Slot]:
-    entries: dict[str, Slot] = {}
+def merge(containers: Sequence[Container], findings: Findings, repeatable: Collection[str] = ()) -> Mapping[str, Slot]:
+    if len(containers) == 1:
+        return containers[0].entries
+    holders: dict[str, Container] = {}
     for container in containers:
-        for name in sorted(entries.keys() & container.entries.keys()):
+        for name in sorted(holders.keys() & container.entries):
             if name not in repeatable:
-                message = f"it is also in {entries[name].span.source.name}"
+                message = f"it is also in {holders[name].source.name}"
                 findings.fail(InvalidError("names-unique", message, file=container.source.name, tensor=name))
-        entries.update(container.entries)
-    return entries
+        holders.update(dict.fromkeys(container.entries, container))
+    return Lazy(holders, lambda name, container: container.entries[name])

@@ -1,6 +1,7 @@
 """Which files make up the model that a folder, or one file in it, stands for."""
 
 import errno
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,15 +11,17 @@ from uqff.errors import Findings, InvalidError, UnsupportedError, UqffError, quo
 from uqff.formats.gguf import splits
 from uqff.formats.jsontext import read_object
 from uqff.formats.safetensors import shards
+from uqff.formats.safetensors.dcp import RANK_FILE, has_sharding
+from uqff.formats.safetensors.patching import check_whole
+from uqff.formats.shardset import read_containers
 from uqff.formats.uqff1 import folder as export
 from uqff.formats.uqff1.report import read_report
 from uqff.formats.uqff1.writing import RESIDUAL
 from uqff.quant.names import type_name
 from uqff.storage import staging
-from uqff.storage.folder import Folder
+from uqff.storage.folder import Folder, Location
 
 _USUAL = ("model.safetensors", "model.safetensors.index.json")
-_DCP = re.compile(r"shard-\d{5,}-.*\.safetensors")
 _UNREADABLE = {
     r".*\.distcp": "a PyTorch distributed checkpoint in .distcp form, which is pickled; save it with "
     "HuggingFaceStorageWriter, which writes safetensors",
@@ -60,7 +63,7 @@ def _safetensors_sets(names: list[str]) -> Iterator[ShardSet]:
         if match := shards.INDEX.fullmatch(name):
             indexed.add(variant := match["stem"] + (match["variant"] or ""))
             yield ShardSet("safetensors", variant, (), name)
-    if pieces := tuple(filter(_DCP.fullmatch, names)):
+    if pieces := tuple(filter(RANK_FILE.fullmatch, names)):
         yield ShardSet("dcp", "dcp", pieces)
     for name in names:
         if not name.lower().endswith(shards.SUFFIX) or name in pieces or name == RESIDUAL:
@@ -105,6 +108,14 @@ def _matching(sets: list[ShardSet], variant: str) -> list[ShardSet]:
     return exact or [s for s in sets if re.search(rf"[-._]{re.escape(wanted)}$", s.variant.lower())]
 
 
+def _are_ranks(folder: Folder, sets: list[ShardSet]) -> bool:
+    """Whether what look like several models are the files of one distributed checkpoint, which may have any names."""
+    if any(s.index or s.kind not in ("safetensors", "dcp") for s in sets):
+        return False
+    containers = read_containers(folder, [name for s in sets for name in s.names], Findings(collect=True))
+    return bool(containers) and all(map(has_sharding, containers))
+
+
 def choose_set(folder: Folder, variant: str | None, findings: Findings) -> ShardSet:
     sets = shard_sets(folder, findings)
     if not sets:
@@ -118,6 +129,8 @@ def choose_set(folder: Folder, variant: str | None, findings: Findings) -> Shard
         message = f"it is ignored, as transformers ignores it, because {chosen[1].names[0]} lies beside it"
         findings.warn("index-shadowed", message, file=folder.path(chosen[0].index))
         return chosen[1]
+    if len(chosen) > 1 and variant is None and _are_ranks(folder, chosen):
+        return ShardSet("dcp", "dcp", tuple(name for s in chosen for name in s.names))
     if len(chosen) != 1:
         cause = "several models" if chosen else f"no model {quoted(variant)}"
         offer = quoted([s.variant for s in chosen or sets], 400)
@@ -132,14 +145,23 @@ def set_of_file(folder: Folder, name: str, findings: Findings) -> ShardSet:
         return ShardSet("safetensors", name.partition(".")[0], (), name)
     if name.lower().endswith(export.SUFFIX):
         return next(s for s in _uqff_sets(folder, sorted({name, *folder.names()}), findings) if name in s.names)
-    if _DCP.fullmatch(name):
-        return ShardSet("dcp", "dcp", tuple(filter(_DCP.fullmatch, sorted({name, *folder.names()}))))
+    if RANK_FILE.fullmatch(name):
+        return ShardSet("dcp", "dcp", tuple(filter(RANK_FILE.fullmatch, sorted({name, *folder.names()}))))
     if (match := shards.NUMBERED.fullmatch(name)) and (siblings := shards.numbered_siblings(name)):
         index = f"{match['stem']}.safetensors.index{match['suffix'].removesuffix(shards.SUFFIX)}.json"
         if folder.has(index) and name in shards.read_index(folder, index).shards:
             return ShardSet("safetensors", match["stem"], (), index)
         return ShardSet("safetensors", match["stem"], tuple(siblings))
     return ShardSet("safetensors", name.rpartition(".")[0], (name,))
+
+
+def saved_as(location: Location) -> Location:
+    """A path that was saved to in shards names no file. It stands for their index, or for the first of them."""
+    if not isinstance(location, str | os.PathLike) or os.path.lexists(location):
+        return location
+    stem, suffix = os.path.splitext(os.fsdecode(location))
+    other = {shards.SUFFIX: shards.index_name(stem + suffix), export.SUFFIX: f"{stem}-0{suffix}"}.get(suffix.lower())
+    return other if other is not None and os.path.isfile(other) else location
 
 
 def check_published(folder: Folder, name: str | None) -> None:
@@ -150,3 +172,11 @@ def check_published(folder: Folder, name: str | None) -> None:
             if name is None or name in staging.names_in(listing):
                 message = "a write was interrupted while its files were being renamed; run it again to finish"
                 raise InvalidError("publish-complete", message, file=folder.path(name) if name else folder.name)
+
+
+def check_headers_whole(folder: Folder, name: str | None, files: ShardSet) -> None:
+    """Refuse a model with a file whose header an edit has left half-written."""
+    present = set(folder.names())
+    if any(other.endswith(staging.SUFFIX) for other in present):
+        for other in sorted(present if name is None or files.index else {*files.names, RESIDUAL} & present):
+            check_whole(folder, other)

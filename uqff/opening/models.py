@@ -3,14 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from uqff.core.lazy import Lazy
 from uqff.core.model import Model
-from uqff.errors import Findings, InvalidError, UnsupportedError
+from uqff.errors import Findings, InvalidError
 from uqff.formats import uqff0
 from uqff.formats.assets import assets_of, read_config
 from uqff.formats.safetensors.shards import check_index, read_index
 from uqff.formats.shardset import merge, read_containers
-from uqff.opening import exports
-from uqff.opening.finding import ShardSet, check_published, choose_set, set_of_file
+from uqff.opening import dcp, exports
+from uqff.opening.finding import ShardSet, check_headers_whole, check_published, choose_set, saved_as, set_of_file
 from uqff.opening.gguf import open_gguf
 from uqff.storage.folder import Folder, Location, locate
 
@@ -44,6 +45,10 @@ class Opening:
         return Model(self.name, format, self.folder, (), {}, variant=self.files.variant, config=config, assets=assets)
 
 
+def _open_dcp(opening: Opening) -> Model:
+    return dcp.complete(opening.empty_model("dcp"), opening.files.names, opening.options.world_size, opening.findings)
+
+
 def _open_safetensors(opening: Opening) -> Model:
     folder, files, findings = opening.folder, opening.files, opening.findings
     index = read_index(folder, files.index) if files.index else None
@@ -58,15 +63,13 @@ def _open_safetensors(opening: Opening) -> Model:
     if files.kind == "uqff" and containers:
         message = "it is a plain safetensors file, without UQFF's version entries and layers"
         findings.tolerate(InvalidError("version-entries", message, file=containers[0].source.name))
+    if any(dcp.holds_pieces(container, indexed=index is not None) for container in containers):
+        return dcp.complete(model, [container.name for container in containers], opening.options.world_size, findings)
     entries = merge(containers, findings)
     if index is not None:
         check_index(index, containers, findings)
-    views = {name: entries[name].view(name) for name in sorted(entries)}
+    views = Lazy(entries, lambda name, slot: slot.view(name), sort=True)
     return replace(model, views=views, files=tuple(container.file for container in containers))
-
-
-def _open_later(opening: Opening) -> Model:
-    raise UnsupportedError("format-known", f"{opening.files.kind} is not read yet", file=opening.name)
 
 
 def _open_gguf(opening: Opening) -> Model:
@@ -76,7 +79,7 @@ def _open_gguf(opening: Opening) -> Model:
 _OPENERS: dict[str, Callable[[Opening], Model]] = {
     "safetensors": _open_safetensors,
     "uqff": _open_safetensors,
-    "dcp": _open_later,
+    "dcp": _open_dcp,
     "gguf": _open_gguf,
 }
 
@@ -96,10 +99,11 @@ def open_model(
 ) -> Model:
     """Open a model in its stored layout. With collecting `findings`, it holds what could be read."""
     options, findings = options or Reading(), findings or Findings()
-    folder, given = locate(location, mapped=mapped)
+    folder, given = locate(saved_as(location), mapped=mapped)
     try:
         check_published(folder, given)
         files = choose_set(folder, options.variant, findings) if given is None else set_of_file(folder, given, findings)
+        check_headers_whole(folder, given, files)
         files = _by_content(folder, files, given)
         name = folder.name if given is None else folder.path(given)
         return _OPENERS[files.kind](Opening(name, folder, given, files, options, findings))

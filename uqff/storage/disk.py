@@ -3,12 +3,14 @@
 import errno
 import os
 import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from uqff.storage.buffers import Bytes
+from uqff.storage.buffers import Bytes, allocate
 
 BINARY: int = getattr(os, "O_BINARY", 0)
 _MOST_AT_ONCE = 1 << 30  # macOS refuses a single transfer of 2 GiB
+_RUN_NBYTES = 4 << 20
 
 if sys.platform == "win32":
     import msvcrt
@@ -95,3 +97,43 @@ def try_lock(fd: int) -> bool:
     except OSError as error:
         return error.errno in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)
     return True
+
+
+def write_runs(path: Path, base: int, runs: Iterable[tuple[int, Bytes]]) -> None:
+    """Write bytes at offsets that count from `base`, keeping the rest of the file."""
+    fd = create(path)
+    try:
+        for offset, data in runs:
+            write_at(fd, data, base + offset)
+            del data  # it may be a view of a large array, and the next run may make another
+    finally:
+        os.close(fd)
+
+
+def read_runs(path: Path, base: int, nbytes: int) -> Iterator[tuple[int, Bytes]]:
+    """A range of one of our own files, a little at a time, with offsets that count from `base`."""
+    with path.open("rb", buffering=0) as file:
+        for at in range(0, nbytes, _RUN_NBYTES):
+            data = allocate(min(_RUN_NBYTES, nbytes - at))
+            if read_at(file.fileno(), data, base + at) < data.size:
+                raise OSError(errno.EIO, "it was cut short while it was being written", str(path))
+            yield at, data
+
+
+def _insert_blocks(path: Path, nbytes: int) -> bool:
+    """On ext4 and XFS, Linux can put blocks before a file's first without moving any."""
+    if sys.platform != "linux" or sys.maxsize < 2**32:
+        return False
+    import ctypes
+
+    insert_range = 0x20
+    with path.open("r+b", buffering=0) as file:
+        return not ctypes.CDLL(None).fallocate(file.fileno(), insert_range, ctypes.c_int64(0), ctypes.c_int64(nbytes))
+
+
+def insert_front(path: Path, nbytes: int) -> None:
+    """Put zeros before the content of a staged file. Where the file system cannot do that, the file is copied."""
+    if not _insert_blocks(path, nbytes):
+        moved = path.with_suffix(".moved")
+        write_runs(moved, nbytes, read_runs(path, 0, path.stat().st_size))
+        os.replace(moved, path)

@@ -1,19 +1,23 @@
 """One safetensors file: its whole header is checked before any entry is handed out."""
 
+import itertools
+import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import construct as cs
 
 from uqff import limits
+from uqff.core.lazy import Lazy
 from uqff.core.model import File
 from uqff.errors import InvalidError, MalformedError, UnsupportedError, UqffError, located, quoted
 from uqff.formats.impostors import impostor
 from uqff.formats.jsontext import check_nesting, parse_object
-from uqff.quant.dtypes import DTYPES
+from uqff.quant.codec import Shape
+from uqff.quant.dtypes import DTYPES, DType
 from uqff.records.families import Slot
 from uqff.storage.source import Source, Span
 
@@ -23,6 +27,13 @@ METADATA = "__metadata__"
 
 _BY_HEADER_NAME = {name.upper(): dtype for name, dtype in DTYPES.items()}
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_USUAL_ENTRY = re.compile(
+    r'"([^"\\\x00-\x1f]*+)": ?+(\{"dtype": ?+"[A-Z0-9_]++", ?+"shape": ?+\[[0-9, ]{0,999}+\], ?+"data_offsets": ?+\[)'
+    r"([0-9]++), ?+([0-9]++)\]\}(?:, ?+|\}\Z)"
+)
+
+Contents: TypeAlias = tuple[dict[str, str] | None, Mapping[str, Slot]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +79,16 @@ def _integers(value: Any, field: str) -> tuple[int, ...]:
     return tuple(value)
 
 
+def _array(name: Any, shape: Any) -> tuple[DType, Shape]:
+    shape = _integers(shape, "shape")
+    if type(name) is not str:
+        raise MalformedError("entry-fields", "its dtype must be a string")
+    if (dtype := _BY_HEADER_NAME.get(name)) is None:
+        raise UnsupportedError("type-known", f"its dtype {quoted(name)} is unknown")
+    limits.check_shape(shape)
+    return dtype, shape
+
+
 def _entry(fields: Any, source: Source, payload_offset: int) -> Slot:
     try:
         name, shape, offsets = fields["dtype"], fields["shape"], fields["data_offsets"]
@@ -75,12 +96,9 @@ def _entry(fields: Any, source: Source, payload_offset: int) -> Slot:
         raise MalformedError("entry-fields", "its entry is no object with dtype, shape and data_offsets") from None
     if len(fields) > 3:
         check_nesting([fields])
-    shape, offsets = _integers(shape, "shape"), _integers(offsets, "data_offsets")
-    if type(name) is not str or len(offsets) != 2:
-        raise MalformedError("entry-fields", "its dtype must be a string, and its data_offsets two numbers")
-    if (dtype := _BY_HEADER_NAME.get(name)) is None:
-        raise UnsupportedError("type-known", f"its dtype {quoted(name)} is unknown")
-    limits.check_shape(shape)
+    if len(offsets := _integers(offsets, "data_offsets")) != 2:
+        raise MalformedError("entry-fields", "its data_offsets must be two numbers")
+    dtype, shape = _array(name, shape)
     bits, nbytes = math.prod(shape) * dtype.bits, offsets[1] - offsets[0]
     if bits != nbytes * 8:
         needed = f"{bits // 8:,} bytes" if bits % 8 == 0 else f"{bits:,} bits, which are no whole bytes"
@@ -108,24 +126,79 @@ def _metadata(value: Any) -> dict[str, str] | None:
     raise MalformedError("metadata-strings", f"{METADATA} must be an object whose values are strings")
 
 
+def _finite(digits: str) -> float:
+    if math.isinf(number := float(digits)):
+        raise ValueError(f"{quoted(digits, 40)} is out of range")
+    return number
+
+
+def parse_header(text: str) -> tuple[dict[str, Any], dict[str, str] | None]:
+    """The entries as JSON gives them, unchecked, and the metadata."""
+    # -0 is a float to the reference reader and so no size, but Python reads it as 0.
+    minus_zero = {"parse_int": lambda digits: -0.0 if digits == "-0" else int(digits)} if "-0" in text else {}
+    header = parse_object(text, "the header", parse_constant=_no_constant, parse_float=_finite, **minus_zero)
+    if _ESCAPED_SURROGATE.search(text):
+        check_nesting(header)
+        if _SURROGATE.search(json.dumps(header, ensure_ascii=False)):
+            raise MalformedError("json-valid", "the header escapes half of a surrogate pair, which is no character")
+    return header, _metadata(header.pop(METADATA, None))
+
+
+def _check_names(names: Collection[str]) -> None:
+    limits.TENSOR_COUNT.check(len(names))
+    limits.NAME_LENGTH.check(max(map(len, names), default=0))
+
+
+def read_any_header(text: str, source: Source, payload_offset: int) -> Contents:
+    header, metadata = parse_header(text)
+    _check_names(header)
+    entries = {}
+    try:
+        for key, fields in header.items():
+            entries[key] = _entry(fields, source, payload_offset)
+    except UqffError as error:
+        error.tensor = key
+        raise
+    entries = dict(sorted(entries.items(), key=lambda item: item[1].span[1:]))
+    _check_tiling(entries, payload_offset, source.size)
+    return metadata, entries
+
+
+def read_usual_header(text: str, source: Source, payload_offset: int) -> Contents | None:
+    """The bulk path, for a sound header that lists plain entries in the order of their payloads, after any metadata.
+
+    It checks each distinct dtype and shape once, and builds nothing for an entry until that is asked for. It never
+    raises: at the first doubt it returns None, and leaves the verdict to `read_any_header`.
+    """
+    front, *fields = _USUAL_ENTRY.split(text, limits.TENSOR_COUNT.maximum)
+    names, kinds, begins, ends, between = (fields[column::5] for column in range(5))
+    rows = dict(zip(names, range(len(names)), strict=True))
+    if not names or any(between) or len(rows) < len(names) or METADATA in rows or text[-1] != "}":
+        return None
+    try:
+        others, metadata = parse_header(front + '"":0}')  # valid only if a key of the outer object is due next
+        _check_names(names)
+        parsed = {kind: json.loads(kind + "]}") for kind in set(kinds)}
+        arrays = {kind: _array(entry["dtype"], entry["shape"]) for kind, entry in parsed.items()}
+    except (UqffError, ValueError):
+        return None
+    bits = {kind: math.prod(shape) * dtype.bits for kind, (dtype, shape) in arrays.items()}
+    sizes = {kind: count // 8 for kind, count in bits.items()}
+    offsets = list(itertools.accumulate(map(sizes.__getitem__, kinds), initial=0))
+    texts = list(map(str, offsets))
+    tiled = begins == texts[:-1] and ends == texts[1:] and payload_offset + offsets[-1] == source.size
+    if not tiled or list(others) != [""] or any(count % 8 for count in bits.values()):
+        return None
+
+    def slot(_: str, row: int) -> Slot:
+        return Slot(*arrays[kinds[row]], Span(source, payload_offset + offsets[row], sizes[kinds[row]]))
+
+    return metadata, Lazy(rows, slot)
+
+
 def read_container(source: Source, name: str = "") -> Container:
     with located(source.name):
         text, payload_offset = _header_text(source)
-        # -0 is a float to the reference reader and so no size, but Python reads it as 0.
-        minus_zero = {"parse_int": lambda digits: -0.0 if digits == "-0" else int(digits)} if "-0" in text else {}
-        header = parse_object(text, "the header", parse_constant=_no_constant, **minus_zero)
-        metadata = _metadata(header.pop(METADATA, None))
-        if "\\u" in text and _SURROGATE.search("".join([*header, *(metadata or {}), *(metadata or {}).values()])):
-            raise MalformedError("json-valid", "the header escapes half of a surrogate pair, which is no character")
-        limits.TENSOR_COUNT.check(len(header))
-        limits.NAME_LENGTH.check(max(map(len, header), default=0))
-        entries = {}
-        try:
-            for key, fields in header.items():
-                entries[key] = _entry(fields, source, payload_offset)
-        except UqffError as error:
-            error.tensor = key
-            raise
-        entries = dict(sorted(entries.items(), key=lambda item: item[1].span[1:]))
-        _check_tiling(entries, payload_offset, source.size)
-        return Container(name, source, payload_offset, metadata, entries)
+        text = text.rstrip(" ")
+        contents = read_usual_header(text, source, payload_offset) or read_any_header(text, source, payload_offset)
+        return Container(name, source, payload_offset, *contents)

@@ -48,7 +48,7 @@ def layer_entries(key: str, weight: View, bias: View | None = None) -> list[Entr
     return entries
 
 
-def _file_order(entries: Iterable[Entry]) -> list[Entry]:
+def file_order(entries: Iterable[Entry]) -> list[Entry]:
     # Wide elements come first, which aligns every payload. Small entries lie together, for readers far from the file.
     return sorted(entries, key=lambda entry: (-entry.dtype.word_nbytes, entry.nbytes <= 16, entry.name))
 
@@ -62,7 +62,7 @@ def shard_files(
     shards[0].append(version_entries())
     metadata = {**metadata, **VERSION_METADATA, SHARD_COUNT: str(len(shards))}
     return [
-        lay_out(f"{stem}-{number}.uqff", _file_order(e for group in shard for e in group), metadata, stamped=True)
+        lay_out(f"{stem}-{number}.uqff", file_order(e for group in shard for e in group), metadata, stamped=True)
         for number, shard in enumerate(shards)
     ]
 
