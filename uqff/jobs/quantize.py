@@ -1,5 +1,6 @@
 """`uqff.quantize`."""
 
+import functools
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -8,10 +9,13 @@ from typing import Literal
 
 from uqff.core.model import Model
 from uqff.errors import InvalidError, quoted, warn
+from uqff.formats.gguf.writing import gguf_files
+from uqff.formats.imatrix import read_imatrix
 from uqff.formats.jsontext import read_side_file
 from uqff.formats.sharding import parse_size
 from uqff.formats.uqff1.report import Target
 from uqff.formats.uqff1.writing import LayerViews
+from uqff.jobs import gguf_types
 from uqff.jobs.choosing import Chooser, QuantizedLayer, checked
 from uqff.jobs.execute import Running, execute
 from uqff.jobs.export import Variant, plan_export, side_files
@@ -19,6 +23,8 @@ from uqff.jobs.plan import Dropped, Inputs, Outputs, Recipe, WrittenFile
 from uqff.jobs.sources import carried_metadata, plain
 from uqff.jobs.workers import Progress
 from uqff.models.architectures import architecture
+from uqff.models.gguf.arranging import arrange_checkpoint, arrange_gguf
+from uqff.models.importance import ImportanceMatrix
 from uqff.models.pins import parse_pin, parse_topology
 from uqff.models.policy import arrange
 from uqff.opening.models import Reading
@@ -52,12 +58,15 @@ class QuantizeRecipe(Recipe[QuantizeResult]):
         if self.topology is not None:
             source = inputs.file(self.topology)
             pins = parse_topology(read_side_file(source), source.name)
+        if self.imatrix is not None:
+            source = inputs.file(self.imatrix)
+            importances = ImportanceMatrix(source.name, read_imatrix(source))
         return Chooser([*pins, *(parse_pin(*pin) for pin in self.pins)], importances)
 
     def plan(self, inputs: Inputs) -> tuple[Outputs, QuantizeResult]:
         chooser = self._chooser(inputs)
         stored = inputs.model(self.source, self.reading)
-        model, dropped = plain(stored)
+        model, dropped = (stored, {}) if self.to == stored.format == "gguf" else plain(stored)
         if any(not view.is_dense for view in stored.views.values()):
             warn(f"{model.name} is quantized already, and quantizing twice adds up both errors; use the original")
         outputs, also_dropped = _TARGETS[self.to](self, model, chooser)
@@ -107,7 +116,24 @@ def _to_uqff(recipe: QuantizeRecipe, model: Model, chooser: Chooser) -> tuple[Ou
     return outputs, arranged.dropped
 
 
-_TARGETS: dict[str, Callable[[QuantizeRecipe, Model, Chooser], tuple[Outputs, dict[str, str]]]] = {"uqff": _to_uqff}
+def _to_gguf(recipe: QuantizeRecipe, model: Model, chooser: Chooser) -> tuple[Outputs, dict[str, str]]:
+    gguf_types.check_output(recipe.output)
+    if recipe.file is not None and len(recipe.types) > 1:
+        raise ValueError("each type gets a GGUF file of its own; name a folder, with --to gguf (to=)")
+    files = []
+    for name in recipe.types:
+        gguf_types.check_choice(TYPES[name])
+        typed = functools.partial(chooser.quantized, default=TYPES[name], fit=gguf_types.fitted_for_gguf)
+        arranged = (arrange_gguf if model.format == "gguf" else arrange_checkpoint)(model, typed)
+        views = {key: checked(key, view) if view.is_dense else view for key, view in arranged.views.items()}
+        files += gguf_files(recipe.file or f"model-{name}.gguf", arranged.metadata, views, recipe.max_shard_size)
+    return Outputs(files), arranged.dropped
+
+
+_TARGETS: dict[str, Callable[[QuantizeRecipe, Model, Chooser], tuple[Outputs, dict[str, str]]]] = {
+    "uqff": _to_uqff,
+    "gguf": _to_gguf,
+}
 
 
 def quantize(

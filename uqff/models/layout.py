@@ -13,6 +13,8 @@ from uqff.errors import InvalidError, UnsupportedError, located, quoted
 from uqff.formats.jsontext import parse_object, pretty
 from uqff.models.architectures import architecture, head_counts, is_tied, sizes
 from uqff.models.experts import unstack_experts
+from uqff.models.gguf.layout import from_gguf
+from uqff.models.gguf.rope import fold_rope_tensors
 
 ROPE_LAYOUT = "_mistralrs_qk_rope_layout"
 UNTIED = "_uqff_untied"  # our key: the model is tied, and `tie_word_embeddings` is false only for the engine's sake
@@ -83,6 +85,12 @@ def _mend_gemma3_projector(views: Views, config: Config) -> None:
             views.setdefault(_PROJECTOR, view if view.shape[1] == hidden else Transposed(view))
 
 
+def _name_activation(views: Views, config: Config) -> None:
+    """The engine takes only one of Gemma's two keys for its activation, and transformers takes no null for this one."""
+    if config.get("model_type") == "gemma" and config.get("hidden_act", "") is None:
+        config["hidden_act"] = config.pop("hidden_activation", None) or "gelu_pytorch_tanh"
+
+
 def fuse_glm4(views: Views, config: Config) -> None:
     """0.x holds the halves of GLM4's gate_up_proj as two records."""
     for name in [name for name in views if config.get("model_type") == "glm4" and ".mlp.gate_proj." in name]:
@@ -132,10 +140,10 @@ def _mended_assets(model: Model) -> Assets:
 
 def _from_uqff(model: Model) -> Model:
     model = mended(replace(model, views=unstack_experts(model.views), assets=partial(_mended_assets, model)))
-    return stepped(model, split_rope_halves, _drop_tied_head, fuse_glm4)
+    return stepped(model, split_rope_halves, fold_rope_tensors, _drop_tied_head, fuse_glm4, _name_activation)
 
 
-_LAYOUTS: dict[str, Callable[[Model], Model]] = {"uqff": _from_uqff}
+_LAYOUTS: dict[str, Callable[[Model], Model]] = {"uqff": _from_uqff, "gguf": from_gguf}
 
 
 def hf_layout(model: Model) -> Model:

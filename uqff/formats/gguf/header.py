@@ -138,7 +138,7 @@ class _Parser:
             name, type = _name(key.name), _value_type(key.type)
             if name in metadata:
                 raise InvalidError("names-unique", f"the key {quoted(name)} appears more than once")
-            value = self._array(1) if type == "array" else self.stream.parse(self.schemas.scalars[type])
+            value: Any = self._array(1) if type == "array" else self.stream.parse(self.schemas.scalars[type])
             metadata.put(name, type, text_of(value) if type == "str" else value)
         return metadata
 

@@ -1,0 +1,70 @@
+"""`convert --to gguf`: one file that llama.cpp runs, with the quantized bytes as they are."""
+
+import functools
+
+from uqff.core.model import Model
+from uqff.core.recode import recoded
+from uqff.core.view import View
+from uqff.errors import UnsupportedError
+from uqff.formats.gguf.writing import gguf_files, obstacle
+from uqff.jobs import gguf_types, keeping
+from uqff.jobs.convert import Conversion
+from uqff.jobs.plan import Outputs
+from uqff.jobs.restoring import whole_source
+from uqff.models.gguf.arranging import arrange_checkpoint, arrange_gguf
+from uqff.models.layout import hf_layout
+from uqff.models.pins import layer_codec
+from uqff.models.policy import portable_dense
+from uqff.quant.dense import GGML_DENSE, Dense
+
+_USUAL_NAME = "model.gguf"
+
+
+def _obstacle(weight: View) -> str | None:
+    if not weight.is_dense:
+        return obstacle(weight.codec)
+    types = sorted(keeping.quantized_types(weight))  # those that were decoded on the way here
+    if len(types) > 1:
+        return f"its pieces have different types, {' and '.join(types)}, and a tensor has one"
+    return f"GGUF has no type {types[0]}" if types else None
+
+
+def _matrix(work: Conversion, key: str, weight: View) -> View:
+    name, recipe = f"{key}.weight", work.recipe
+    if cause := _obstacle(weight):
+        if recipe.fallback is None:
+            remedy = "--fallback q8_0 (fallback=) re-encodes such layers"
+            raise UnsupportedError("type-kept", f"{cause}; {remedy}", file=work.model.name, tensor=name)
+        codec, also = gguf_types.fitted_for_gguf(weight, layer_codec(recipe.fallback))
+        return keeping.changed(work, name, weight, codec, cause if also is None else f"{cause}, and {also}")
+    if not weight.is_dense:
+        return weight
+    if recipe.dtype is not None:
+        return recoded(weight, Dense(recipe.dtype))
+    codec = Dense(portable_dense(weight).dtype)
+    return keeping.changed(work, name, weight, codec, "llama.cpp runs a dense matrix in f32, f16 or bf16")
+
+
+def _checkpoint(work: Conversion) -> Model:
+    model = whole_source(work, zero_biases=True)
+    return hf_layout(model) if model.format == "uqff" else model
+
+
+def plan(work: Conversion) -> Outputs:
+    recipe, model = work.recipe, work.model
+    gguf_types.check_output(recipe.output)
+    if recipe.dtype not in (None, *GGML_DENSE.values()):
+        raise ValueError("llama.cpp runs dense matrices in bf16, f16 and f32 only; choose one of those as the dtype")
+    if recipe.fallback is not None:
+        gguf_types.check_choice(layer_codec(recipe.fallback))
+    typed = functools.partial(_matrix, work)
+    if model.format != "gguf":
+        arranged = arrange_checkpoint(_checkpoint(work), typed)
+    elif work.original is None:
+        arranged = arrange_gguf(model, typed)
+    else:
+        raise ValueError("--original does not apply from GGUF to GGUF, which copies the tensors that are there")
+    work.dropped |= arranged.dropped
+    retyped = arranged.views != model.views
+    name = recipe.file or _USUAL_NAME
+    return Outputs(gguf_files(name, arranged.metadata, arranged.views, recipe.max_shard_size, retyped=retyped))

@@ -1,0 +1,46 @@
+"""A GGUF in the Hugging Face layout, with a config and tokenizer files rebuilt from its keys."""
+
+import functools
+from dataclasses import replace
+
+from uqff.core.model import Model
+from uqff.errors import UnsupportedError, located, quoted
+from uqff.models.experts import unstack_experts
+from uqff.models.gguf import rope
+from uqff.models.gguf.config import config_of
+from uqff.models.gguf.dialects import DIALECTS, dialect_of_gguf
+from uqff.models.gguf.tensors import check_tensors, expected_shapes, translated
+from uqff.models.gguf.tokenizer_files import token_ids, tokenizer_files
+from uqff.models.gguf.values import Keys
+from uqff.models.sizes import Sizes
+
+
+def from_gguf(model: Model) -> Model:
+    metadata = model.metadata
+    with located(model.name):
+        if (dialect := dialect_of_gguf(metadata)) is None:
+            found, known = metadata.get("general.architecture"), dict.fromkeys(row.name for row in DIALECTS.values())
+            message = f"its architecture is {quoted(found)}, and only {', '.join(known)} map to a checkpoint's layout"
+            raise UnsupportedError("gguf-architecture", message)
+        keys = Keys(metadata, dialect.name)
+        config = config_of(dialect, keys, model.views)
+        named, factors = {}, {}
+        for name, view in model.views.items():
+            key, _, role = name.rpartition(".")
+            if name in rope.TENSORS:
+                factors[name] = view
+            else:
+                named[f"{dialect.names.to_hf(key) or f'gguf.{key}'}.{role}"] = view
+        c, expected = Sizes(config, {}), expected_shapes(config)
+        # Stacks of another height are left whole: they are wrong, and their heights must not size a loop.
+        experts = config.get(dialect.experts_key or "")
+        stacks = {name: view for name, view in named.items() if len(view.shape) == 3 and view.shape[0] == experts}
+        views = {name: view for name, view in named.items() if name not in stacks} | unstack_experts(stacks)
+        check_tensors(views, expected, "gguf-model", "the file's keys call")
+        if extra := next((view for name, view in views.items() if name not in expected), None):
+            message = f"transformers' {dialect.model_type} has no place for it"
+            raise UnsupportedError("gguf-architecture", message, tensor=extra.name)
+        config |= rope.rope_of_gguf(dialect, keys, c, factors) | token_ids(metadata, config["vocab_size"])
+    views = {name: translated(dialect, c, name, views[name], to_gguf=False) for name in sorted(views)}
+    assets = functools.cache(functools.partial(tokenizer_files, metadata, model.name))
+    return replace(model, views=views, config=config, assets=assets)

@@ -1,0 +1,58 @@
+"""The tensors of a model under either set of names, and the two ways in which GGUF changes their values."""
+
+import re
+from collections.abc import Mapping
+
+import numpy as np
+
+from uqff.core.arrange import rope_permuted
+from uqff.core.view import View
+from uqff.errors import InvalidError
+from uqff.models.blueprint import blueprint
+from uqff.models.gguf.dialects import Dialect
+from uqff.models.sizes import Config, Sizes
+from uqff.quant.codec import Shape
+from uqff.quant.dense import DATA, Dense
+from uqff.quant.dtypes import F32
+from uqff.storage.buffers import Bytes
+
+_QK = re.compile(r".*\.self_attn\.([qk])_proj\.(weight|bias)")
+
+
+class Shifted(View):
+    """Float32 values plus a constant."""
+
+    __slots__ = ("base", "shift")
+
+    def __init__(self, base: View, shift: int) -> None:
+        super().__init__(base.shape, Dense(F32), base.file, base.name)
+        self.base, self.shift = base, shift
+
+    def read_blocks(self, start: int, stop: int) -> dict[str, Bytes]:
+        with np.errstate(all="ignore"):
+            values = self.base.read_values(start, stop, F32).view("<f4") + np.float32(self.shift)
+        return {DATA: values.astype("<f4", copy=False).view(np.uint8)}
+
+
+def translated(dialect: Dialect, c: Sizes, name: str, view: View, *, to_gguf: bool) -> View:
+    """The values of the checkpoint's tensor `name` as the other side has them."""
+    if dialect.is_gemma and name.endswith("norm.weight"):
+        return Shifted(view, 1 if to_gguf else -1)
+    if dialect.adjacent_rope and (match := _QK.fullmatch(name)):
+        return rope_permuted(view, c.heads if match[1] == "q" else c.kv_heads, to_adjacent=to_gguf)
+    return view
+
+
+def expected_shapes(config: Config) -> Mapping[str, Shape]:
+    plan = blueprint(config)
+    return {} if plan is None else plan.tensors
+
+
+def check_tensors(views: Mapping[str, View], expected: Mapping[str, Shape], rule: str, says: str) -> None:
+    """Hold tensors with one for each expert to the shapes that the model's sizes call for."""
+    for name, shape in expected.items():
+        if (view := views.get(name)) is None:
+            raise InvalidError(rule, f"it is missing, and {says} for it", tensor=name)
+        if view.shape != shape or not view.dtype.is_float:
+            message = f"it is {view.codec.name} {list(view.shape)}, and {says} for floats of {list(shape)}"
+            raise InvalidError(rule, message, file=view.file, tensor=view.name)
