@@ -156,7 +156,7 @@ class Stored(View):
         out = allocate(sum(nbytes for _, nbytes in runs))
         done = 0
         for offset, nbytes in runs:
-            source.read_into(base + offset, out[done : done + nbytes])
+            source.read_within(self.spans[name], offset, out[done : done + nbytes])
             done += nbytes
         return out
 
@@ -173,7 +173,7 @@ class Stored(View):
 
     def read_values_into(self, start: int, stop: int, dtype: DType, out: Bytes) -> None:
         if isinstance(self.codec, Dense) and dtype == self.codec.dtype:
-            self.main.source.read_into(self.main.offset + dtype.nbytes(start), out)
+            self.main.source.read_within(self.main, dtype.nbytes(start), out)
         else:
             super().read_values_into(start, stop, dtype, out)
 

@@ -1,22 +1,27 @@
 """Running a recipe: plan, fill in the staging folder, publish."""
 
 import errno
-import hashlib
 import logging
 import os
+import re
+import secrets
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from uqff.core.plan import OutputFile
 from uqff.errors import UqffError
 from uqff.jobs.fill import fill
-from uqff.jobs.plan import Inputs, Outputs, R, Recipe, fingerprint
+from uqff.jobs.plan import Inputs, Outputs, R, Recipe, fingerprint, staged_name
 from uqff.jobs.workers import Progress, thread_count
 from uqff.storage.staging import Staging
 
+__all__ = ["Running", "execute", "staged_name"]
+
 log = logging.getLogger("uqff")
+
+_REMOTE_THREADS = 8  # at least, since each spends much of its time waiting for an answer
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,11 +32,6 @@ class Running:
     progress: Progress | None = None
     dry_run: bool = False
     ray: str | None = None
-
-
-def staged_name(file: OutputFile) -> str:
-    """A name that no program takes for a model, and that does not depend on the plan's other files."""
-    return hashlib.sha256(os.fsencode(file.name)).hexdigest()[:16] + ".part"
 
 
 def _is_there(file: OutputFile, path: Path) -> bool:
@@ -48,60 +48,105 @@ def _check_replaceable(outputs: Outputs, folder: Path) -> None:
             raise FileExistsError(errno.EEXIST, "it exists; --force (force=True) replaces it", str(folder / name))
 
 
-def _check_space(files: Sequence[OutputFile], stage: Staging) -> None:
-    staged = sum(getattr(entry.stat(), "st_blocks", 0) * 512 for entry in os.scandir(stage.path))
-    needed, usage = sum(file.nbytes for file in files) - staged, shutil.disk_usage(stage.path)
+def _unallocated(path: Path, nbytes: int) -> int:
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return nbytes
+    return max(0, nbytes - getattr(status, "st_blocks", status.st_size // 512) * 512)
+
+
+def _check_space(files: Mapping[Path, OutputFile], stage: Staging) -> None:
+    needed, usage = sum(_unallocated(path, file.nbytes) for path, file in files.items()), shutil.disk_usage(stage.path)
     if usage.total and needed > usage.free:  # some network file systems report no sizes at all
         message = f"the output needs {needed:,} more bytes, and the disk has {usage.free:,} free"
         raise OSError(errno.ENOSPC, message, str(stage.folder))
 
 
-def _fill_here(files: Sequence[OutputFile], stage: Staging, running: Running, resumable: bool) -> None:
-    total, before = sum(file.nbytes for file in files), 0
+def _fill_all(
+    recipe: Recipe[R], inputs: Inputs, files: Mapping[Path, OutputFile], running: Running, mark: str, resumable: bool
+) -> None:
+    total, before = sum(file.nbytes for file in files.values()), 0
+    progress: Callable[[int, int], object] = running.progress or (lambda *_: None)
 
     def report(done: int) -> None:
-        if running.progress is not None:
-            running.progress(before + done, total)
+        progress(before + done, total)
 
     report(0)
-    for file in files:
-        path = stage.path / staged_name(file)
-        fill(file, path, threads=thread_count(running.threads), resumable=resumable, report=report)
-        before += file.nbytes
+    sent = {path: file for path, file in files.items() if file.placements and running.ray is not None}
+    if sent and running.ray is not None:
+        from uqff.jobs.cluster import fill_on_cluster
+
+        fill_on_cluster(
+            running.ray, recipe, inputs, sent, mark=mark, threads=running.threads, resumable=resumable, report=report
+        )
+        before = sum(file.nbytes for file in sent.values())
+    threads = thread_count(running.threads)
+    if running.threads is None and any(source.is_remote for source in inputs.sources):
+        threads = max(threads, _REMOTE_THREADS)
+    for path, file in files.items():
+        if path not in sent:
+            fill(file, path, threads=threads, resumable=resumable, report=report)
+            before += file.nbytes
+
+
+def _adopt(stage: Staging, mark: str | None, inputs: Inputs) -> None:
+    had_work = stage.has_work
+    if stage.adopt(mark) and had_work:
+        log.info("Resuming from the files staged in %s.", stage.path)
+    elif had_work:
+        log.info("The input or the options differ from the interrupted run's, so this one starts afresh.")
+    if unknown := next((source for source in inputs.sources if source.is_remote and source.identity is None), None):
+        log.info("The server gives %s no version, so this run cannot resume, and may miss a change.", unknown.name)
+    stage.keep = mark is not None
+
+
+def _write(recipe: Recipe[R], running: Running, stage: Staging, inputs: Inputs) -> R:
+    outputs, result = recipe.plan(inputs)
+    if running.ray is not None:
+        from uqff.jobs.cluster import check_portable
+
+        check_portable(inputs)
+    mark = fingerprint(recipe, inputs)
+    if mark is not None and mark == stage.finished:
+        log.info("An interrupted run had written everything; its renames are now finished.")
+        return result
+    if not recipe.force:
+        _check_replaceable(outputs, recipe.folder)
+    _adopt(stage, mark, inputs)
+    salt = mark or secrets.token_hex()
+    files = {stage.path / staged_name(file, salt): file for file in outputs.files}
+    try:
+        _check_space(files, stage)
+        _fill_all(recipe, inputs, files, running, salt, resumable=stage.keep)
+        for source in inputs.sources:
+            source.check_unchanged()
+        if not recipe.force:  # hours may have passed
+            _check_replaceable(outputs, recipe.folder)
+        stage.publish({path.name: file.name for path, file in files.items()}, outputs.stale, mark)
+    except UqffError:
+        stage.keep = False  # the same input would fail the same way
+        raise
+    except BaseException as error:
+        if stage.keep and stage.has_work:
+            error.add_note(f"Run the same command to resume, or remove {stage.path} to drop the staged files.")
+        raise
+    return result
 
 
 def execute(recipe: Recipe[R], running: Running) -> R:
     thread_count(running.threads)
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", recipe.output.as_posix()):  # a `Path` has made one slash of the two
+        raise ValueError("the output must be a local or mounted path, not a URL; upload it afterwards")
+    if running.ray is not None:
+        from uqff.jobs.cluster import check_address
+
+        check_address(running.ray)
     if running.dry_run:
         with Inputs() as inputs:
             return recipe.plan(inputs)[1]
-    with Staging(recipe.folder, recipe.file) as stage, Inputs() as inputs:
-        stage.keep = stage.has_work  # a mistyped command must not cost hours of an earlier one's work
-        outputs, result = recipe.plan(inputs)
-        mark = fingerprint(recipe, inputs)
-        if mark is not None and mark == stage.finished:
-            log.info("An interrupted run had written everything; its renames are now finished.")
-            return result
-        if not recipe.force:
-            _check_replaceable(outputs, recipe.folder)
-        had_work = stage.has_work
-        if stage.adopt(mark):
-            log.info("Resuming from the files staged in %s.", stage.path)
-        elif had_work:
-            log.info("The input or the options differ from the interrupted run's, so this one starts afresh.")
-        stage.keep = stage.has_work
-        _check_space(outputs.files, stage)
-        stage.keep = mark is not None
-        try:
-            _fill_here(outputs.files, stage, running, resumable=stage.keep)
-            for source in inputs.sources:
-                source.check_unchanged()
-            stage.publish({staged_name(file): file.name for file in outputs.files}, outputs.stale, mark)
-        except UqffError:
-            stage.keep = False  # the same input would fail the same way
-            raise
-        except BaseException as error:
-            if stage.keep:
-                error.add_note(f"Run the same command to resume, or remove {stage.path} to drop the staged files.")
-            raise
-        return result
+    # A job on a folder may write this file too, so the two take the same lock.
+    stage = Staging(recipe.folder, None if recipe.file == "model.safetensors" else recipe.file)
+    stage.keep = True  # a mistyped or interrupted command must not cost hours of an earlier one's work
+    with stage, Inputs() as inputs:
+        return _write(recipe, running, stage, inputs)

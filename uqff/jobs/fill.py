@@ -1,14 +1,19 @@
-"""Filling one planned file: payloads by units, digests by reading back, the header last.
+"""Filling one planned file: payloads by units, each digest by reading its entry back, the header last.
 
 A journal beside the file counts the units, in their fixed order, whose bytes are synced. A later run starts there.
 """
 
+import bisect
 import contextlib
 import hashlib
+import io
 import itertools
 import os
+import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 from uqff.core.plan import OutputFile
@@ -16,30 +21,10 @@ from uqff.core.view import View
 from uqff.jobs.workers import Crew
 from uqff.storage import disk
 from uqff.storage.buffers import allocate
+from uqff.storage.journal import Journal
 
 SYNC_SECONDS = 0.25  # also keeps the disk busy while the processors are, instead of after them
 _SEALED = 2**64 - 1
-
-
-class Journal:
-    """A count that is written only after the data that it covers is synced. Losing it only costs time."""
-
-    def __init__(self, data_path: Path) -> None:
-        self.path = data_path.with_suffix(".done")
-
-    def read(self) -> int:
-        try:
-            content = self.path.read_bytes()
-        except FileNotFoundError:
-            return 0
-        return int.from_bytes(content[:8], "little") if len(content) == 16 and content[:8] == content[8:] else 0
-
-    def write(self, count: int) -> None:
-        fd = disk.create(self.path)
-        try:
-            disk.write_at(fd, count.to_bytes(8, "little") * 2, 0)  # twice, to tell a torn write
-        finally:
-            os.close(fd)
 
 
 def _units(file: OutputFile) -> Iterator[tuple[View, int]]:
@@ -49,6 +34,21 @@ def _units(file: OutputFile) -> Iterator[tuple[View, int]]:
 def _unit_nbytes(file: OutputFile, view: View, start: int) -> int:
     blocks, parts = min(view.units().step, view.block_count - start), view.parts
     return sum(parts[part].step * parts[part].lanes * blocks for part, _ in file.placements[view])
+
+
+def _hash_order(file: OutputFile) -> list[tuple[int, str]]:
+    """Each hashed entry, after the count of units that must be written before it is whole."""
+    places, count = [], 0
+    for view, placed in file.placements.items() if file.hashed else ():
+        count, parts = count + len(view.units()), view.parts
+        places += [(offset, offset + parts[part].nbytes, count) for part, offset in placed]
+    places.sort()
+    starts, stops = [place[0] for place in places], [place[1] for place in places]
+    order = []
+    for name, (offset, nbytes) in file.hashed.items():
+        within = places[bisect.bisect_right(stops, offset) : bisect.bisect_left(starts, offset + nbytes)]
+        order.append((max((place[2] for place in within), default=0), name))
+    return sorted(order)
 
 
 def sha256_at(fd: int, offset: int, nbytes: int) -> str:
@@ -62,54 +62,83 @@ def sha256_at(fd: int, offset: int, nbytes: int) -> str:
 
 
 class _Filler:
-    def __init__(self, file: OutputFile, fd: int, journal: Journal | None, report: Callable[[int], object]) -> None:
-        self.file, self.fd, self.journal, self.report = file, fd, journal, report
-        self.digests: dict[str, str] = {}
-        self._marked = 0
-        self._sync_at = time.monotonic() + SYNC_SECONDS
+    """An entry is hashed as soon as it is whole: its pages are still in memory, and a later run need not do it."""
 
-    def _write_unit(self, unit: tuple[View, int]) -> int:
-        view, start = unit
+    def __init__(self, file: OutputFile, fd: int, journal: Journal | None) -> None:
+        self.file, self.fd, self.journal = file, fd, journal
+        self._places = {name: place for place, name in enumerate(file.hashed)}
+        self._written = self._marked = journal.count if journal else 0  # units, from the first up to a gap
+        self._past_gap: set[int] = set()
+        noted = journal.digests if journal else {}
+        self._digests = {name: noted[place] for name, place in self._places.items() if place in noted}
+        self._unhashed = deque(entry for entry in _hash_order(file) if entry[1] not in self._digests)
+        self._unmarked: dict[int, str] = {}
+        self._lock = threading.Lock()
+        self._sync_at = time.monotonic() + SYNC_SECONDS
+        self.crew: Crew[Callable[[], int]] = Crew((), _call)
+
+    def _write_unit(self, number: int, view: View, start: int) -> int:
         for part, offset, data in view.read_unit(start):
             for placed, base in self.file.placements[view]:
                 if placed == part:
                     disk.write_at(self.fd, data, base + offset)
+        with self._lock:
+            self._past_gap.add(number)
+            while self._written in self._past_gap:
+                self._past_gap.remove(self._written)
+                self._written += 1
         return _unit_nbytes(self.file, view, start)
 
     def _hash(self, name: str) -> int:
-        self.digests[name] = sha256_at(self.fd, *self.file.hashed[name])
+        digest = sha256_at(self.fd, *self.file.hashed[name])
+        with self._lock:
+            self._digests[name] = self._unmarked[self._places[name]] = digest
         return 0
 
-    def _mark(self, count: int) -> None:
-        if self.journal is not None and count > self._marked:
+    def _hashes(self) -> Iterator[Callable[[], int]]:
+        while self._unhashed and self._unhashed[0][0] <= self._written:
+            yield partial(self._hash, self._unhashed.popleft()[1])
+
+    def _tasks(self, skip: int) -> Iterator[Callable[[], int]]:
+        for number, unit in itertools.islice(enumerate(_units(self.file)), skip, None):
+            yield from self._hashes()
+            yield partial(self._write_unit, number, *unit)
+
+    def _mark(self) -> None:
+        with self._lock:
+            count, digests, self._unmarked = self._written, self._unmarked, {}
+        if self.journal is not None and (count > self._marked or digests):
             # After a failed sync the pages count as clean, so a later one that succeeds would prove nothing.
             journal, self.journal = self.journal, None
             os.fsync(self.fd)
-            journal.write(count)
+            journal.write(count, digests)
             self.journal, self._marked, self._sync_at = journal, count, time.monotonic() + SYNC_SECONDS
 
-    def payloads(self, skip: int, threads: int) -> int:
-        before = sum(_unit_nbytes(self.file, *unit) for unit in itertools.islice(_units(self.file), skip))
-        crew = Crew(itertools.islice(_units(self.file), skip, None), self._write_unit)
+    def run(self, threads: int, report: Callable[[int], object]) -> None:
+        skip = self._written
+        done = sum(_unit_nbytes(self.file, *unit) for unit in itertools.islice(_units(self.file), skip))
 
         def tick() -> None:
             if time.monotonic() >= self._sync_at:
-                self._mark(skip + crew.finished)
-            self.report(before + crew.amount)
+                self._mark()
+            report(done + self.crew.amount)
 
-        try:
-            crew.run(threads, tick)
-        except (KeyboardInterrupt, OSError):
-            with contextlib.suppress(OSError):
-                self._mark(skip + crew.finished)
-            raise
-        return skip + crew.finished
-
-    def seal(self, units: int, threads: int) -> None:
         for offset, content in self.file.constants:
             disk.write_at(self.fd, content, offset)
-        Crew(self.file.hashed, self._hash).run(threads, lambda: self._mark(units))
-        disk.write_at(self.fd, self.file.header({name: self.digests[name] for name in self.file.hashed}), 0)
+        try:
+            for tasks in (self._tasks(skip), self._hashes()):
+                self.crew = Crew(tasks, _call)
+                self.crew.run(threads, tick)
+                done += self.crew.amount
+        except BaseException:
+            with contextlib.suppress(OSError):
+                self._mark()
+            raise
+        disk.write_at(self.fd, self.file.header({name: self._digests[name] for name in self.file.hashed}), 0)
+
+
+def _call(task: Callable[[], int]) -> int:
+    return task()
 
 
 def fill(
@@ -121,24 +150,28 @@ def fill(
     sync: bool = True,
     report: Callable[[int], object] = lambda _: None,
 ) -> None:
-    """Make the file at `path` whole. `report` is told how many of its bytes are done."""
-    journal = Journal(path) if resumable and file.placements else None  # a file of constants is cheap to redo
+    """Make the file at `path` whole. `report` is told how many of its bytes are done.
+
+    A `resumable` path must stand for one content only. Two processes may then fill it at once, as a lost worker and
+    its successor can: they write the same bytes, and neither notes what it has not synced.
+    """
     try:
-        fd = disk.create(path)
-        try:
-            done = journal.read() if journal and os.fstat(fd).st_size == file.nbytes else 0
-            if done != _SEALED:
-                if not done:
-                    Journal(path).path.unlink(missing_ok=True)
+        with contextlib.ExitStack() as held:
+            fd = held.enter_context(io.FileIO(disk.create(path), "r+")).fileno()
+            journal = None
+            if resumable and file.placements:  # a file of constants is cheap to redo
+                journal = held.enter_context(Journal(path, believed=os.fstat(fd).st_size == file.nbytes))
+            if journal is None or journal.count != _SEALED:
                 os.ftruncate(fd, file.nbytes)
-                filler = _Filler(file, fd, journal, report)
-                filler.seal(filler.payloads(done, threads), threads)
-                if sync:
+                filler = _Filler(file, os.dup(fd), journal)
+                try:
+                    filler.run(threads, report)
+                finally:  # an interrupt may leave threads behind, and their descriptor must not come to mean another
+                    filler.crew.when_ended(partial(os.close, filler.fd))
+                if sync or journal is not None:
                     os.fsync(fd)
                 if journal is not None:
-                    journal.write(_SEALED)
-        finally:
-            os.close(fd)
+                    journal.write(_SEALED, {})
     except OSError as error:
         error.filename = error.filename or (str(path) if error.errno else None)
         raise

@@ -2,8 +2,9 @@
 
 import errno
 import hashlib
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, Self, TypeVar
@@ -47,21 +48,35 @@ class Outputs:
 
 
 class Inputs:
-    """Opens all that a job reads, and so knows when any of it is not what it was."""
+    """Opens all that a job reads, and so knows when any of it is not what it was.
 
-    def __init__(self) -> None:
+    `pins` leads each location to the very files that another process found there, such as one commit on the Hub.
+    """
+
+    def __init__(self, pins: Mapping[str, str] | None = None) -> None:
+        self.pins = dict(pins or {})
+        self.locations: list[str | None] = []  # None for bytes or a file object
         self._folders: list[Folder] = []
 
+    def _pinned(self, location: Location) -> Location:
+        return self.pins.get(location, location) if isinstance(location, str) else location
+
+    def _hold(self, location: Location, folder: Folder) -> None:
+        self._folders.append(folder)
+        self.locations.append(os.fsdecode(location) if isinstance(location, str | os.PathLike) else None)
+        if isinstance(location, str):
+            self.pins.setdefault(location, folder.pinned(location))
+
     def model(self, location: Location, reading: Reading | None = None, findings: Findings | None = None) -> Model:
-        model = open_model(location, reading, findings)
-        self._folders.append(model.folder)
+        model = open_model(self._pinned(location), reading, findings)
+        self._hold(location, model.folder)
         return model
 
     def file(self, location: Location) -> Source:
-        folder, name = locate(location, mapped=False)
+        folder, name = locate(self._pinned(location), mapped=False)
+        self._hold(location, folder)
         if name is None:
             raise IsADirectoryError(errno.EISDIR, "this is a folder, and a file is needed", folder.name)
-        self._folders.append(folder)
         return folder.open(name)
 
     @property
@@ -98,6 +113,19 @@ class Recipe(ABC, Generic[R]):
     @abstractmethod
     def plan(self, inputs: Inputs) -> tuple[Outputs, R]:
         """Lay out the files and describe the outcome. The same inputs give the same plan in any process."""
+
+
+def staged_name(file: OutputFile, mark: str = "") -> str:
+    """A name that no program takes for a model. With a job's fingerprint as `mark`, it stands for one content.
+
+    The layout goes in too, so that a journal is never read against other units than it counted.
+    """
+    units = [(placed, view.codec.name, view.units()) for view, placed in file.placements.items()]
+    digest = hashlib.sha256(ascii((mark, file.name, file.nbytes, units)).encode())
+    for _, content in file.constants:
+        digest.update(content)
+    digest.update(file.header(dict.fromkeys(file.hashed, "0" * 64)))
+    return digest.hexdigest()[:32] + ".part"
 
 
 def fingerprint(recipe: Recipe[R], inputs: Inputs) -> str | None:

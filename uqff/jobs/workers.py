@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable, Iterable
 from typing import Generic, TypeAlias, TypeVar
 
@@ -11,6 +12,7 @@ Progress: TypeAlias = Callable[[int, int], object]
 """Is told the bytes done and the bytes in all, on the thread that started the job."""
 
 _TICK_SECONDS = 0.1
+_PATIENCE_SECONDS = 2  # after an interrupt, for a task that is stuck on the network
 
 
 def thread_count(threads: int | None) -> int:
@@ -32,6 +34,8 @@ class Crew(Generic[T]):
         self._drawn = 0
         self._errors: dict[int, BaseException] = {}
         self._stopping = False
+        self._running = 0
+        self._afterwards: list[Callable[[], object]] = []
 
     @property
     def finished(self) -> int:
@@ -46,6 +50,8 @@ class Crew(Generic[T]):
 
     def _loop(self, ended: threading.Event) -> None:
         number = 0
+        with self._lock:
+            self._running += 1
         try:
             while not self._stopping:
                 with self._lock:
@@ -62,12 +68,24 @@ class Crew(Generic[T]):
             self._errors[number] = error
             self._stopping = True
         finally:
+            with self._lock:
+                self._running -= 1
+                while self._afterwards and not self._running:
+                    self._afterwards.pop()()
             ended.set()
+
+    def when_ended(self, action: Callable[[], object]) -> None:
+        """After `run`: act once no task is running. That is now, unless an interrupt has left some behind."""
+        with self._lock:
+            if self._running:
+                self._afterwards.append(action)
+            else:
+                action()
 
     def run(self, threads: int, tick: Callable[[], object] = lambda: None) -> None:
         """Do all tasks, calling `tick` now and then. Of several failures the earliest task's is raised."""
         # Waiting on events, since an interrupt within `Thread.join` can mark a running thread as ended.
-        endings = []
+        endings, deadline = [], None
         try:
             for _ in range(threads):
                 ended = threading.Event()
@@ -76,9 +94,12 @@ class Crew(Generic[T]):
             for ended in endings:
                 while not ended.wait(_TICK_SECONDS):
                     tick()
+        except KeyboardInterrupt:
+            deadline = time.monotonic() + _PATIENCE_SECONDS
+            raise
         finally:
             self._stopping = True
             for ended in endings:
-                ended.wait()
+                ended.wait(deadline and max(0, deadline - time.monotonic()))
         if self._errors:
             raise self._errors[min(self._errors)]

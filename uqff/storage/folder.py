@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ from uqff.storage.buffers import as_bytes
 from uqff.storage.source import FileSource, MemorySource, Source, StreamSource, stream_name
 
 Location: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO
+
+_URL = re.compile(r"(\w+::)*[A-Za-z][A-Za-z0-9+.-]+://")  # one letter would be a drive
 
 
 class Folder(ABC):
@@ -44,6 +47,10 @@ class Folder(ABC):
 
     def prefetch(self, names: Sequence[str]) -> None:  # noqa: B027
         """Announce files whose headers are about to be read, so that a slow folder can fetch them side by side."""
+
+    def pinned(self, location: str) -> str:
+        """Spell the location that led here so that it leads another process to the very same files."""
+        return location
 
     def close(self) -> None:
         for source in self.sources.values():
@@ -107,8 +114,16 @@ def check_inside(name: object, file: str) -> str:
     return name
 
 
+def is_url(location: str) -> bool:
+    return _URL.match(location) is not None
+
+
 def locate(location: Location, *, mapped: bool = True) -> tuple[Folder, str | None]:
     """Return the folder of a location, and the file's name in it unless the location is the folder itself."""
+    if isinstance(location, str) and is_url(location):
+        from uqff.storage import urls
+
+        return urls.locate(location, mapped)
     if isinstance(location, str | os.PathLike):
         path = os.fsdecode(location)
         if os.path.isdir(path):

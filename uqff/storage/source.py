@@ -19,10 +19,15 @@ from uqff.storage.buffers import Bytes, allocate, as_bytes
 class Source(ABC):
     name: str  # a path or URL, for messages
     size: int
+    is_remote = False
 
     @abstractmethod
     def read_into(self, offset: int, out: Bytes) -> None:
         """Fill all of `out`, or raise."""
+
+    def read_within(self, span: "Span", offset: int, out: Bytes) -> None:
+        """Read from `offset` within a payload. A slow source may fetch ahead, up to that payload's end."""
+        self.read_into(span.offset + offset, out)
 
     def read(self, offset: int, nbytes: int) -> Bytes:
         """Return aligned, writable memory of the caller's own."""
@@ -31,7 +36,7 @@ class Source(ABC):
         return out
 
     def read_bytes(self, offset: int, nbytes: int) -> bytes:
-        """Read a header or a small field. A slow source may fetch ahead for these, and never does for payloads."""
+        """Read a header or a small field. A slow source may fetch what lies around it as well."""
         return self.read(offset, nbytes).tobytes()
 
     def view(self, offset: int, nbytes: int) -> Bytes:
@@ -45,6 +50,11 @@ class Source(ABC):
     def identity(self) -> str | None:
         """A text that changes when the content does, or None if there is no telling."""
         return None
+
+    @property
+    def shared_identity(self) -> str | None:
+        """As much of `identity` as is the same on every machine that sees this file."""
+        return self.identity
 
     def check_unchanged(self) -> None:  # noqa: B027
         """Raise if the content is known to have changed since it was opened."""
@@ -164,6 +174,10 @@ class FileSource(Source):
     @property
     def identity(self) -> str:
         return f"{self._stat.st_ino} {self.size} {self._stat.st_mtime_ns} {self._stat.st_ctime_ns}"
+
+    @property
+    def shared_identity(self) -> str:
+        return f"{self.size} {self._stat.st_mtime_ns}"  # many network file systems number inodes for each mount
 
     def check_unchanged(self) -> None:
         with self as fd:

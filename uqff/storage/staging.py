@@ -98,7 +98,7 @@ class Staging:
                 raise IsADirectoryError(errno.EISDIR, "a folder is in the way", str(self.folder / name))
             with contextlib.suppress(FileNotFoundError, PermissionError):
                 shutil.copymode(self.folder / name, self.path / staged)
-        if len(moves) + len(stale) > 1:
+        if len(moves) + len(stale) > 1 or fingerprint is not None:
             draft = self.path / "commit.draft"
             disk.write_file(draft, json.dumps({"moves": moves, "stale": stale, "fingerprint": fingerprint}).encode())
             os.replace(draft, self.path / COMMIT)
@@ -141,9 +141,9 @@ class Staging:
         fd, self._lock_fd = self._lock_fd, None
         if fd is None:
             return
-        drop = not self.keep and not (self.path / COMMIT).exists()
-        if drop:
-            with contextlib.suppress(OSError):
+        drop = False
+        with contextlib.suppress(OSError):
+            if drop := not (self.keep and self.has_work) and not (self.path / COMMIT).exists():
                 self._empty()
                 (self.path / _LOCK).unlink()
         os.close(fd)
