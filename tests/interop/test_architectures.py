@@ -114,6 +114,13 @@ def test_transformers_loads_what_comes_back(name, format, tmp_path):
     assert np.isfinite(in_transformers(tmp_path / "back")).all()
 
 
+def test_a_gemma_config_written_for_the_engine_serves_both(tmp_path):
+    config = {"hidden_act": None, "hidden_activation": "gelu_pytorch_tanh"}
+    uqff.make_model(tmp_path / "old", "gemma", "uqff-0", config=config, **SMALL)
+    uqff.convert(tmp_path / "old", tmp_path / "dense", "safetensors")
+    assert distance(in_transformers(tmp_path / "dense"), run_dense(tmp_path / "dense")) < 1e-4
+
+
 @pytest.mark.parametrize(
     "folder", sorted({path.parent for path in REAL.rglob("*.uqff")}), ids=lambda path: f"{path.parent.name}-{path.name}"
 )

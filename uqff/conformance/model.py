@@ -8,9 +8,12 @@ from typing import Any
 
 from uqff.conformance.configs import Dimensions, make_config
 from uqff.conformance.seeded import seeded_views, side_files
+from uqff.core.arrange import Rows
 from uqff.core.model import Config, Model
 from uqff.core.recode import recoded
+from uqff.core.view import View
 from uqff.errors import Findings
+from uqff.formats.safetensors.dcp import rank_file, sharding_metadata
 from uqff.formats.safetensors.writing import Entry, lay_out, reference_order
 from uqff.formats.sharding import parse_size
 from uqff.jobs import export
@@ -87,6 +90,24 @@ def _sharded(recipe: ModelRecipe, model: Model) -> Outputs:
     return _converted(recipe, model, "safetensors", recipe.max_shard_size or half)
 
 
+def _rows(view: View, start: int, stop: int) -> View:
+    return Rows(view, (stop - start, *view.shape[1:]), view.size // view.shape[0], lambda rows: rows + start)
+
+
+def _dcp(recipe: ModelRecipe, model: Model) -> Outputs:
+    """Two ranks' files as `save_dcp` writes them, each tensor divided along its first axis as FSDP does."""
+    files = []
+    for rank in range(2):
+        entries, corners = [], {}
+        for name, view in model.views.items():
+            bounds = 0, -(-view.shape[0] // 2), view.shape[0]
+            if bounds[rank] < bounds[rank + 1]:
+                entries.append(Entry.of_view(name, _rows(view, bounds[rank], bounds[rank + 1])))
+                corners[name] = [bounds[rank]] + [0] * (len(view.shape) - 1)
+        files.append(lay_out(rank_file(rank), reference_order(entries), sharding_metadata(corners)))
+    return Outputs([*files, *export.side_files(model.config, model.assets())])
+
+
 def _uqff(recipe: ModelRecipe, model: Model) -> Outputs:
     if isinstance(recipe.codec, Dense):
         return _converted(recipe, model, "uqff", recipe.max_shard_size)
@@ -117,6 +138,7 @@ def _uqff0(recipe: ModelRecipe, model: Model) -> Outputs:
 _PLANNERS: dict[str, Callable[[ModelRecipe, Model], Outputs]] = {
     "safetensors": _safetensors,
     "sharded": _sharded,
+    "dcp": _dcp,
     "uqff-0": _uqff0,
     "uqff": _uqff,
 }

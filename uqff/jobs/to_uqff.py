@@ -39,7 +39,7 @@ def _as_stored(model: Model) -> Arrangement:
     if config is not None and is_tied(config):
         head, embedding = head_and_embedding(dict(model.views))
         # Before 1.2 a tied model ran a dense embedding and a quantized head. Tied, the engine now drops one of them.
-        both = head is not None and embedding in views
+        both = head is not None and head not in views and embedding in views
         set_tied(config, not both)
         config |= {UNTIED: True} if both else {}
     return Arrangement(layers, views, {}, config)
