@@ -158,6 +158,7 @@ def main() -> None:
     parser.add_argument("--no-imatrix", action="store_true", help="leave out what needs llama.cpp")
     options = parser.parse_args()
     options.work.mkdir(parents=True, exist_ok=True)
+    transformers.logging.disable_progress_bar()
     torch.set_grad_enabled(False)
     bench = Bench(options.work, options.tokens, options.window, options.calibration_tokens)
     print(f"{bench.windows.numel():,} tokens in {len(bench.windows)} windows; ± is one paired standard error\n")

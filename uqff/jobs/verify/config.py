@@ -9,7 +9,6 @@ from uqff.errors import Finding, UnsupportedError, located
 from uqff.formats.assets import CONFIG
 from uqff.formats.uqff1.writing import RESIDUAL
 from uqff.jobs.compare import with_separate_experts
-from uqff.jobs.sources import plain
 from uqff.jobs.verify.subject import Subject
 from uqff.models.architectures import class_name
 from uqff.models.blueprint import blueprint
@@ -27,10 +26,10 @@ def stored_name(model: Model, name: str) -> str:
     return name
 
 
-def plain_model(subject: Subject) -> Model | None:
+def _plain_model(subject: Subject) -> Model | None:
     """The Hugging Face layout, or None where there is none: without names, or quantized by another tool."""
     try:
-        return plain(subject.model)[0]
+        return subject.plain()
     except UnsupportedError as error:
         if error.rule == "rope-layout":
             raise
@@ -73,11 +72,11 @@ def misshapen(subject: Subject, rule: str, views: Mapping[str, View], wanted: Ma
     subject.report(list(found.values()))
 
 
-def _unused(subject: Subject, views: Mapping[str, View], wanted: Mapping[str, Shape]) -> None:
+def _unused(subject: Subject, views: Mapping[str, View], wanted: Mapping[str, Shape], origin: str) -> None:
     """A later block is ignored, and a bias is added or ignored by the runtime's whim. Other extras are harmless."""
     kinds = {_BLOCK.sub("", name) for name in wanted} | {name.removesuffix("weight") + "bias" for name in wanted}
     extra = [name for name in views if name not in wanted and (name in kinds or _BLOCK.sub("", name) in kinds)]
-    message = f"{CONFIG} has no place for it"
+    message = f"{origin} has no place for it"
     subject.report([Finding("config-tensors", "warning", views[name].file, name, message) for name in extra], 1)
 
 
@@ -90,13 +89,14 @@ def _misnamed(subject: Subject, views: Mapping[str, View]) -> None:
 
 
 def check_config(subject: Subject) -> None:
-    model = plain_model(subject) if subject.model.files else None
+    model = _plain_model(subject)
     if model is None or model.config is None:
         return
     views = with_separate_experts(model.views)
     wanted = _wanted(model, views)
     subject.expected = frozenset(views[name].name or name for name in wanted if name in views)
-    absent(subject, "config-tensors", [name for name in wanted if name not in views], f"{CONFIG} calls for it")
-    misshapen(subject, "config-tensors", views, wanted, f"{CONFIG} calls for")
+    origin = "the metadata" if model.format == "gguf" else CONFIG
+    absent(subject, "config-tensors", [name for name in wanted if name not in views], f"{origin} calls for it")
+    misshapen(subject, "config-tensors", views, wanted, f"{origin} calls for")
     _misnamed(subject, views)
-    _unused(subject, views, wanted)
+    _unused(subject, views, wanted, origin)

@@ -55,9 +55,9 @@ class Comparison:
         self.nbytes = compared_nbytes(self._pairs)
 
     def _add(self, subject: Subject, source: Model) -> None:
-        if not subject.model.files or (not subject.is_whole and "0" in subject.model.layers):
+        if (model := subject.plain()) is None:
             return
-        theirs, ours = paired(source, plain(subject.model)[0])
+        theirs, ours = paired(source, model)
         # Every runtime computes the rotary frequencies anew.
         shapes = {name: view.shape for name, view in theirs.items() if not name.endswith(".inv_freq")}
         absent(subject, "original-matches", [name for name in shapes if name not in ours], "the original has it")

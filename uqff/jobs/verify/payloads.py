@@ -121,7 +121,7 @@ class Payloads:
             if digest:
                 sha256.update(data.data)
             if look:
-                look.tally.note(look.part, matrix, look.screen(data))
+                look.tally.note(look.part, matrix, look.screen(data), data.size)
             start += data.size
             self._advance(data.size)
         if digest and sha256.hexdigest() != digest.expected:
@@ -129,12 +129,13 @@ class Payloads:
 
     def _decode(self, tally: Tally, matrix: int, start: int, stop: int) -> None:
         view = tally.view
+        nbytes = view.nbytes * stop // view.size - view.nbytes * start // view.size
         try:
             if tally.unchecked is None:
-                tally.note(DATA, matrix, floats.peak(view.read_values(start, stop, view.dtype), view.dtype))
+                tally.note(DATA, matrix, floats.peak(view.read_values(start, stop, view.dtype), view.dtype), nbytes)
         except (UnsupportedError, ModuleNotFoundError) as error:
             tally.unchecked = getattr(error, "message", str(error))
-        self._advance(view.nbytes * stop // view.size - view.nbytes * start // view.size)
+        self._advance(nbytes)
 
     def check(self, threads: int, tick: Callable[[int], object]) -> None:
         if not self._subjects:

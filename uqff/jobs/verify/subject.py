@@ -4,12 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from uqff.core.model import Model
-from uqff.errors import Finding, Findings, quoted
+from uqff.errors import Finding, Findings, UqffError, quoted
 from uqff.formats.safetensors.reading import Container, read_container
 from uqff.formats.uqff1.writing import RESIDUAL
+from uqff.jobs.sources import plain
 
 FLOOD = 12
 """More findings of one kind than this have one cause, such as another model's config. A block has about as many."""
+
+# Opening reports these for each tensor of a file that is lost, cut short, stale or there twice.
+_FLOODING = ("dcp-complete", "data-in-bounds", "index-matches", "names-unique")
 
 
 class Subject:
@@ -22,8 +26,25 @@ class Subject:
         self.expected: frozenset[str] = frozenset()  # the tensors that config.json calls for
         # After a file is lost, that its tensors are missing is no news.
         held = {file.path for file in model.files}
-        lost = [e for e in findings.errors if e.file not in held and not (e.file or "").endswith(".json")]
-        self.is_whole = bool(model.files) and not lost
+        self.is_whole = bool(model.files) and not any(
+            error.rule == "shards-complete" or not (error.file in held or str(error.file).endswith(".json"))
+            for error in findings.errors
+        )
+        self._opened_with_errors = bool(findings.errors)
+        self._folded: list[Finding] = []
+        for rule in _FLOODING:
+            alike = [f for f in findings.found if f.rule == rule and f.tensor is not None]
+            findings.found = [f for f in findings.found if f.rule != rule or f.tensor is None]
+            self.report(alike)
+
+    def plain(self) -> Model | None:
+        """The Hugging Face layout, or None if the faults that opening has found leave too little for one."""
+        try:
+            return plain(self.model)[0] if self.model.files else None
+        except UqffError:
+            if self._opened_with_errors:
+                return None
+            raise
 
     @property
     def shards(self) -> list[Container]:
@@ -32,7 +53,9 @@ class Subject:
     @property
     def faulty(self) -> set[str]:
         """The tensors that have an error already."""
-        return {f.tensor for f in self.findings.found if f.tensor is not None and f.severity == "error"}
+        return {
+            f.tensor for f in (*self.findings.found, *self._folded) if f.tensor is not None and f.severity == "error"
+        }
 
     def tensor_of(self, entry: str) -> str:
         """The tensor that an entry of a file is a part of."""
@@ -42,6 +65,7 @@ class Subject:
     def report(self, alike: Sequence[Finding], limit: int = FLOOD) -> None:
         """Add findings of one kind. More than `limit` become one, which names the first and counts the rest."""
         if len(alike) > limit:
+            self._folded += alike
             rest = f"{len(alike) - 1:,} more, up to {quoted(alike[-1].tensor)}"
             alike = [replace(alike[0], message=f"{alike[0].message} (likewise {rest})")]
         self.findings.found += alike

@@ -1,6 +1,7 @@
 """What a tensor's values must be: finite, and for a matrix not all zero."""
 
 import math
+import re
 from collections.abc import Iterator
 from typing import Literal
 
@@ -15,9 +16,12 @@ from uqff.quant.codec import MAIN
 from uqff.quant.dense import DATA
 from uqff.quant.dtypes import F32, to_array
 
+_HOLE_NBYTES = 1 << 20  # what a download in pieces leaves blank when it is cut off
+_PADDED = re.compile(r"embed|embd|lm_head|^output\.")  # a vocabulary may end in blank rows
+
 
 class Tally:
-    """What the screens have seen of one tensor. Threads only ever set its flags, so it needs no lock."""
+    """What the screens have seen of one tensor. Threads only ever add to it, so it needs no lock."""
 
     def __init__(self, name: str, view: View, *, is_layer: bool) -> None:
         self.name, self.view, self.is_layer = name, view, is_layer or not view.is_dense
@@ -25,12 +29,15 @@ class Tally:
         self.matrices = view.shape[0] if is_stack and rows_move(view, view.size // view.shape[0]) else 1
         self.suspect = False
         self.unchecked: str | None = None  # why its values cannot be had
+        self._holes: list[int] = []
         self._filled: dict[str, set[int]] = {}
 
-    def note(self, part: str, matrix: int, magnitude: float) -> None:
+    def note(self, part: str, matrix: int, magnitude: float, nbytes: int) -> None:
         filled = self._filled.setdefault(part, set())
         if magnitude:
             filled.add(matrix)
+        elif nbytes >= _HOLE_NBYTES and part in VITAL:
+            self._holes.append(nbytes)
         if not (math.isfinite(magnitude) if self.view.is_dense else magnitude < SUSPECT):
             self.suspect = True
 
@@ -65,6 +72,9 @@ class Tally:
                 # A matrix that is no layer of a known model may be blank by design, as a new LoRA's B is.
                 severity: Literal["error", "warning"] = "error" if self.is_layer else "warning"
                 return Finding("matrix-not-blank", severity, self.view.file, self.name, message)
+        if self._holes and self.is_layer and not _PADDED.search(self.name):
+            message = f"at least {sum(self._holes):,} of its bytes are blank, in long runs; was a download cut off?"
+            return Finding("matrix-not-blank", "warning", self.view.file, self.name, message)
         return None
 
     def findings(self) -> Iterator[Finding]:
