@@ -179,7 +179,7 @@ def put_tokenizer(metadata: Metadata, assets: Assets, c: Sizes, path: Callable[[
         check_nesting([tokenizer.get(key) for key in ("normalizer", "pre_tokenizer", "post_processor")])
         model, added = tokenizer.get("model"), _added(tokenizer)
         if not isinstance(model, dict) or model.get("type", "BPE") != "BPE":
-            raise refusal("its model is not BPE, the only kind that is written to GGUF")
+            raise refusal("only BPE is written to GGUF; if the engine made this file, use the original model's")
         if affix := model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
             raise refusal(f"llama.cpp would not mark the pieces of words with {quoted(affix)}")
         tokens, kinds = _vocabulary(model.get("vocab"), added, c.size("vocab_size"))

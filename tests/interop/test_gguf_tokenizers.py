@@ -1,0 +1,83 @@
+"""Tokenizers of every kind that GGUF holds: llama.cpp, the original and the rebuilt one must give the same ids."""
+
+import json
+
+import pytest
+
+import uqff
+from tests.interop import llama_cpp
+from tests.peers import need
+
+pytestmark = pytest.mark.peer
+
+# The patterns as published models have them.
+LLAMA3 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|"
+    r"\s+(?!\S)|\s+"
+)
+TEKKEN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
+    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+SUFFIX = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+PATTERNS = {
+    "llama-bpe": LLAMA3,
+    "dbrx": LLAMA3,
+    "qwen2": LLAMA3.replace("{1,3}", ""),
+    "tekken": TEKKEN,
+    "gpt-4o": TEKKEN.replace("M}]+|", f"M}}]+{SUFFIX}|").replace(r"]*|\p{N}|", rf"]*{SUFFIX}|\p{{N}}{{1,3}}|"),
+}
+SPECIAL = ["<unk>", "<s>", "</s>", "<|endoftext|>", "<|end|>"]
+TEXT = f"{llama_cpp.MIXED_TEXT}<|end|> after<think>more</s>"
+ROWS = 640
+
+
+def byte_level(kind):
+    t = need("tokenizers")
+    pre = t.pre_tokenizers
+    # Trained without splitting, so that there are merges across every boundary that a wrong pattern would miss.
+    tokenizer = t.Tokenizer(t.models.BPE(ignore_merges=kind in ("llama-bpe", "tekken")))
+    tokenizer.pre_tokenizer = last = pre.ByteLevel(add_prefix_space=False, use_regex=False)
+    options = {"special_tokens": SPECIAL, "initial_alphabet": pre.ByteLevel.alphabet(), "max_token_length": 5}
+    tokenizer.train_from_iterator([llama_cpp.MIXED_TEXT], t.trainers.BpeTrainer(vocab_size=600, **options))
+    if kind in PATTERNS:
+        steps = [pre.Split(t.Regex(PATTERNS[kind]), "isolated"), last]
+    else:
+        steps = [pre.Digits(individual_digits=True)] * (kind == "smollm") + [pre.ByteLevel(add_prefix_space=False)]
+    tokenizer.pre_tokenizer = pre.Sequence(steps)
+    return tokenizer
+
+
+def pieces(kind):
+    t = need("tokenizers")
+    tokenizer = t.Tokenizer(t.models.BPE(unk_token="<unk>", byte_fallback=True, fuse_unk=True))
+    steps = [t.normalizers.Prepend("▁")] * (kind != "gemma") + [t.normalizers.Replace(" ", "▁")]
+    tokenizer.normalizer = t.normalizers.Sequence(steps)
+    options = {"special_tokens": SPECIAL + [f"<0x{byte:02X}>" for byte in range(256)], "max_token_length": 5}
+    tokenizer.train_from_iterator([llama_cpp.MIXED_TEXT[:-40]], t.trainers.BpeTrainer(vocab_size=420, **options))
+    content = json.loads(tokenizer.to_str())
+    content["added_tokens"] = content["added_tokens"][: len(SPECIAL)]
+    for token in content["added_tokens"]:
+        token["rstrip"] = kind == "phi3" and token["content"] in ("</s>", "<|end|>")
+    return t.Tokenizer.from_str(json.dumps(content))
+
+
+@pytest.mark.parametrize("kind", ["gpt-2", "smollm", *PATTERNS, "llama", "gemma", "phi3"])
+def test_ids_are_the_same_there_and_back(kind, tmp_path):
+    t, is_pieces = need("tokenizers"), kind in ("llama", "gemma", "phi3")
+    tokenizer = (pieces if is_pieces else byte_level)(kind)
+    tokenizer.add_tokens([t.AddedToken("<think>", normalized=False, rstrip=kind == "phi3")])
+    if kind in ("llama", "gemma", "tekken", "qwen2"):
+        tokenizer.post_processor = t.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    uqff.make_model(tmp_path / "source", hidden_size=32, layers=1, vocab_size=ROWS)
+    tokenizer.save(str(tmp_path / "source" / "tokenizer.json"))
+    uqff.convert(tmp_path / "source", model := tmp_path / "model.gguf")
+    with uqff.open(model) as written:
+        assert written.metadata["tokenizer.ggml.pre"] == ("default" if is_pieces else kind)
+    expected = tokenizer.encode(TEXT).ids
+    assert llama_cpp.token_ids(model, TEXT) == expected
+    uqff.convert(model, tmp_path / "back", "safetensors")
+    rebuilt = t.Tokenizer.from_file(str(tmp_path / "back" / "tokenizer.json"))
+    assert rebuilt.encode(TEXT).ids == expected
+    assert rebuilt.decode(rebuilt.encode(llama_cpp.MIXED_TEXT).ids) == llama_cpp.MIXED_TEXT
