@@ -4,6 +4,7 @@ import functools
 import importlib
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,14 @@ def need(module):
 
 def program(name):
     return Path(shutil.which(name) or _missing(f"the program {name} on the PATH"))
+
+
+def unshare(flag):
+    """The start of a command that runs in a new namespace of this kind, as its root."""
+    call = [program("unshare"), flag, *(["-r"] if os.geteuid() else [])]
+    if subprocess.run([*call, "true"], capture_output=True, check=False).returncode:
+        _missing(f"the right to run unshare {flag}")
+    return call
 
 
 @functools.cache

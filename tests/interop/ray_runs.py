@@ -1,0 +1,101 @@
+"""Starts a two-node Ray cluster, runs jobs on it, and notes how each ended. test_ray.py runs this, and judges.
+
+Ray's head asks cloud metadata addresses at start-up unless HOME holds a bootstrap config. So this starts nothing unless
+that is in place and it is in a network namespace with only loopback up.
+"""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+from unittest import mock
+
+import uqff
+from tests.interop.server import serving
+from uqff.jobs import cluster as driver
+
+SHARD = "1MB"
+
+
+def check_isolated():
+    links = json.loads(subprocess.run(["ip", "-j", "link", "show", "up"], capture_output=True, check=True).stdout)
+    assert [link["ifname"] for link in links if link] == ["lo"]
+    assert (Path.home() / "ray_bootstrap_config.yaml").read_text() == "max_workers: 0\n"
+    assert os.environ["RAY_USAGE_STATS_ENABLED"] == os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
+
+
+def command(*arguments):
+    ended = subprocess.run([sys.executable, "-m", "uqff", *arguments], capture_output=True, text=True, check=False)
+    return [ended.returncode, ended.stderr]
+
+
+def failure(source, output):
+    try:
+        uqff.quantize(source, output, "q8_0", ray="auto")
+    except (OSError, uqff.UqffError) as error:
+        return f"{type(error).__name__}: {error} {error.__notes__}"
+    return None
+
+
+def unfinished(output):
+    sealed = (2**64 - 1).to_bytes(32)
+    return sorted(path.name for path in output.glob(".uqff-staging/*.done") if path.read_bytes()[:32] != sealed)
+
+
+def lose_a_node(cluster, node):
+    """The source's server holds back weights until each node is stuck within a shard. Then one node is killed."""
+    flowing, output, stuck = threading.Event(), Path("lost"), []
+    flowing.set()
+
+    def progress(done, _):
+        if done and not stuck:
+            flowing.clear()
+            for _ in range(60):
+                stuck[:] = unfinished(output)
+                time.sleep(0.5)
+                if len(stuck) == 2 and stuck == unfinished(output):
+                    break
+            cluster.remove_node(node, allow_graceful=False)
+            flowing.set()
+
+    with serving() as server:
+        server.meddle = lambda exchange: exchange.asked["Range"].startswith("bytes=0-") or flowing.wait()
+        url = server.add("/m", Path("source"))
+        uqff.quantize(url, output, "q8_0", max_shard_size=SHARD, ray="auto", progress=progress)
+    return len(stuck)
+
+
+def main(folder):
+    check_isolated()
+    import ray
+    from ray.cluster_utils import Cluster
+
+    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
+    try:
+        second = cluster.add_node(num_cpus=1)
+        with contextlib.chdir(folder):  # which is not where the nodes were started
+            job = ["quantize", "source", "-t", "q8_0", "--max-shard-size", SHARD, "-o"]
+            ends = {"quantize": command(*job, "quantized", "--ray", cluster.address)}
+            ends["no cluster"] = command(*job, "nowhere", "--ray", "127.0.0.1:1")
+            ray.init(address=cluster.address)
+            uqff.convert("source", "converted", "safetensors", dtype="f16", max_shard_size=SHARD, ray="auto", threads=4)
+            ends["still connected"] = ray.is_initialized()
+            ends["bad weights"] = failure("broken", "unwritten")
+            # Each process has a /proc/self of its own, so these paths lead the workers elsewhere.
+            ends["source not shared"] = failure("/proc/self/cwd/source", folder / "unread")
+            ends["output not shared"] = failure(folder / "source", "/proc/self/cwd/unshared")
+            with mock.patch.object(driver, "__version__", "0.0.0"):
+                ends["other version"] = failure("source", "unversioned")
+            ends["shards in work"] = lose_a_node(cluster, second)
+        (folder / "ends.json").write_text(json.dumps(ends))
+    finally:
+        ray.shutdown()
+        cluster.shutdown()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
