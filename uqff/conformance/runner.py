@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -174,8 +175,8 @@ def run_case(door: Door, path: str, case: Case) -> Result:
 
 
 def _score(feature: str, results: Sequence[Result]) -> Score:
-    strict, base, failed, skipped = map([r.status for r in results].count, ("strict", "base", "failed", "skipped"))
-    return Score(feature, len(results), strict + base, strict, failed, skipped)
+    seen = Counter(result.status for result in results)
+    return Score(feature, len(results), seen["strict"] + seen["base"], seen["strict"], seen["failed"], seen["skipped"])
 
 
 def run_suite(door: Door, cases: Mapping[str, Case], threads: int = 1) -> Report:

@@ -22,6 +22,7 @@ from uqff.conformance.cases.case import Case
 MODULES: dict[str, str] = {
     "safetensors": "safetensors",
     "shards": "shards",
+    "dcp": "dcp",
     "uqff-0": "uqff0",
     "uqff-1": "uqff1",
     "encode": "encode",

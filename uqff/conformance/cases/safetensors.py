@@ -142,7 +142,7 @@ def _faults() -> dict[tuple[Refusal, str], list[tuple[str, str, bytes]]]:
             ("lone-surrogate", "A name escapes half of a surrogate pair.", _edited(b'"a"', rb'"\ud800"')),
         ],
         ("malformed", "json-unique-keys"): [
-            ("name-twice", "One entry is there twice.", framed(_TEXT[:-1] + b"," + _TEXT[1:], _PAYLOAD)),
+            ("name-twice", "Each entry is there twice.", framed(_TEXT[:-1] + b"," + _TEXT[1:], _PAYLOAD)),
             ("field-twice", "An entry has two dtypes.", _edited(b'"dtype"', b'"dtype":"U32","dtype"')),
             ("metadata-key-twice", "A key has two values.", _edited(b"{", b'{"__metadata__":{"k":"1","k":"2"},')),
         ],

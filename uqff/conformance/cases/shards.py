@@ -25,7 +25,9 @@ def cases() -> Iterator[Case]:
     whole, rules = shards | _index(_MAP), ["index-matches", "shards-complete"]
     yield valid("indexed", "Two shards and their index.", whole, _TENSORS, rules, metadata={"format": "pt"})
     yield valid("no-index", "The names alone make the set.", shards, _TENSORS, ["shards-complete"])
-    yield valid("from-one-shard", "Any shard opens the set.", whole, _TENSORS, rules, options={"file": _SECOND})
+    files = {f"other-{name}": content for name, content in shards.items()} | {"model.safetensors": _shard("a")}
+    description, named = "Any shard opens its own set.", {"file": f"other-{_SECOND}"}
+    yield valid("from-one-shard", description, files, _TENSORS, ["shards-complete"], options=named)
     free = {"x.safetensors": _shard("ab"), "more/y.safetensors": _shard("c")}
     files = free | _index({"a": "x.safetensors", "b": "x.safetensors", "c": "more/y.safetensors"})
     yield valid("free-names", "An index may give any name inside its folder.", files, _TENSORS, ["name-in-folder"])

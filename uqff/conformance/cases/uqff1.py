@@ -178,7 +178,8 @@ def _rows(tensor: Entry, rows: Sequence[int], shape: tuple[int, ...]) -> Entry:
 
 def _layouts() -> Iterator[Case]:
     asked: dict[str, Any] = {"features": ["unquant", "hf-layout"], "options": {"layout": "hf"}}
-    stack, layers, tensors = dense("F16", (2, 3, 4)), {}, {}
+    stack, layers = dense("F16", (2, 3, 4)), {}
+    tensors: dict[str, Entry] = {}
     for block, leaf in (("layers.0.mlp", "up_proj"), ("layers.1.block_sparse_moe", "w3")):
         layers[f"{block}.experts.up_proj"] = unquant(stack)
         tensors |= {f"{block}.experts.{n}.{leaf}.weight": _rows(stack, [n], (3, 4)) for n in range(2)}

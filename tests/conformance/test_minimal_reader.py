@@ -1,0 +1,76 @@
+"""The specification is enough for a reader, and the cases catch that reader's bugs."""
+
+import ast
+import sys
+import types
+import warnings
+
+import pytest
+
+from tests.conformance.rules import SPEC
+from uqff.conformance.cases import all_cases
+from uqff.conformance.runner import ProtocolError, process_door, run_case, run_suite
+
+CASES = all_cases()
+SOURCES = {name: (SPEC / f"{name}.py").read_text("utf-8") for name in ("minimal_values", "minimal_reader")}
+
+
+def reader(monkeypatch, *edits):
+    """The minimal reader in this process, with each old text replaced by a new one."""
+    assert all(sum(source.count(old) for source in SOURCES.values()) == 1 for old, _ in edits)
+    for name, source in SOURCES.items():
+        for old, new in edits:
+            source = source.replace(old, new)
+        monkeypatch.setitem(sys.modules, name, module := types.ModuleType(name))
+        exec(source, vars(module))
+
+    def door(arguments):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return module.answer(arguments)
+        except Exception as error:  # what would end its own process
+            raise ProtocolError(repr(error)) from None
+
+    return door
+
+
+def test_it_passes_every_case_of_its_features_strictly(monkeypatch):
+    report = run_suite(reader(monkeypatch), CASES)
+    assert [result for result in report.results if result.status not in ("strict", "skipped")] == []
+    assert report.ok
+    assert report.total.strict > 250
+
+
+def test_it_needs_numpy_alone_and_runs_as_a_command():
+    nodes = [node for source in SOURCES.values() for node in ast.walk(ast.parse(source))]
+    names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    assert {name.partition(".")[0] for name in names} - sys.stdlib_module_names == {"numpy", "minimal_values"}
+    door, path = process_door([sys.executable, "-B", str(SPEC / "minimal_reader.py")]), "uqff-0/valid/biases"
+    assert run_case(door, path, CASES[path]).status == "strict"
+
+
+@pytest.mark.parametrize(
+    ("edits", "caught_by"),
+    [
+        pytest.param(
+            [('np.frombuffer(data, "<" + code)', 'np.frombuffer(data, ">" + code)')],  # native, on a big-endian host
+            ["safetensors/valid/dtype-bf16", "uqff-0/valid/ggml-q4k", "uqff-1/valid/afq4"],
+            id="ignoring byte order",
+        ),
+        pytest.param(
+            [(f"require({test},", "require(True,") for test in ("major == 0", "major == 1", "minor <= 2")],
+            ["uqff-0/unsupported/major-1", "uqff-1/unsupported/major-2", "uqff-1/unsupported/minor-3"],
+            id="ignoring the version",
+        ),
+        pytest.param(
+            [("len(data) == count * nbytes and ", "")],
+            ["uqff-0/invalid/ggml-block-spare", "uqff-1/invalid/ggml-block-spare", "uqff-1/invalid/ggml-block-missing"],
+            id="skipping the length check",
+        ),
+    ],
+)
+def test_a_planted_bug_fails_at_the_base_level(monkeypatch, edits, caught_by):
+    report = run_suite(reader(monkeypatch, *edits), {path: CASES[path] for path in caught_by})
+    assert not report.ok
+    assert [result.status for result in report.results] == ["failed"] * len(caught_by)
