@@ -39,13 +39,15 @@ def _listed(tensor: Tensor) -> Answer:
 
 
 def _read_model(source: Path, options: Options) -> Answer:
-    from uqff.models.layout import hf_layout
     from uqff.opening.models import Reading, open_model
 
     world_size = int(options["world_size"]) if "world_size" in options else None
     findings = _Strict()
-    with open_model(source, Reading(options.get("variant"), False, world_size), findings) as stored:
-        model = hf_layout(stored) if options.get("layout") == "hf" else stored
+    with open_model(source, Reading(options.get("variant"), False, world_size), findings) as model:
+        if options.get("layout") == "hf":
+            from uqff.models.layout import hf_layout
+
+            model = hf_layout(model)
         return {
             "verdict": "valid",
             "version": model.version and ".".join(map(str, model.version)),
