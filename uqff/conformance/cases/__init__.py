@@ -25,6 +25,7 @@ MODULES: dict[str, str] = {
     "dcp": "dcp",
     "uqff-0": "uqff0",
     "uqff-1": "uqff1",
+    "verify": "verify",
     "encode": "encode",
 }
 

@@ -12,6 +12,7 @@ from uqff.jobs.sources import plain
 FLOOD = 12
 """More findings of one kind than this have one cause, such as another model's config. A block has about as many."""
 
+_GAPS = ("shards-complete", "records-contiguous")
 # Opening reports these for each tensor of a file that is lost, cut short, stale or there twice.
 _FLOODING = ("dcp-complete", "data-in-bounds", "index-matches", "names-unique")
 
@@ -27,7 +28,7 @@ class Subject:
         # After a file is lost, that its tensors are missing is no news.
         held = {file.path for file in model.files}
         self.is_whole = bool(model.files) and not any(
-            error.rule == "shards-complete" or not (error.file in held or str(error.file).endswith(".json"))
+            error.rule in _GAPS or not (error.file in held or str(error.file).endswith(".json"))
             for error in findings.errors
         )
         self._opened_with_errors = bool(findings.errors)
