@@ -7,12 +7,14 @@ import argparse
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors
 import safetensors.numpy as reference
+from numpy.typing import NDArray
 
 import uqff
 import uqff.safetensors.numpy as ours
@@ -55,15 +57,19 @@ def show(what: str, seconds: tuple[float, float]) -> None:
     )
 
 
-def _touch_theirs(path: Path) -> float:
-    """Reads a value in every page, as `_touch_ours` does."""
+def _theirs(path: Path) -> Iterator[NDArray[Any]]:
     with safetensors.safe_open(path, "numpy") as file:
-        return sum(float(file.get_tensor(name).reshape(-1)[::1024].sum()) for name in file.offset_keys())
+        yield from map(file.get_tensor, file.keys())
 
 
-def _touch_ours(path: Path) -> float:
+def _ours(path: Path) -> Iterator[NDArray[Any]]:
     with uqff.open(path) as model:
-        return sum(float(tensor.numpy().reshape(-1)[::1024].sum()) for tensor in model.values())
+        yield from (tensor.numpy() for tensor in model.values())
+
+
+def touch(arrays: Iterable[NDArray[Any]]) -> float:
+    """Read a value in every page."""
+    return sum(float(array.reshape(-1)[::1024].sum()) for array in arrays)
 
 
 def large_file(folder: Path, mib: int, turns: int) -> None:
@@ -72,9 +78,13 @@ def large_file(folder: Path, mib: int, turns: int) -> None:
     saves = (lambda: reference.save_file(tensors, path), lambda: ours.save_file(tensors, path))
     show("save_file, neither syncing", race(*saves, turns, lambda: path.unlink(missing_ok=True)))
     tensors.clear()
-    if _touch_theirs(path) != _touch_ours(path):
+    if touch(_theirs(path)) != touch(_ours(path)):
         raise RuntimeError("the two readers disagree")
-    show("open, and touch every page", race(lambda: _touch_theirs(path), lambda: _touch_ours(path), turns))
+    show(
+        "open, hold and touch every tensor", race(lambda: touch([*_theirs(path)]), lambda: touch([*_ours(path)]), turns)
+    )
+    # The package's best case: each copy reuses the memory of the one before, which is still in the cache.
+    show("open, touch and drop each in turn", race(lambda: touch(_theirs(path)), lambda: touch(_ours(path)), turns))
     show("load_file", race(lambda: reference.load_file(path), lambda: ours.load_file(path), turns))
     for module in ("safetensors", "uqff.safetensors"):
         peak = measure([sys.executable, "-c", _LOAD.format(module), path]).peak_mib
