@@ -3,7 +3,9 @@
 A process starts for each case, so whatever only some cases need is imported where it is used.
 """
 
+import gc
 import json
+import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,8 +15,10 @@ import numpy as np
 
 from uqff.conformance.listing import SHOWN, listed, spelled
 from uqff.core.tensor import Tensor
+from uqff.core.view import View
 from uqff.errors import Findings, InvalidError, LimitError, MalformedError, UnsupportedError, UqffError
-from uqff.quant.dtypes import DTYPES, to_bytes
+from uqff.quant.dense import DATA
+from uqff.quant.dtypes import to_bytes
 
 Answer: TypeAlias = dict[str, Any]
 Options: TypeAlias = dict[str, str]
@@ -27,15 +31,15 @@ FEATURES = (
 _VERDICTS = {MalformedError: "malformed", InvalidError: "invalid", UnsupportedError: "unsupported", LimitError: "limit"}
 
 
-def _listed(tensor: Tensor) -> Answer:
-    values = tensor.numpy().reshape(-1)
-    if tensor.type not in DTYPES:
+def _listed(view: View) -> Answer:
+    tensor = Tensor(view)
+    # Narrow floats are widened by the library, which spares the import of ml_dtypes: it takes longer than all the rest.
+    values = tensor.numpy("f32" if view.dtype.is_float and tensor.type != "f64" else None).reshape(-1)
+    if not view.is_dense:
         values = values + np.float32(0)  # -0 counts as 0
-    first = values[:SHOWN]
-    if first.dtype.kind not in "biu":
-        with np.errstate(invalid="ignore"):  # a signalling NaN
-            first = (first.view(np.float32) if tensor.type == "c64" else first).astype(np.float64)
-    return listed(tensor.type, tensor.shape, to_bytes(values).tobytes(), first.tolist())
+    data = view.read_parts()[DATA] if view.is_dense else to_bytes(values)
+    first = values[:SHOWN].view(np.float32) if tensor.type == "c64" else values[:SHOWN]
+    return listed(tensor.type, tensor.shape, data.tobytes(), first.tolist())
 
 
 def _read_model(source: Path, options: Options) -> Answer:
@@ -52,7 +56,7 @@ def _read_model(source: Path, options: Options) -> Answer:
             "verdict": "valid",
             "version": model.version and ".".join(map(str, model.version)),
             "metadata": spelled(model.metadata),
-            "tensors": {name: _listed(Tensor(view)) for name, view in model.views.items()},
+            "tensors": {name: _listed(view) for name, view in model.views.items()},
             "warnings": [finding.rule for finding in findings.found],
         }
 
@@ -77,8 +81,17 @@ def _verify(source: Path, options: Options) -> Answer:
     return {"verdict": "valid", "warnings": [finding.rule for finding in found]}
 
 
+def _imatrix(source: Path, options: Options) -> Answer:
+    from uqff.core.view import ArrayView
+    from uqff.formats.imatrix import read_imatrix
+    from uqff.storage.source import FileSource
+
+    entries = read_imatrix(FileSource(str(source / options["imatrix"]))).items()
+    return {"verdict": "valid", "tensors": {name: _listed(Tensor(ArrayView(read()))) for name, read in entries}}
+
+
 # By the option that asks for something other than the reading of a model.
-_READERS: dict[str, Callable[[Path, Options], Answer]] = {"verify": _verify}
+_READERS: dict[str, Callable[[Path, Options], Answer]] = {"verify": _verify, "imatrix": _imatrix}
 
 
 def _decode(folder: str, *pairs: str) -> Answer:
@@ -112,6 +125,7 @@ def answer(arguments: Sequence[str]) -> tuple[int, str]:
 
 
 if __name__ == "__main__":
+    gc.disable()  # in so short a life, collecting and tearing down would take a quarter of the time
     status, output = answer(sys.argv[1:])
-    print(output)
-    sys.exit(status)
+    print(output, flush=True)
+    os._exit(status)

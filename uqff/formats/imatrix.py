@@ -39,7 +39,7 @@ def _binary(source: Source, integer: Any, head: Any) -> Iterator[tuple[str, Call
         nonlocal position
         if (position := position + nbytes) > source.size:
             message = f"it is no importance matrix, or is cut short: it has {source.size:,} bytes of {position:,}"
-            raise MalformedError("imatrix-valid", f"{message} or more")
+            raise MalformedError("imatrix-complete", f"{message} or more")
         return Span(source, position - nbytes, nbytes)
 
     def parse(schema: Any) -> Any:
@@ -51,7 +51,7 @@ def _binary(source: Source, integer: Any, head: Any) -> Iterator[tuple[str, Call
         fields = parse(head)
         values = take(4 * fields.length)
         if not name.nbytes or not values.nbytes:
-            raise MalformedError("imatrix-valid", "it is no importance matrix: an entry has no name or no values")
+            raise MalformedError("imatrix-complete", "it is no importance matrix: an entry has no name or no values")
         yield name.read_bytes().decode(errors="replace"), functools.partial(_divided, values, fields.get("calls", 1))
 
 
@@ -65,7 +65,7 @@ def _mean(sums: View, counts: View) -> Importance:
 def _gguf(source: Source) -> Iterator[tuple[str, Callable[[], Importance]]]:
     file = read_gguf(source)
     if (kind := file.metadata.get("general.type")) != "imatrix":
-        raise InvalidError("imatrix-valid", f"it is no importance matrix: its general.type is {quoted(kind)}")
+        raise InvalidError("imatrix-entries", f"it is no importance matrix: its general.type is {quoted(kind)}")
     for name in dict.fromkeys(key.rpartition(".")[0] for key in file.views if key.endswith((_SUMS, _COUNTS))):
         sums, counts = file.views.get(name + _SUMS), file.views.get(name + _COUNTS)
         if (
@@ -75,7 +75,7 @@ def _gguf(source: Source) -> Iterator[tuple[str, Callable[[], Importance]]]:
             or not sums.size
             or counts.size * sums.shape[-1] != sums.size
         ):
-            raise InvalidError("imatrix-valid", f"it needs {_SUMS} and {_COUNTS}, with a count a row", tensor=name)
+            raise InvalidError("imatrix-entries", f"it needs {_SUMS} and {_COUNTS}, with a count a row", tensor=name)
         yield name, functools.partial(_mean, sums, counts)
 
 
@@ -92,7 +92,7 @@ def read_imatrix(source: Source) -> Entries:
                 entries[name] = read
                 limits.TENSOR_COUNT.check(len(entries))
             if not entries:
-                raise MalformedError("imatrix-valid", "it is no importance matrix, or one without entries")
+                raise MalformedError("imatrix-complete", "it is no importance matrix, or one without entries")
     except MalformedError as error:
         raise impostor(start, source.name) or error from None
     return entries

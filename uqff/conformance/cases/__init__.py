@@ -27,6 +27,8 @@ MODULES: dict[str, str] = {
     "uqff-1": "uqff1",
     "verify": "verify",
     "encode": "encode",
+    "gguf": "gguf",
+    "imatrix": "imatrix",
 }
 
 

@@ -83,6 +83,9 @@ def read_gguf(source: Source, name: str = "", findings: Findings | None = None) 
                 views[key] = stored_view(key, shape, code, source, start + offset, big_endian=big_endian)
         _check_places(views, source.size)
     if findings is not None and findings.collect:
+        first: dict[str, str | None] = {}
         for cause, tensor in _refusals(header, views, alignment):
+            first.setdefault(cause, tensor)
+        for cause, tensor in first.items():
             findings.warn("gguf-portable", f"{cause}, which llama.cpp does not take", file=source.name, tensor=tensor)
     return Gguf(name, source, header.metadata, views)
