@@ -4,7 +4,9 @@ The weights are SmolLM2's `down_proj` matrices, as float32. Each time is the bes
 the peer's. The exit status is 1 if a goal is missed.
 """
 
+import contextlib
 import json
+import mmap
 import os
 import shutil
 import sys
@@ -106,6 +108,15 @@ def race(rounds: int, *runners: Callable[[], object]) -> list[float]:
     return best
 
 
+def fresh(nbytes: int) -> Bytes:
+    """Untouched pages, asked for as numpy asks. `np.empty` would hand back memory that this process has freed."""
+    pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    return as_bytes(pages)
+
+
 def decoded(codec: Codec, parts: dict[str, Bytes], count: int) -> Array:
     out = allocate(F32.nbytes(count))
     codec.decode(parts, out, F32)
@@ -123,7 +134,6 @@ class Bench:
         matrices, self.excerpt_size = write_excerpt(smollm2(), excerpt)
         self.weights = [matrices[f"model.layers.{layer}.mlp.down_proj.weight"] for layer in LAYERS]
         self.size = sum(weight.size for weight in self.weights)
-        # All 30 matrices make an array too large for the allocator to recycle, so that each one is really fresh.
         self.everything = np.concatenate(list(matrices.values()))
         self.missed: list[str] = []
 
@@ -168,22 +178,31 @@ class Bench:
             verdict = self.judge(name, f"{saving:.1%} ({goal.saving:.0%})", saving >= goal.saving)
         return [f"{ours:.5f}", f"{engine:.5f}", f"{ggml:.5f}" if ggml else "", verdict]
 
-    def decoding(self, codec: Codec, goal: Goal) -> str:
-        parts, count = codec.encode(to_bytes(self.everything), F32), self.everything.size
-        ours, fill = race(15, lambda: decoded(codec, parts, count), lambda: np.empty(count, np.float32).fill(1))
-        if not goal.fast_decoding:
-            return f"{ours / fill:.2f}"
-        return self.judge(codec.name, f"{ours / fill:.2f} ({DECODING_GOAL})", ours / fill <= DECODING_GOAL)
+    def decoding(self, codec: Codec, goal: Goal) -> list[str]:
+        """The time to decode all 30 matrices over the time to fill as much memory: fresh, and then used before."""
+        parts, nbytes = codec.encode(to_bytes(self.everything), F32), self.everything.nbytes
+        used = fresh(nbytes)
+        ours, fill, ours_used, fill_used = race(
+            15,
+            lambda: codec.decode(parts, fresh(nbytes), F32),
+            lambda: fresh(nbytes).view(np.float32).fill(1),
+            lambda: codec.decode(parts, used, F32),
+            lambda: used.view(np.float32).fill(1),
+        )
+        text = f"{ours / fill:.2f}"
+        if goal.fast_decoding:
+            text = self.judge(codec.name, f"{text} ({DECODING_GOAL})", ours / fill <= DECODING_GOAL)
+        return [text, f"{ours_used / fill_used:.2f}"]
 
     def row(self, name: str) -> list[str]:
         codec, goal = TYPES[name], GOALS[name]
         parts, seconds = engine_export(self.excerpt, codec, self.weights[0].shape)
-        return [name, *self.speed(codec, goal, seconds), *self.error(codec, goal, parts), self.decoding(codec, goal)]
+        return [name, *self.speed(codec, goal, seconds), *self.error(codec, goal, parts), *self.decoding(codec, goal)]
 
 
 def main(names: list[str]) -> int:
     print(f"Kernels: {kernels.variant()}. Speeds in million weights a second; relative RMSE; goals in brackets.\n")
-    head = ["Type", "Encode", "Peer", "Times", "RMSE", "Engine", "ggml", "Saved", "Decode / fill"]
+    head = ["Type", "Encode", "Peer", "Times", "RMSE", "Engine", "ggml", "Saved", "Decode / fill", "In used memory"]
     print("|", " | ".join(head), "|\n" + "|---" * len(head) + "|")
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(Path(folder, "excerpt"))

@@ -2,6 +2,12 @@
 
 #define EACH_VECTOR(i, n) UNROLL(32) for (int i = 0; i < (n); i += LANES)
 
+/* Write the values from `i` on. Decoding is bound by memory, so each cache line asks for a later one. */
+INLINE void emit(uint8_t *out, int i, vf values) {
+    if (i % 16 == 0) prefetch(out, 4 * i + 2 * AHEAD);
+    store_f32(out + 4 * i, values);
+}
+
 /* `unpack_planes` of bits.py, for the values from `i` on. `width` is at least LANES. */
 INLINE vi plane(const uint8_t *bytes, int bits, int width, int i) {
     int planes = 8 / bits;
@@ -49,12 +55,12 @@ INLINE void decode_nibbles(const uint8_t *b, int bits, bool offset, uint8_t *out
         vi q = plane(b + (bits == 5 ? 4 : 0), 4, 16, i), fifth = {0};
         if (bits == 5) memcpy(&fifth, FIFTH_BITS[b[i / 8]] + i % 8, sizeof fifth);
         q |= fifth;
-        store_f32(out + 4 * i, offset ? to_float(q) * d + m : to_float(q - (1 << (bits - 1))) * d);
+        emit(out, i, offset ? to_float(q) * d + m : to_float(q - (1 << (bits - 1))) * d);
     }
 }
 
 INLINE void decode_bytes(const uint8_t *q, vf d, int n, uint8_t *out) {
-    EACH_VECTOR(i, n) store_f32(out + 4 * i, to_float(load_i8(q + i)) * d);
+    EACH_VECTOR(i, n) emit(out, i, to_float(load_i8(q + i)) * d);
 }
 
 /* The scale of each group of a K type, and its offset. */
@@ -82,10 +88,11 @@ INLINE void put_codes(uint8_t *q, vb codes) { memcpy(q, &codes, sizeof codes); }
 INLINE void decode_groups(const uint8_t *q, const struct groups *g, int n, bool offset, uint8_t *out) {
     const int groups = 256 / n;
     UNROLL(2) for (int j = 0; j < groups; j++) {
+        uint8_t *values = out + 4 * n * j;
         vf scale = splat(g->scale[j]), min = splat(offset ? g->min[j] : 0);
         EACH_VECTOR(i, n) {
-            store_f32(out + 4 * (n * j + i), offset ? to_float(load_u8(q + n * j + i)) * scale - min
-                                                    : to_float(load_i8(q + n * j + i)) * scale);
+            const uint8_t *codes = q + n * j + i;
+            emit(values, i, offset ? to_float(load_u8(codes)) * scale - min : to_float(load_i8(codes)) * scale);
         }
     }
 }
@@ -155,7 +162,7 @@ INLINE void decode_mxfp4(const uint8_t *b, uint8_t exponent, uint8_t *out) {
         vf v = ZERO;
         EACH_LANE(lane) v[lane] = VALUES[b[(i + lane) / 2] >> lane % 2 * 4 & 15];
 #endif
-        store_f32(out + 4 * i, v * scale);
+        emit(out, i, v * scale);
     }
 }
 
@@ -164,7 +171,7 @@ INLINE void decode_afq(const struct blocks *in, size_t block, int bits, uint8_t 
     vf scale = load_one(in->part[1] + block * in->step[1], in->scale_dtype);
     vf bias = load_one(in->part[2] + block * in->step[2], in->scale_dtype);
     for (int start = 0; start < in->n; start += 32, b += 4 * bits, out += 128) {
-        EACH_VECTOR(i, 32) store_f32(out + 4 * i, stream(b, bits, i) * scale + bias);
+        EACH_VECTOR(i, 32) emit(out, i, stream(b, bits, i) * scale + bias);
     }
 }
 
