@@ -7,6 +7,7 @@ import pytest
 
 import uqff
 from tests.support import f32, pack
+from uqff.formats.safetensors.tiling import tile
 
 
 def rule_of(call, *arguments, **keywords):
@@ -28,3 +29,8 @@ def test_a_stack_cannot_unfold_into_millions_of_tensors():
     entries["mlp.experts.up_proj.weight"] = ("U8", (2_000_001, 1, 1), bytes(2_000_001))
     entries["mlp.experts.up_proj.weight.format"] = ("U8", (), b"\1")
     assert rule_of(uqff.open, pack(entries), layout="hf") == "limit-tensors"
+
+
+def test_fitting_a_staircase_of_pieces_is_given_up():
+    steps = [box for n in range(300) for box in (((n, n + 1), (n, 300)), ((n + 1, 301), (n, n + 1)))]
+    assert rule_of(tile, (301, 300), steps) == "limit-pieces"

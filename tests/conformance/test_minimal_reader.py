@@ -1,6 +1,7 @@
 """The specification is enough for a reader, and the cases catch that reader's bugs."""
 
 import ast
+import json
 import sys
 import types
 import warnings
@@ -8,6 +9,8 @@ import warnings
 import pytest
 
 from tests.conformance.rules import SPEC
+from tests.support import REAL
+from uqff.conformance import adapter
 from uqff.conformance.cases import all_cases
 from uqff.conformance.runner import ProtocolError, process_door, run_case, run_suite
 
@@ -39,6 +42,14 @@ def test_it_passes_every_case_of_its_features_strictly(monkeypatch):
     assert [result for result in report.results if result.status not in ("strict", "skipped")] == []
     assert report.ok
     assert report.total.strict > 250
+
+
+@pytest.mark.parametrize("export", ["mistralrs-0.3.2/mixed", "mistralrs-0.6.0/afq3", "mistralrs-0.9.5/q4k"])
+def test_it_reads_the_engines_files_as_the_library_does(monkeypatch, export):
+    """But for the names, which it does not give to records."""
+    listings = (json.loads(door(["decode", str(REAL / export)])[1]) for door in (reader(monkeypatch), adapter.answer))
+    minimal, ours = (sorted(map(json.dumps, listing["tensors"].values())) for listing in listings)
+    assert minimal == ours != []
 
 
 def test_it_needs_numpy_alone_and_runs_as_a_command():

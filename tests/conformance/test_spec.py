@@ -13,6 +13,7 @@ from tests.conformance.rules import SPEC, TOOL_ERRORS, definitions, rules_in_sou
 from tests.support import FIXTURES, ROOT
 from uqff.conformance.adapter import FEATURES
 from uqff.conformance.cases import all_cases
+from uqff.models.architectures import ARCHITECTURES
 
 PAGES = sorted(SPEC.glob("*.md"))
 CASES = all_cases()
@@ -53,10 +54,25 @@ def test_a_case_has_the_verdict_that_its_rule_states():
     assert [path for path, c in refusals.items() if c.verdict not in stated.get(c.rules[0], c.verdict)] == []
 
 
-def test_every_tool_error_is_named_by_a_test():
-    trees = (ast.parse(path.read_text("utf-8")) for path in (ROOT / "tests").rglob("test_*.py"))
-    literals = {node.value for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant)}
-    assert [d.rule for d in definitions() if d.page == TOOL_ERRORS and d.rule not in literals] == []
+def _expectations(node):
+    """The literals in a test, but for those that it gives to an error or a limit of its own making."""
+    if isinstance(node, ast.Constant):
+        yield node.value
+    elif not (isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("Error", "Limit"))):
+        for child in ast.iter_child_nodes(node):
+            yield from _expectations(child)
+
+
+def test_every_tool_error_is_expected_by_a_test():
+    rules = {d.rule for d in definitions() if d.page == TOOL_ERRORS}
+    for path in (ROOT / "tests").rglob("test_*.py"):
+        if any(rule in path.read_text("utf-8") for rule in rules):
+            rules -= set(_expectations(ast.parse(path.read_bytes())))
+    assert rules == set()
+
+
+def test_every_architecture_has_its_record_order_stated():
+    assert [name for name in ARCHITECTURES if f"`{name}`" not in (SPEC / "records.md").read_text("utf-8")] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -15,7 +15,7 @@ import numpy as np
 
 from uqff.conformance.listing import SHOWN, listed, spelled
 from uqff.core.tensor import Tensor
-from uqff.core.view import View
+from uqff.core.view import ArrayView, View
 from uqff.errors import Findings, InvalidError, LimitError, MalformedError, UnsupportedError, UqffError
 from uqff.quant.dense import DATA
 from uqff.quant.dtypes import to_bytes
@@ -82,12 +82,11 @@ def _verify(source: Path, options: Options) -> Answer:
 
 
 def _imatrix(source: Path, options: Options) -> Answer:
-    from uqff.core.view import ArrayView
     from uqff.formats.imatrix import read_imatrix
     from uqff.storage.source import FileSource
 
     entries = read_imatrix(FileSource(str(source / options["imatrix"]))).items()
-    return {"verdict": "valid", "tensors": {name: _listed(Tensor(ArrayView(read()))) for name, read in entries}}
+    return {"verdict": "valid", "tensors": {name: _listed(ArrayView(read())) for name, read in entries}}
 
 
 # By the option that asks for something other than the reading of a model.
