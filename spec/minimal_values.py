@@ -52,7 +52,7 @@ def numbers(dtype: str, data: bytes) -> Array:
     if dtype in PLAIN:
         return read(data, PLAIN[dtype])
     if dtype == "BF16":
-        return np.asarray(read(data, "u2").astype(np.uint32) << 16).view(np.float32)
+        return (read(data, "u2").astype(np.uint32) << 16).view(np.float32)
     codes = stream(data, BITS[dtype])
     if dtype == "F8_E8M0":
         return np.asarray(np.where(codes == 255, np.nan, 2.0 ** (codes - 127)), np.float32)
@@ -61,7 +61,7 @@ def numbers(dtype: str, data: bytes) -> Array:
     size = np.where(e == 0, m * 2.0 ** (1 - bias), (1 + m) * 2.0 ** (e - bias))
     size[(e == 31) & (dtype == "F8_E5M2")] = np.inf
     size[np.isin(codes, nans)] = np.nan
-    return np.where(codes >> exponent_bits + mantissa_bits, -size, size).astype(np.float32)
+    return np.asarray(np.where(codes >> exponent_bits + mantissa_bits, -size, size), np.float32)
 
 
 class Tensor(NamedTuple):
