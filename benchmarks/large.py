@@ -143,9 +143,9 @@ class _Ranges(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         path, count = self.root / self.path.lstrip("/"), 0
-        start, last = map(int, re.findall(r"\d+", self.headers["Range"]))
         self.send_response(206 if path.is_file() else 404)
         if path.is_file():
+            start, last = map(int, re.findall(r"\d+", self.headers["Range"]))
             count = min(last + 1, size := path.stat().st_size) - start
             self.send_header("Content-Range", f"bytes {start}-{start + count - 1}/{size}")
             self.send_header("ETag", '"1"')

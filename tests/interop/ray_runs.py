@@ -63,7 +63,9 @@ def lose_a_node(cluster, node):
             flowing.set()
 
     with serving() as server:
-        server.meddle = lambda exchange: exchange.asked["Range"].startswith("bytes=0-") or flowing.wait()
+        server.meddle = lambda exchange: (
+            exchange.asked.get("Range", "bytes=0-").startswith("bytes=0-") or flowing.wait()
+        )
         url = server.add("/m", Path("source"))
         uqff.quantize(url, output, "q8_0", max_shard_size=SHARD, ray="auto", progress=progress)
     return len(stuck)

@@ -1,9 +1,12 @@
 """Models behind HTTP, on a loopback server."""
 
+import functools
 import itertools
 import json
+import threading
 import time
 import traceback
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
@@ -37,7 +40,7 @@ def on_payloads(server, fault, times=None):
     count = itertools.count()
 
     def meddle(exchange):
-        opening = exchange.asked["Range"].startswith("bytes=0-")
+        opening = exchange.asked.get("Range", "").startswith("bytes=0-")
         if exchange.path.endswith(".safetensors") and not opening and (times is None or next(count) < times):
             fault(exchange)
 
@@ -60,6 +63,13 @@ def test_inspecting_a_real_export_fetches_under_two_percent(server, tmp_path, cl
 def test_the_engines_exports_read_as_they_do_on_disk(server, export):
     shard = min(export.glob("*.uqff"))
     np.testing.assert_equal(uqff.load(f"{server.add('/m', export)}/{shard.name}"), uqff.load(shard))
+
+
+def test_a_gguf_header_takes_few_requests_and_no_weights(server, tmp_path):
+    nbytes = uqff.quantize(smollm2(), tmp_path / "smol.gguf", "q8_0").nbytes
+    with uqff.open(server.add("/m", tmp_path) + "/smol.gguf") as model:
+        assert server.sent < 2 * min(tensor.offset for tensor in model.values()) < nbytes / 10
+    assert len(server.log) < 20
 
 
 def test_a_tensor_and_a_slice_fetch_their_own_ranges(server):
@@ -103,6 +113,25 @@ def test_a_server_without_ranges_serves_a_small_file_once_and_no_large_one(serve
     monkeypatch.setattr(web, "WHOLE_NBYTES", 100_000)
     with pytest.raises(OSError, match="does not send ranges of the file; download it first"):
         uqff.open(url)
+
+
+@pytest.mark.parametrize("format", ["dcp", "uqff-0"])
+def test_pythons_own_server_lists_a_folder(server, tmp_path, format):
+    uqff.make_model(tmp_path / "a model", format=format)
+    handler = functools.partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as plain:
+        threading.Thread(target=plain.serve_forever, args=(0.01,), daemon=True).start()
+        found = uqff.load(f"http://127.0.0.1:{plain.server_port}/a%20model")
+        plain.shutdown()
+    np.testing.assert_equal(found, uqff.load(tmp_path / "a model"))
+
+
+def test_what_needs_a_listing_is_refused_without_one(server, tmp_path, cli):
+    uqff.make_model(tmp_path / "dcp", format="dcp")
+    url = server.add("/m", tmp_path / "dcp")
+    for source in (url, f"{url}/{min((tmp_path / 'dcp').glob('shard-*')).name}"):
+        status, _, err = cli("inspect", source)
+        assert (status, "cannot be listed" in err) == (1, True)
 
 
 def _shifted(exchange):

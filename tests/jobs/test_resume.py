@@ -122,6 +122,25 @@ def test_a_kill_within_a_shard_loses_only_its_last_moments(source, expected, tmp
     assert hashes(tmp_path / "out") == expected
 
 
+@pytest.mark.parametrize(
+    "job", [["convert", "--dtype", "f16", "-o", "a.safetensors"], ["quantize", "-t4", "-o", "a.gguf"]]
+)
+def test_an_output_file_resumes_too(source, tmp_path, monkeypatch, cli, units, job):
+    def done_in(name):
+        monkeypatch.chdir(tmp_path / name)
+        units.clear()
+        assert cli(*job, source).status == 0
+        return len(units), hashes(tmp_path / name)
+
+    for name in ("whole", "out"):
+        (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path / "out")
+    signalled(signal.SIGKILL, "read_unit", 20, [*job, str(source), "--threads", "1"], pause=0.5)
+    assert os.listdir() == [f".{job[-1]}{STAGING}"]
+    (redone, found), (count, whole) = done_in("out"), done_in("whole")
+    assert (redone, found) == (count - 19, whole)
+
+
 def test_ctrl_c_exits_with_130_even_from_a_stuck_read_and_says_how_to_go_on(source, expected, tmp_path, cli, units):
     arguments = command(source, tmp_path / "out", "--threads", "1")
     ended = signalled(signal.SIGINT, "read_unit", 11, arguments)

@@ -19,7 +19,7 @@ from uqff.formats.uqff1.report import read_report
 from uqff.formats.uqff1.writing import RESIDUAL
 from uqff.quant.names import type_name
 from uqff.storage import staging
-from uqff.storage.folder import Folder, Location
+from uqff.storage.folder import Folder, Location, is_url
 
 _USUAL = ("model.safetensors", "model.safetensors.index.json")
 _UNREADABLE = {
@@ -93,6 +93,10 @@ def shard_sets(folder: Folder, findings: Findings) -> list[ShardSet]:
 
 def _nothing_here(folder: Folder) -> Exception:
     names = folder.names()
+    if not names and is_url(folder.name):
+        return FileNotFoundError(
+            errno.ENOENT, "the folder is absent or cannot be listed; name a file in it", folder.name
+        )
     for pattern, cause in _UNREADABLE.items():
         if name := next((name for name in names if re.fullmatch(pattern, name)), None):
             return UnsupportedError("format-known", f"it is {cause}", file=folder.path(name))
@@ -146,6 +150,9 @@ def set_of_file(folder: Folder, name: str, findings: Findings) -> ShardSet:
     if name.lower().endswith(export.SUFFIX):
         return next(s for s in _uqff_sets(folder, sorted({name, *folder.names()}), findings) if name in s.names)
     if RANK_FILE.fullmatch(name):
+        if not folder.names():
+            message = "its folder cannot be listed, so the other ranks' files cannot be found; download them all"
+            findings.fail(InvalidError("dcp-complete", message, file=folder.path(name)))
         return ShardSet("dcp", "dcp", tuple(filter(RANK_FILE.fullmatch, sorted({name, *folder.names()}))))
     if (match := shards.NUMBERED.fullmatch(name)) and (siblings := shards.numbered_siblings(name)):
         index = f"{match['stem']}.safetensors.index{match['suffix'].removesuffix(shards.SUFFIX)}.json"

@@ -2,6 +2,7 @@
 
 import bisect
 import errno
+import mmap
 import re
 import threading
 from collections import OrderedDict, defaultdict, deque
@@ -9,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from uqff.storage.buffers import Bytes, allocate
+from uqff.storage.buffers import Bytes, allocate, as_bytes
 
 T = TypeVar("T")
 
@@ -130,7 +131,7 @@ class Fetcher:
 
     def _request(self, fetch: Fetch, start: int, stop: int) -> Chunk:
         def work() -> Bytes:
-            data = allocate(stop - start)
+            data = _memory(stop - start)
             fetch(start, data)
             return data
 
@@ -155,6 +156,11 @@ class Fetcher:
             self._chunks.clear()
             self._starts.clear()
             self._nbytes = 0
+
+
+def _memory(nbytes: int) -> Bytes:
+    """malloc keeps what a thread has freed for that thread, which would double the cache. A mapping goes back."""
+    return as_bytes(mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)) if nbytes >= 1 << 17 else allocate(nbytes)
 
 
 def _cost(chunk: Chunk) -> int:

@@ -26,7 +26,7 @@ class Folder(ABC):
 
     @abstractmethod
     def names(self) -> list[str]:
-        """What lies directly in the folder, sorted. A web server cannot list, so ask `has` for a known name."""
+        """What lies directly in the folder, sorted. Few web servers can list, so ask `has` for a known name."""
 
     @abstractmethod
     def has(self, name: str) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import hashlib
+import html
 import http.client
 import os
 import re
@@ -15,7 +16,7 @@ from uqff.extras import require
 from uqff.storage.buffers import Bytes, allocate, as_bytes
 from uqff.storage.fetching import CONNECTIONS, Fetcher, PassingError, redacted
 from uqff.storage.folder import Folder
-from uqff.storage.remote import HEAD_NBYTES, RemoteFolder, RemoteSource
+from uqff.storage.remote import HEAD_NBYTES, PIECE_NBYTES, RemoteFolder, RemoteSource
 from uqff.storage.source import Source
 
 WHOLE_NBYTES = 64 << 20  # the largest file taken from a server that ignores ranges
@@ -24,6 +25,8 @@ _PASSING = (408, 425, 429, 500, 502, 503, 504)
 _ERRNO = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 410: errno.ENOENT}
 _RANGE = re.compile(r"bytes (\d{1,19})-(\d{1,19})/(\d{1,19})")
 _STEP = 256 << 10
+_INDEX_PAGE = re.compile(r"<title>\s*(Index of|Directory listing for) ", re.I)  # Apache and nginx; Python
+_LINK = re.compile(r'href="(?:\./)?([^"/?#]+)/?"', re.I)
 
 
 def _status(code: int) -> str:
@@ -213,9 +216,18 @@ class WebFolder(RemoteFolder):
         super().__init__(redacted(base))
         self._base, self._query, self._given = base.removesuffix("/"), query and f"?{query}", given
         self._client = Client(self.fetcher, base)
+        self._names: list[str] | None = None
 
     def names(self) -> list[str]:
-        return []
+        """From the server's own index page. Most have none, and may say so in any way, so this is tried once."""
+        if self._names is None:
+            page, url = "", f"{self._base}/{self._query}"
+            with contextlib.suppress(OSError, PassingError), self._client.get(url, self.name) as response:
+                if "html" in response.headers.get("Content-Type", ""):
+                    page = (self._client.body(response, PIECE_NBYTES) or b"").decode(errors="replace")
+            links = {unquote(html.unescape(link)) for link in _LINK.findall(page)} if _INDEX_PAGE.search(page) else ()
+            self._names = sorted(link for link in links if "/" not in link and link.strip("."))
+        return self._names
 
     def _connect(self, name: str) -> Source:
         url = f"{self._base}/{self._given.get(name) or quote(name)}{self._query}"
@@ -240,7 +252,7 @@ def locate(url: str) -> tuple[Folder, str | None]:
         undo.callback(around.close)
         if not around.has(name) or getattr(around.open(name), "is_page", False):
             inside = WebFolder(address, query, {})
-            if any(map(inside.has, ("config.json", "model.safetensors"))):
+            if inside.names() or any(map(inside.has, ("config.json", "model.safetensors"))):
                 return inside, None
             inside.close()
         around.open(name)

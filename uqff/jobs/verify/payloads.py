@@ -117,7 +117,7 @@ class Payloads:
             if span.nbytes <= _SMALL_NBYTES:
                 data.data[:] = span.source.read_bytes(span.offset + start, data.size)
             else:
-                span.source.read_into(span.offset + start, data)
+                span.source.read_within(span, start, data)
             if digest:
                 sha256.update(data.data)
             if look:
