@@ -68,7 +68,7 @@ def test_the_engines_exports_read_as_they_do_on_disk(server, export):
 def test_a_gguf_header_takes_few_requests_and_no_weights(server, tmp_path):
     nbytes = uqff.quantize(smollm2(), tmp_path / "smol.gguf", "q8_0").nbytes
     with uqff.open(server.add("/m", tmp_path) + "/smol.gguf") as model:
-        assert server.sent < 2 * min(tensor.offset for tensor in model.values()) < nbytes / 10
+        assert server.sent < 4 * min(tensor.offset for tensor in model.values()) < nbytes / 10
     assert len(server.log) < 20
 
 

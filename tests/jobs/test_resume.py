@@ -251,7 +251,7 @@ def test_staged_work_outlives_a_mistyped_command_and_an_early_interrupt(source, 
 
 
 @pytest.mark.parametrize("second", [["quantize", "-t", "q4k", "-o", "out"], ["convert", "-o", "out/model.safetensors"]])
-def test_a_second_job_on_one_output_is_refused(source, expected, tmp_path, second):
+def test_a_second_job_on_one_output_is_refused(source, tmp_path, second):
     ended = []
 
     def start_second(*_):
@@ -259,9 +259,10 @@ def test_a_second_job_on_one_output_is_refused(source, expected, tmp_path, secon
             call = [sys.executable, "-m", "uqff", *second, source]
             ended.append(subprocess.run(call, cwd=tmp_path, capture_output=True, text=True, check=False))
 
-    uqff.quantize(source, tmp_path / "out", "q8_0", progress=start_second)
+    uqff.convert(source, tmp_path / "out", "safetensors", progress=start_second)
+    uqff.convert(source, tmp_path / "alone", "safetensors")
     assert (ended[0].returncode, "another job is writing here" in ended[0].stderr) == (1, True)
-    assert hashes(tmp_path / "out") == expected
+    assert hashes(tmp_path / "out") == hashes(tmp_path / "alone")
 
 
 def test_a_file_that_appears_meanwhile_is_not_replaced_and_no_work_is_lost(source, expected, tmp_path, units):

@@ -1,5 +1,6 @@
 """Running a recipe: plan, fill in the staging folder, publish."""
 
+import contextlib
 import errno
 import logging
 import os
@@ -21,6 +22,7 @@ __all__ = ["Running", "execute", "staged_name"]
 
 log = logging.getLogger("uqff")
 
+_USUAL_FILE = "model.safetensors"
 _REMOTE_THREADS = 8  # at least, since each spends much of its time waiting for an answer
 
 
@@ -101,8 +103,13 @@ def _adopt(stage: Staging, mark: str | None, inputs: Inputs) -> None:
     stage.keep = mark is not None
 
 
-def _write(recipe: Recipe[R], running: Running, stage: Staging, inputs: Inputs) -> R:
-    outputs, result = recipe.plan(inputs)
+def _keeping(folder: Path, file: str | None) -> Staging:
+    stage = Staging(folder, file)
+    stage.keep = True  # a mistyped or interrupted command must not cost hours of an earlier one's work
+    return stage
+
+
+def _write(recipe: Recipe[R], running: Running, stage: Staging, inputs: Inputs, outputs: Outputs) -> None:
     if running.ray is not None:
         from uqff.jobs.cluster import check_portable
 
@@ -110,7 +117,7 @@ def _write(recipe: Recipe[R], running: Running, stage: Staging, inputs: Inputs) 
     mark = fingerprint(recipe, inputs)
     if mark is not None and mark == stage.finished:
         log.info("An interrupted run had written everything; its renames are now finished.")
-        return result
+        return
     if not recipe.force:
         _check_replaceable(outputs, recipe.folder)
     _adopt(stage, mark, inputs)
@@ -131,7 +138,6 @@ def _write(recipe: Recipe[R], running: Running, stage: Staging, inputs: Inputs) 
         if stage.keep and stage.has_work:
             error.add_note(f"Run the same command to resume, or remove {stage.path} to drop the staged files.")
         raise
-    return result
 
 
 def execute(recipe: Recipe[R], running: Running) -> R:
@@ -145,8 +151,9 @@ def execute(recipe: Recipe[R], running: Running) -> R:
     if running.dry_run:
         with Inputs() as inputs:
             return recipe.plan(inputs)[1]
-    # A job on a folder may write this file too, so the two take the same lock.
-    stage = Staging(recipe.folder, None if recipe.file == "model.safetensors" else recipe.file)
-    stage.keep = True  # a mistyped or interrupted command must not cost hours of an earlier one's work
-    with stage, Inputs() as inputs:
-        return _write(recipe, running, stage, inputs)
+    with _keeping(recipe.folder, recipe.file) as stage, Inputs() as inputs, contextlib.ExitStack() as locks:
+        outputs, result = recipe.plan(inputs)
+        if recipe.file is None and any(file.name.startswith(_USUAL_FILE) for file in outputs.files):
+            locks.enter_context(_keeping(recipe.folder, _USUAL_FILE))  # another job may name that file itself
+        _write(recipe, running, stage, inputs, outputs)
+        return result

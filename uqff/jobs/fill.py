@@ -108,11 +108,13 @@ class _Filler:
         with self._lock:
             count, digests, self._unmarked = self._written, self._unmarked, {}
         if self.journal is not None and (count > self._marked or digests):
-            # After a failed sync the pages count as clean, so a later one that succeeds would prove nothing.
-            journal, self.journal = self.journal, None
-            os.fsync(self.fd)
-            journal.write(count, digests)
-            self.journal, self._marked, self._sync_at = journal, count, time.monotonic() + SYNC_SECONDS
+            try:
+                os.fsync(self.fd)
+            except OSError:
+                self.journal = None  # the pages now count as clean, so a later sync that succeeds would prove nothing
+                raise
+            self.journal.write(count, digests)
+            self._marked, self._sync_at = count, time.monotonic() + SYNC_SECONDS
 
     def run(self, threads: int, report: Callable[[int], object]) -> None:
         skip = self._written

@@ -118,13 +118,15 @@ class Recipe(ABC, Generic[R]):
 def staged_name(file: OutputFile, mark: str = "") -> str:
     """A name that no program takes for a model. With a job's fingerprint as `mark`, it stands for one content.
 
-    The layout goes in too, so that a journal is never read against other units than it counted.
+    The layout then goes in too, so that a journal is never read against other units than it counted.
     """
-    units = [(placed, view.codec.name, view.units()) for view, placed in file.placements.items()]
-    digest = hashlib.sha256(ascii((mark, file.name, file.nbytes, units)).encode())
-    for _, content in file.constants:
-        digest.update(content)
-    digest.update(file.header(dict.fromkeys(file.hashed, "0" * 64)))
+    digest = hashlib.sha256(os.fsencode(file.name))
+    if mark:
+        units = [(placed, view.codec.name, view.units()) for view, placed in file.placements.items()]
+        digest.update(ascii((mark, file.nbytes, units)).encode())
+        for _, content in file.constants:
+            digest.update(content)
+        digest.update(file.header(dict.fromkeys(file.hashed, "0" * 64)))
     return digest.hexdigest()[:32] + ".part"
 
 
