@@ -93,7 +93,7 @@ fi
 run_tests tests/quant >codecs.log 2>&1 &
 codecs=$!
 status=0
-run_tests tests/records tests/formats/safetensors tests/safetensors \
+run_tests tests/records tests/formats tests/safetensors \
     tests/jobs/test_writer.py tests/jobs/test_edit.py tests/jobs/test_to_safetensors.py || status=1
 "$python" -m tests.same_bytes >there.txt || status=1
 (cd "$project" && "${PYTHON:-python3}" -m tests.same_bytes) >here.txt || status=1

@@ -8,7 +8,6 @@ import pytest
 import uqff
 from tests.support import REAL, TINY, checkpoint, copy, f32, floats, hashes, pack, relative_rmse, unpack, weights
 
-
 THREE = ("F32", [1], f32([3])[2])
 
 

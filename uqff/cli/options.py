@@ -15,21 +15,16 @@ _HUB_NAME = re.compile(r"(?P<org>\w[\w.-]*)/(?P<name>\w[\w.-]*)(@\S+)?", re.A)
 _FILE_SUFFIXES = (".safetensors", ".uqff", ".gguf", ".json", ".bin", ".pt", ".pth", ".ckpt")
 
 
-class Source(click.ParamType[str]):
+def source(text: str) -> str:
     """A model's path or URL, or org/name on the Hub where that can be no path."""
-
-    name = "source"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
-        text = str(value)
-        match = _HUB_NAME.fullmatch(text)
-        if match is None or os.path.lexists(match["org"]) or match["name"].lower().endswith(_FILE_SUFFIXES):
-            return text
-        say(f"There is no folder {match['org']}, so {text} is taken for a model on the Hugging Face Hub.", err=True)
-        return f"hf://{text}"
+    match = _HUB_NAME.fullmatch(text)
+    if match is None or os.path.lexists(match["org"]) or match["name"].lower().endswith(_FILE_SUFFIXES):
+        return text
+    say(f"There is no folder {match['org']}, so {text} is taken for a model on the Hugging Face Hub.", err=True)
+    return f"hf://{text}"
 
 
-SOURCE = Source()
+SOURCE = source
 
 
 def _all(*options: Callable[[F], F]) -> Callable[[F], F]:
