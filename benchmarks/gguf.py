@@ -103,7 +103,8 @@ def converting(scratch: Path, options: Any) -> None:
     for way, run in zip(ways, runs, strict=True):
         print(
             f"convert, {file.stat().st_size / 1e9:.2f} GB of q4k, {way}: {run.seconds:.2f} s in "
-            f"{run.peak_mib:.0f} MiB, cp and sync {copying.seconds:.2f} s, {run.seconds / copying.seconds:.2f} times as long"
+            f"{run.peak_mib:.0f} MiB, cp and sync {copying.seconds:.2f} s, "
+            f"{run.seconds / copying.seconds:.2f} times as long"
         )
 
 

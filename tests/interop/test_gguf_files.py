@@ -45,6 +45,14 @@ def test_types_that_uqff_lacks_decode_as_in_gguf_py_and_are_copied(name, tmp_pat
     assert (copied.tensor_type, copied.data.tobytes()) == (type, blocks.tobytes())
 
 
+def test_a_type_that_gguf_py_cannot_decode_is_unsupported(tmp_path):
+    blocks = np.zeros((1, 18), np.uint8), need("gguf").GGMLQuantizationType.Q1_0
+    with uqff.open(written_by_gguf_py(tmp_path / "in.gguf", {"a": blocks})) as model:
+        assert model["a"].shape == (1, 128)
+        with pytest.raises(uqff.UnsupportedError, match="cannot decode q1_0"):
+            model["a"].numpy()
+
+
 def test_a_file_that_gguf_py_made_big_endian_comes_back_to_the_same_bytes(tmp_path, monkeypatch):
     uqff.quantize(TINY, little := tmp_path / "little.gguf", "q4k", pin={"q_proj": "q8_0", "o_proj": "q4_0"})
     (big := tmp_path / "big.gguf").write_bytes(little.read_bytes())

@@ -10,7 +10,6 @@ from tests.peers import need
 
 pytestmark = pytest.mark.peer
 
-# The patterns as published models have them.
 LLAMA3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|"
     r"\s+(?!\S)|\s+"
@@ -28,6 +27,7 @@ PATTERNS = {
     "tekken": TEKKEN,
     "gpt-4o": TEKKEN.replace("M}]+|", f"M}}]+{SUFFIX}|").replace(r"]*|\p{N}|", rf"]*{SUFFIX}|\p{{N}}{{1,3}}|"),
 }
+PIECES = ("llama", "gemma", "phi3", "metaspace")
 SPECIAL = ["<unk>", "<s>", "</s>", "<|endoftext|>", "<|end|>"]
 TEXT = f"{llama_cpp.MIXED_TEXT}<|end|> after<think>more</s>"
 ROWS = 640
@@ -42,7 +42,8 @@ def byte_level(kind):
     options = {"special_tokens": SPECIAL, "initial_alphabet": pre.ByteLevel.alphabet(), "max_token_length": 5}
     tokenizer.train_from_iterator([llama_cpp.MIXED_TEXT], t.trainers.BpeTrainer(vocab_size=600, **options))
     if kind in PATTERNS:
-        steps = [pre.Split(t.Regex(PATTERNS[kind]), "isolated"), last]
+        behaviour = ("removed", True) if kind == "gpt-4o" else ("isolated", False)
+        steps = [pre.Split(t.Regex(PATTERNS[kind]), *behaviour), last]
     else:
         steps = [pre.Digits(individual_digits=True)] * (kind == "smollm") + [pre.ByteLevel(add_prefix_space=False)]
     tokenizer.pre_tokenizer = pre.Sequence(steps)
@@ -58,14 +59,19 @@ def pieces(kind):
     tokenizer.train_from_iterator([llama_cpp.MIXED_TEXT[:-40]], t.trainers.BpeTrainer(vocab_size=420, **options))
     content = json.loads(tokenizer.to_str())
     content["added_tokens"] = content["added_tokens"][: len(SPECIAL)]
+    if kind == "gemma":
+        content["model"]["vocab"]["<unused>"] = content["model"]["vocab"].pop("<0x09>")
     for token in content["added_tokens"]:
         token["rstrip"] = kind == "phi3" and token["content"] in ("</s>", "<|end|>")
+    if kind == "metaspace":
+        content["normalizer"] = None
+        content["pre_tokenizer"] = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "never", "split": False}
     return t.Tokenizer.from_str(json.dumps(content))
 
 
-@pytest.mark.parametrize("kind", ["gpt-2", "smollm", *PATTERNS, "llama", "gemma", "phi3"])
+@pytest.mark.parametrize("kind", ["gpt-2", "smollm", *PATTERNS, *PIECES])
 def test_ids_are_the_same_there_and_back(kind, tmp_path):
-    t, is_pieces = need("tokenizers"), kind in ("llama", "gemma", "phi3")
+    t, is_pieces = need("tokenizers"), kind in PIECES
     tokenizer = (pieces if is_pieces else byte_level)(kind)
     tokenizer.add_tokens([t.AddedToken("<think>", normalized=False, rstrip=kind == "phi3")])
     if kind in ("llama", "gemma", "tekken", "qwen2"):

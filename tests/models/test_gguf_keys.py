@@ -63,6 +63,17 @@ def test_the_rope_tensor_of_an_engine_export_becomes_its_config(tmp_path):
         uqff.open(export, layout="hf")
 
 
+def test_biases_that_a_gguf_lacks_are_zeros(tmp_path):
+    uqff.make_model(tmp_path / "source", "qwen2", hidden_size=32)
+    uqff.convert(tmp_path / "source", tmp_path / "model.gguf")
+    content = (tmp_path / "model.gguf").read_bytes().replace(b"qwen2", b"llama")
+    assert uqff.verify(content).ok
+    with uqff.open(content, layout="hf") as model:
+        assert model.config["attention_bias"]
+        assert model["model.layers.1.self_attn.v_proj.bias"].numpy().all()
+        assert model["model.layers.1.self_attn.o_proj.bias"].numpy().tolist() == [0] * 32
+
+
 def test_stop_tokens_and_named_templates_survive(tmp_path):
     templates = [{"name": "default", "template": "{{ a }}"}, {"name": "tool_use", "template": "{{ b }}"}]
     files = {

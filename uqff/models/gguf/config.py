@@ -1,5 +1,6 @@
 """From a GGUF's keys to a config.json, with the keys that transformers and the engine both need."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -15,11 +16,11 @@ Views: TypeAlias = Mapping[str, View]  # under GGUF's names
 
 
 def _biases(keys: Keys, c: Sizes, views: Views) -> Config:
-    return {"attention_bias": "blk.0.attn_q.bias" in views}
+    return {"attention_bias": any(re.fullmatch(r"blk\.\d+\.attn_(q|k|v|output)\.bias", name) for name in views)}
 
 
 def _mlp_biases(keys: Keys, c: Sizes, views: Views) -> Config:
-    return {"mlp_bias": "blk.0.ffn_down.bias" in views}
+    return {"mlp_bias": any(re.fullmatch(r"blk\.\d+\.ffn_(gate|up|down)\.bias", name) for name in views)}
 
 
 def _no_window(keys: Keys, c: Sizes, views: Views) -> Config:

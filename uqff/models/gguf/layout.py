@@ -1,9 +1,13 @@
 """A GGUF in the Hugging Face layout, with a config and tokenizer files rebuilt from its keys."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from uqff.core.model import Model
+from uqff.core.view import ArrayView, View
 from uqff.errors import UnsupportedError, located, quoted
 from uqff.models.experts import unstack_experts
 from uqff.models.gguf import rope
@@ -13,6 +17,18 @@ from uqff.models.gguf.tensors import check_tensors, expected_shapes, translated
 from uqff.models.gguf.tokenizer_files import token_ids, tokenizer_files
 from uqff.models.gguf.values import Keys
 from uqff.models.sizes import Sizes
+from uqff.quant.codec import Shape
+
+
+def _absent_biases(views: Mapping[str, View], expected: Mapping[str, Shape]) -> dict[str, View]:
+    """llama.cpp takes each bias if it is there, and transformers has one switch for several."""
+
+    def fits(bias: str) -> bool:  # so its size is no mere claim
+        weight = bias.removesuffix("bias") + "weight"
+        return weight in views and views[weight].shape == expected[weight]
+
+    absent = [name for name in expected if name.endswith(".bias") and name not in views]
+    return {name: ArrayView(np.zeros(expected[name], np.float32), name) for name in absent if fits(name)}
 
 
 def from_gguf(model: Model) -> Model:
@@ -36,6 +52,7 @@ def from_gguf(model: Model) -> Model:
         experts = config.get(dialect.experts_key or "")
         stacks = {name: view for name, view in named.items() if len(view.shape) == 3 and view.shape[0] == experts}
         views = {name: view for name, view in named.items() if name not in stacks} | unstack_experts(stacks)
+        views |= _absent_biases(views, expected)
         check_tensors(views, expected, "gguf-model", "the file's keys call")
         if extra := next((view for name, view in views.items() if name not in expected), None):
             message = f"transformers' {dialect.model_type} has no place for it"

@@ -9,10 +9,11 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _SPACE = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _ONE, _THREE = r"\p{N}", r"\p{N}{1,3}"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LLAMA_CPP_SPELLINGS = {
+_OTHER_SPELLINGS = {
     "(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])": _SUFFIX,
     r"((?=[\p{L}])([^a-z]))": _UPPER,
     r"((?=[\p{L}])([^A-Z]))": _LOWER,
+    "\r\n": r"\r\n",
 }
 _DIGITS = {"type": "Digits", "individual_digits": True}
 
@@ -84,8 +85,10 @@ def _spelled_out(steps: list[Step]) -> Iterator[Step]:
             yield from [_isolating(_GPT2)] if step.get("use_regex", True) else []
             yield step | {"trim_offsets": True, "use_regex": False}
         elif isinstance(regex, str):
-            for theirs, ours in _LLAMA_CPP_SPELLINGS.items():
+            for theirs, ours in _OTHER_SPELLINGS.items():
                 regex = regex.replace(theirs, ours)
+            if (step.get("behavior"), step.get("invert")) == ("Removed", True):  # as every character is in a match
+                step = _isolating(regex)
             yield step | {"pattern": {"Regex": _GPT2 if regex == _GPT2.removesuffix(r"|\s+") else regex}}
         else:
             yield step

@@ -110,8 +110,10 @@ def _put_pieces(metadata: Metadata, tokenizer: Json, merges: list[list[str]]) ->
             kinds[number] = int(Kind.BYTE)
         elif kinds[number] == Kind.USER_DEFINED and SPACE in text and text in ranks:
             kinds[number] = int(Kind.NORMAL)  # merging finds it, and only a normal token is printed with spaces
-    if kinds.count(Kind.BYTE) != 256:
-        raise refusal(f"it falls back to bytes and has tokens for {kinds.count(Kind.BYTE)} of the 256")
+    held = set(tokens)
+    for byte in range(256):  # Gemma has a tab in place of its byte
+        if f"<0x{byte:02X}>" not in held and not (byte < 128 and chr(byte) in held):
+            raise refusal(f"it falls back to bytes and has no token <0x{byte:02X}>, on which llama.cpp aborts")
     metadata.put(f"{PREFIX}.model", "str", "llama")
     metadata.put(f"{PREFIX}.pre", "str", "default")
     metadata.put_array(f"{PREFIX}.scores", "f32", (float(-ranks[t]) if t in ranks else _NEVER_MERGED for t in tokens))
