@@ -178,7 +178,7 @@ def test_payloads_are_written_once(monkeypatch, tmp_path):
 def test_a_header_may_outgrow_its_room_on_any_file_system(tight, monkeypatch, tmp_path):
     tensors = {f"{number}" * 10_000: np.full(8, number, np.int32) for number in range(10)}
     stream(tmp_path / "a" / "model.safetensors", tensors)
-    monkeypatch.setattr(disk, "_insert_blocks", lambda *_: False)
+    monkeypatch.setattr(disk, "_fallocate", lambda *_: False)
     stream(tmp_path / "b" / "model.safetensors", tensors)
     check(tmp_path / "a", tensors)
     assert hashes(tmp_path / "a") == hashes(tmp_path / "b")

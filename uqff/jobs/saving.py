@@ -25,6 +25,7 @@ from uqff.jobs.fill import fill
 from uqff.jobs.workers import thread_count
 from uqff.quant.codec import Shape
 from uqff.records.families import check_bias
+from uqff.storage import disk
 from uqff.storage.folder import LocalFolder
 from uqff.storage.staging import COMMIT, Staging
 
@@ -202,5 +203,7 @@ def staged(path: Path, *, sync: bool = True) -> Iterator[Staging]:
 def fill_all(files: Sequence[OutputFile], stage: Staging, *, sync: bool = True) -> dict[str, str]:
     """Stage planned files, and return the moves that publish them."""
     for file in files:
-        fill(file, stage.path / staged_name(file), threads=thread_count(None), sync=sync)
+        path = stage.path / staged_name(file)
+        disk.reserve(path, file.nbytes)
+        fill(file, path, threads=thread_count(None), sync=sync)
     return {staged_name(file): file.name for file in files}

@@ -40,7 +40,7 @@ def _tied(state: Mapping[str, Any], preferred: Collection[str] = ()) -> dict[str
     for name in sorted(state, key=lambda name: (name not in preferred, name)):
         if state[name].numel() and (address := state[name].untyped_storage().data_ptr()):
             sharing[state[name].device, address].append(name)
-    tied = {}
+    tied: dict[str, str] = {}
     for names in sharing.values():
         nbytes = state[names[0]].untyped_storage().nbytes()
         if whole := [name for name in names if state[name].is_contiguous() and state[name].nbytes == nbytes]:

@@ -11,6 +11,7 @@ from uqff.storage.buffers import Bytes, allocate
 BINARY: int = getattr(os, "O_BINARY", 0)
 _MOST_AT_ONCE = 1 << 30  # macOS refuses a single transfer of 2 GiB
 _RUN_NBYTES = 4 << 20
+_INSERT_RANGE = 0x20  # ext4 and XFS can put blocks before a file's first without moving any
 
 if sys.platform == "win32":
     import msvcrt
@@ -120,20 +121,28 @@ def read_runs(path: Path, base: int, nbytes: int) -> Iterator[tuple[int, Bytes]]
             yield at, data
 
 
-def _insert_blocks(path: Path, nbytes: int) -> bool:
-    """On ext4 and XFS, Linux can put blocks before a file's first without moving any."""
+def _fallocate(path: Path, mode: int, nbytes: int) -> bool:
+    """Linux's call, at the start of a file. `os.posix_fallocate` has no modes, and may fall back on writing zeros."""
     if sys.platform != "linux" or sys.maxsize < 2**32:
         return False
     import ctypes
 
-    insert_range = 0x20
-    with path.open("r+b", buffering=0) as file:
-        return not ctypes.CDLL(None).fallocate(file.fileno(), insert_range, ctypes.c_int64(0), ctypes.c_int64(nbytes))
+    fd = create(path)
+    try:
+        return not ctypes.CDLL(None).fallocate(fd, mode, ctypes.c_int64(0), ctypes.c_int64(nbytes))
+    finally:
+        os.close(fd)
+
+
+def reserve(path: Path, nbytes: int) -> None:
+    """Claim a large file's blocks at once, where that can be done. Writing to them is then faster."""
+    if nbytes > _RUN_NBYTES:
+        _fallocate(path, 0, nbytes)
 
 
 def insert_front(path: Path, nbytes: int) -> None:
     """Put zeros before the content of a staged file. Where the file system cannot do that, the file is copied."""
-    if not _insert_blocks(path, nbytes):
+    if not _fallocate(path, _INSERT_RANGE, nbytes):
         moved = path.with_suffix(".moved")
         write_runs(moved, nbytes, read_runs(path, 0, path.stat().st_size))
         os.replace(moved, path)
