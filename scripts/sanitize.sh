@@ -1,16 +1,18 @@
 #!/bin/sh
 # Run the tests of the codecs with the kernels built under AddressSanitizer and UBSan.
-# Usage: scripts/sanitize.sh PYTHON, where PYTHON has numpy, ml_dtypes and pytest. Needs GCC on Linux.
+# Usage: scripts/sanitize.sh PYTHON [ARGUMENT...], where PYTHON has numpy, ml_dtypes and pytest. Needs GCC on Linux.
+# Arguments for PYTHON replace the tests, as in `-m fuzz.search decoders /tmp/corpus`.
 set -eu
 
 python=$("${1:?usage: sanitize.sh PYTHON}" -c 'import sys; print(sys.executable)')
+shift
 project=$(cd "$(dirname "$0")/.." && pwd)
 copy=$(mktemp -d)
 trap 'rm -rf "$copy"' EXIT
 
 # The tests run in a copy, so the checkout keeps its own kernels.
 cd "$project"
-tar c --exclude='*.so' --exclude=__pycache__ pyproject.toml uqff tests fixtures/codecs | tar x -C "$copy"
+tar c --exclude='*.so' --exclude=__pycache__ pyproject.toml uqff tests fuzz fixtures/codecs | tar x -C "$copy"
 cd "$copy"
 
 headers=$("$python" -c 'import sysconfig; print(sysconfig.get_paths()["include"])')
@@ -30,4 +32,5 @@ unset UQFF_KERNELS
 "$python" -c 'import os, uqff.quant.kernels._native as native
 assert os.path.samefile(native.__file__, "uqff/quant/kernels/_native.abi3.so")'
 # pytest must leave the file descriptors alone, or the report of a fault would die with the process.
-"$python" -m pytest -q --capture=sys -p no:cacheprovider tests/quant
+[ $# -gt 0 ] || set -- -m pytest -q --capture=sys -p no:cacheprovider tests/quant
+"$python" "$@"

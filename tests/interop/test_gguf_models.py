@@ -21,7 +21,6 @@ YARN = {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_posit
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.5, "high_freq_factor": 6.0}
 LONG = {"type": "longrope", "short_factor": [1 + n / 4 for n in range(8)], "long_factor": [*map(float, range(1, 9))]}
 NEEDED = {
-    "smollm3": {"no_rope_layer_interval": 4, "no_rope_layers": [1, 1, 1, 0]},
     "gemma2": {"sliding_window": 8, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0},
     "gemma3_text": {"sliding_window": 8, "rope_local_base_freq": 300.0},
 }

@@ -11,7 +11,6 @@ from uqff.models.gguf.dialects import DIALECTS
 
 SAMPLE = REAL / "llama.cpp-9222" / "tiny-llama-Q4_K_M-00001-of-00002.gguf"
 SMALL = {"hidden_size": 64, "layers": 4}
-NEEDED = {"smollm3": {"no_rope_layers": [1, 1, 1, 0]}}
 
 
 def stored(path):
@@ -44,7 +43,7 @@ def test_q_and_k_of_a_real_gguf_are_as_close_to_the_source_as_the_other_layers(t
 
 @pytest.mark.parametrize("name", DIALECTS)
 def test_every_architecture_keeps_its_bytes_and_keys_through_uqff(name, tmp_path):
-    uqff.make_model(tmp_path / "source", name, config=NEEDED.get(name), **SMALL)
+    uqff.make_model(tmp_path / "source", name, **SMALL)
     uqff.quantize(tmp_path / "source", first := tmp_path / "first.gguf", "q4_0")
     assert uqff.verify(first, original=tmp_path / "source").findings == ()
     uqff.convert(first, tmp_path / "uqff", "uqff")

@@ -94,5 +94,10 @@ def test_a_bad_size_is_named(key, value):
 
 
 def test_the_number_of_tensors_is_capped():
-    with pytest.raises(InvalidError, match="1,000,000 tensors"):
+    with pytest.raises(InvalidError, match="2,000,000 tensors"):
         blueprint(DEEPSEEK | {"num_hidden_layers": 60000, "n_routed_experts": 60000})
+
+
+def test_a_count_far_beyond_the_tensors_at_hand_sizes_no_loop():
+    with pytest.raises(InvalidError, match="10,000 tensors"):
+        blueprint(LLAMA | {"num_hidden_layers": 65536}, {})

@@ -67,7 +67,7 @@ def _particulars(d: Dimensions) -> dict[str, dict[str, Any]]:
     return {
         "llama": {},
         "mistral": {"sliding_window": None},
-        "smollm3": {"no_rope_layer_interval": 2, "no_rope_layers": [int(not second) for second in alternating]},
+        "smollm3": {"no_rope_layer_interval": 4, "no_rope_layers": [int(block % 4 < 3) for block in range(d.layers)]},
         "qwen2": qwen,
         "qwen3": qwen | sized,
         "gemma": gemma,

@@ -1,6 +1,6 @@
 """Giving each layer its type, from the default, the pins and what the target can hold."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -9,7 +9,7 @@ from uqff.core.tensor import encoded, importance_misfit
 from uqff.core.view import View
 from uqff.errors import InvalidError, quoted, warn
 from uqff.models.pins import Pin
-from uqff.models.policy import fitted, promoted
+from uqff.models.policy import Fit, fitted, promoted
 from uqff.quant.codec import Codec, Importance, Shape
 
 
@@ -38,9 +38,7 @@ class Chooser:
     layers: list[QuantizedLayer] = field(default_factory=list)
     _matched: set[int] = field(default_factory=set)
 
-    def quantized(
-        self, key: str, weight: View, default: Codec, fit: Callable[..., tuple[Codec, str | None]] = fitted
-    ) -> View:
+    def quantized(self, key: str, weight: View, default: Codec, fit: Fit = fitted) -> View:
         """Return the layer's weight in its type, and note the choice in `layers`."""
         matching = [number for number, pin in enumerate(self.pins) if pin.matches(key)]
         self._matched.update(matching)

@@ -10,7 +10,7 @@ from uqff.core.view import View
 from uqff.errors import UnsupportedError
 from uqff.jobs.convert import Conversion, Recoded
 from uqff.models.pins import layer_codec
-from uqff.models.policy import fitted
+from uqff.models.policy import Fit, fitted
 from uqff.models.prequantized import without_quantization
 from uqff.quant.codec import Codec
 from uqff.quant.dense import GGML_DENSE, Dense
@@ -46,11 +46,11 @@ def changed(work: Conversion, name: str, view: View, codec: Codec, reason: str) 
     return recoded(view, codec)
 
 
-def fall_back(work: Conversion, name: str, weight: View, cause: str) -> View:
+def fall_back(work: Conversion, name: str, weight: View, cause: str, fit: Fit = fitted) -> View:
     if work.recipe.fallback is None:
         remedy = "--fallback q8_0 (fallback=) re-encodes such layers, and --fallback f32 keeps their values"
         raise UnsupportedError("type-kept", f"{cause}; {remedy}", file=work.model.name, tensor=name)
-    codec, also = fitted(weight, layer_codec(work.recipe.fallback))
+    codec, also = fit(weight, layer_codec(work.recipe.fallback))
     return changed(work, name, weight, codec, cause if also is None else f"{cause}, and {also}")
 
 

@@ -72,7 +72,7 @@ def _by_checkpoint_name(model: Model) -> dict[str, View]:
 def _missing(model: Model) -> dict[str, Shape]:
     present = _by_checkpoint_name(model)
     with located(model.folder.path("config.json")):
-        plan = blueprint(model.config or {}, headless=any(name.startswith("layers.") for name in present))
+        plan = blueprint(model.config or {}, present, headless=any(name.startswith("layers.") for name in present))
     return {} if plan is None else {name: shape for name, shape in plan.tensors.items() if name not in present}
 
 

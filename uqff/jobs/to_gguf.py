@@ -5,7 +5,6 @@ import functools
 from uqff.core.model import Model
 from uqff.core.recode import recoded
 from uqff.core.view import View
-from uqff.errors import UnsupportedError
 from uqff.formats.gguf.writing import gguf_files, obstacle
 from uqff.jobs import gguf_types, keeping
 from uqff.jobs.convert import Conversion
@@ -32,11 +31,7 @@ def _obstacle(weight: View) -> str | None:
 def _matrix(work: Conversion, key: str, weight: View) -> View:
     name, recipe = f"{key}.weight", work.recipe
     if cause := _obstacle(weight):
-        if recipe.fallback is None:
-            remedy = "--fallback q8_0 (fallback=) re-encodes such layers"
-            raise UnsupportedError("type-kept", f"{cause}; {remedy}", file=work.model.name, tensor=name)
-        codec, also = gguf_types.fitted_for_gguf(weight, layer_codec(recipe.fallback))
-        return keeping.changed(work, name, weight, codec, cause if also is None else f"{cause}, and {also}")
+        return keeping.fall_back(work, name, weight, cause, gguf_types.fitted_for_gguf)
     if not weight.is_dense:
         return weight
     if recipe.dtype is not None:

@@ -36,7 +36,9 @@ def _has_records(model: Model) -> bool:
 
 def _order(model: Model) -> RecordOrder:
     with located(model.folder.path("config.json")):
-        plan = blueprint(model.config or {}, headless=any(name.startswith("layers.") for name in model.views))
+        plan = blueprint(
+            model.config or {}, model.views, headless=any(name.startswith("layers.") for name in model.views)
+        )
     if plan is None or not plan.record_orders:
         name = quoted((model.config or {}).get("model_type"))
         cause = f"the layer order of {name} is unknown" if model.config else "it has no config.json"

@@ -30,18 +30,10 @@ class Crew(Generic[T]):
         self.amount = 0  # the sum of what `work` has returned
         self._tasks, self._work = enumerate(tasks), work
         self._lock = threading.Lock()
-        self._unfinished: set[int] = set()
-        self._drawn = 0
         self._errors: dict[int, BaseException] = {}
         self._stopping = False
         self._running = 0
         self._afterwards: list[Callable[[], object]] = []
-
-    @property
-    def finished(self) -> int:
-        """How many tasks are done, counting from the first up to a gap."""
-        with self._lock:
-            return min(self._unfinished, default=self._drawn)
 
     @property
     def stopping(self) -> bool:
@@ -58,11 +50,8 @@ class Crew(Generic[T]):
                     if (drawn := next(self._tasks, None)) is None:
                         return
                     number, task = drawn
-                    self._unfinished.add(number)
-                    self._drawn = number + 1
                 amount = self._work(task)
                 with self._lock:
-                    self._unfinished.remove(number)
                     self.amount += amount
         except BaseException as error:
             self._errors[number] = error

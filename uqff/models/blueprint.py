@@ -1,13 +1,16 @@
 """From a config.json to the tensors that its checkpoint holds, and to the names of its UQFF 0.x records."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from uqff import limits
+from uqff.core.view import View
 from uqff.models.architectures import Architecture, architecture, class_name, is_tied, sizes
 from uqff.models.modules import PROJECTIONS, Experts, Linear, Part, Plain, Shape, norm
 from uqff.models.sizes import Config, Sizes, bad_config
 
-MAX_TENSORS = 1_000_000
+# A config's counts size loops, so they may be only so far beyond the tensors at hand. Lost shards explain the slack.
+_SLACK_FACTOR, _SLACK = 20, 10_000
 
 RecordOrder = list[tuple[str, Shape]]
 
@@ -20,17 +23,24 @@ class Blueprint:
     record_orders: list[RecordOrder]
 
 
-def blueprint(config: Config, *, headless: bool = False) -> Blueprint | None:
-    """None for an unknown architecture.
+def _most_tensors(views: Mapping[str, View] | None) -> int:
+    if views is None:
+        return limits.TENSOR_COUNT.maximum
+    held = sum(view.shape[0] if len(view.shape) == 3 and view.size else 1 for view in views.values())
+    return min(_SLACK_FACTOR * held + _SLACK, limits.TENSOR_COUNT.maximum)
+
+
+def blueprint(config: Config, views: Mapping[str, View] | None = None, *, headless: bool = False) -> Blueprint | None:
+    """None for an unknown architecture. `views` are the tensors that the config came with, if it is from a file.
 
     An embedding model is `headless`, and its names lack `model.`. Not every such model says so in its config.
     """
     row = architecture(config)
     if row is None:
         return None
-    c = sizes(config)
+    c, most = sizes(config), _most_tensors(views)
     headless = headless or class_name(config).endswith("Model")
-    body = list(_body(row, c, "" if headless else f"{row.prefix}model."))
+    body = list(_body(row, c, "" if headless else f"{row.prefix}model.", most))
     if headless:
         return Blueprint(dict(_tensors(body, c.hidden)), [_records(body, c.hidden)] if row.embeds else [])
 
@@ -47,11 +57,11 @@ def blueprint(config: Config, *, headless: bool = False) -> Blueprint | None:
     stackings = (False, True) if row.stacks_records and any(isinstance(p, Experts) for p in body) else (False,)
     orders = [_records(parts, c.hidden, stacked) for parts in selections for stacked in stackings]
     if row.embeds:
-        orders.append(_records(list(_body(row, c, "")), c.hidden))
+        orders.append(_records(list(_body(row, c, "", most)), c.hidden))
     return Blueprint(tensors, orders)
 
 
-def _body(row: Architecture, c: Sizes, prefix: str) -> Iterator[Part]:
+def _body(row: Architecture, c: Sizes, prefix: str, most: int) -> Iterator[Part]:
     yield Plain(f"{prefix}embed_tokens.weight", (c.size("vocab_size"), c.hidden))
     total = 0
     for block in range(c.blocks):
@@ -60,8 +70,8 @@ def _body(row: Architecture, c: Sizes, prefix: str) -> Iterator[Part]:
         for part in (*row.attention(c, block), *row.mlp(c, block), *norms):
             total += len(part.names) * part.count if isinstance(part, Experts) else 1
             total += isinstance(part, Linear) and part.bias
-            if total > MAX_TENSORS:
-                raise bad_config(f"its counts of blocks and experts call for more than {MAX_TENSORS:,} tensors")
+            if total > most:
+                raise bad_config(f"its counts of blocks and experts call for more than {most:,} tensors, far too many")
             yield Plain(at + part.name, part.shape) if isinstance(part, Plain) else replace(part, key=at + part.key)
     yield from norm(prefix + row.final_norm, c.hidden, row.norm_bias)
 

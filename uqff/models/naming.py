@@ -13,7 +13,7 @@ def _keys(model: Model, findings: Findings) -> list[str] | None:
     plan = None
     if model.config is not None:
         try:
-            plan = blueprint(model.config)
+            plan = blueprint(model.config, model.views)
         except InvalidError as error:
             error.file = model.folder.path("config.json")
             findings.tolerate(error)

@@ -1,13 +1,16 @@
 """The engine's policy for UQFF 1.2: which tensors become layers, and which type each layer gets."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from uqff.core.model import Config, Model
 from uqff.core.recode import decoded, recoded
 from uqff.core.view import View
+from uqff.errors import warn
 from uqff.formats.uqff1.writing import LayerViews
-from uqff.models.architectures import architecture, is_tied
+from uqff.models.architectures import architecture, class_name, is_tied
 from uqff.models.experts import STACKED, stack_experts
 from uqff.models.layout import head_and_embedding, set_tied
 from uqff.models.prequantized import without_quantization
@@ -63,6 +66,8 @@ def arrange(model: Model) -> Arrangement:
     if config is not None and embedding is not None:
         # The engine goes by this key alone, and its default differs from transformers' for some architectures.
         tied = head is None or is_tied(config)
+        if head is None and not is_tied(config) and class_name(config).endswith("CausalLM"):
+            warn(f"{model.name} has no lm_head.weight, though its config is untied; the embedding serves as the head")
         set_tied(config, tied)
         if tied and head is not None:
             dropped[head] = "tied to the embedding"
@@ -88,6 +93,10 @@ def promoted(key: str, default: Codec) -> Codec:
 def portable_dense(weight: View) -> Dense:
     """How to store a layer without loss so that the engine runs it whatever its own dtype is."""
     return Dense(weight.dtype if weight.dtype in (BF16, F16) else F32, Family.GGML)
+
+
+Fit: TypeAlias = Callable[..., tuple[Codec, str | None]]
+"""`fitted`, or its like for another engine."""
 
 
 def fitted(weight: View, codec: Codec, *, pinned: bool = False) -> tuple[Codec, str | None]:

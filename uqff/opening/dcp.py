@@ -63,7 +63,7 @@ def _check_world_size(names: Sequence[str], world_size: int, folder: str, findin
 def _expected(config: Config, views: Mapping[str, View]) -> dict[str, Shape]:
     """The config's tensors under the checkpoint's names, which a nested state dict gives a prefix."""
     for headless in (False, True):
-        if (plan := blueprint(config, headless=headless)) is None:
+        if (plan := blueprint(config, views, headless=headless)) is None:
             break
         for anchor in list(plan.tensors)[:16]:
             if name := min((name for name in views if f".{name}".endswith(f".{anchor}")), key=len, default=None):

@@ -179,7 +179,7 @@ def fields_of(weight: View) -> dict[str, Any]:
         "dtype": codec.dtype_code if isinstance(codec, Fp8) else ggml_code(codec),
     }
     names = LAYOUTS[codec.family].fields
-    fields = {name: derived[name] if name in derived else int(getattr(codec, name)) for name in names}
+    fields: dict[str, Any] = {name: derived[name] if name in derived else int(getattr(codec, name)) for name in names}
     for name, value in fields.items():
         check_u32(max(value, default=0) if name == "shape" else value, f"the field {name}", weight.name)
     return fields

@@ -39,7 +39,7 @@ def _plain_model(subject: Subject) -> Model | None:
 def _wanted(model: Model, views: Mapping[str, View]) -> dict[str, Shape]:
     config = model.config or {}
     with located(model.folder.path(CONFIG)):
-        plans = [plan.tensors for headless in (False, True) if (plan := blueprint(config, headless=headless))]
+        plans = [plan.tensors for headless in (False, True) if (plan := blueprint(config, views, headless=headless))]
     wanted = max(plans, key=lambda tensors: len(tensors.keys() & views.keys()), default={})
     if model.format == "uqff":  # the engine has its own form for GPT-OSS's fused experts
         return {name: shape for name, shape in wanted.items() if not re.search(r"\.experts\.\D", name)}

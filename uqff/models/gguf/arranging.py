@@ -54,7 +54,7 @@ def arrange_checkpoint(model: Model, typed: Typing) -> Arranged:
         dialect, config = dialect_of_config(model.config), model.config or {}
         if class_name(config).endswith("Model"):
             raise wrong_setting("architectures", class_name(config), "would run it as a model that has a head")
-        c, expected, known = dialect.sizes(config), expected_shapes(config), architecture(config)
+        c, expected, known = dialect.sizes(config), expected_shapes(config, model.views), architecture(config)
         views = unstack_experts(stack_experts(model.views))  # stacking takes fused experts apart
         check_tensors(views, expected, "tensors-complete", "config.json calls")
         rope = rope_of_config(dialect, c)

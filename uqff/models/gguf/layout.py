@@ -47,7 +47,7 @@ def from_gguf(model: Model) -> Model:
                 factors[name] = view
             else:
                 named[f"{dialect.names.to_hf(key) or f'gguf.{key}'}.{role}"] = view
-        c, expected = Sizes(config, {}), expected_shapes(config)
+        c, expected = Sizes(config, {}), expected_shapes(config, model.views)
         # Stacks of another height are left whole: they are wrong, and their heights must not size a loop.
         experts = config.get(dialect.experts_key or "")
         stacks = {name: view for name, view in named.items() if len(view.shape) == 3 and view.shape[0] == experts}

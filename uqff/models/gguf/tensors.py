@@ -43,8 +43,8 @@ def translated(dialect: Dialect, c: Sizes, name: str, view: View, *, to_gguf: bo
     return view
 
 
-def expected_shapes(config: Config) -> Mapping[str, Shape]:
-    plan = blueprint(config)
+def expected_shapes(config: Config, views: Mapping[str, View]) -> Mapping[str, Shape]:
+    plan = blueprint(config, views)
     return {} if plan is None else plan.tensors
 
 

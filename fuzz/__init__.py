@@ -1,0 +1,1 @@
+"""Feeding damaged files to the parsers. docs/limits.md says how to run it."""
