@@ -207,5 +207,6 @@ def mxfp4(layer: Layer) -> Tensor:
 
 def layer_tensors(key: str, kind: int, layer: Layer, bias: Tensor | None) -> dict[str, Tensor]:
     weight = layer["weight"] if kind == 1 else {0: ggml, 2: hqq, 3: fp8, 4: afq, 5: f8q8, 6: mxfp4}[kind](layer)
-    require(bias is None or bias.shape == weight.shape[:-1], INVALID, "bias-shape")
+    shapes = [weight.shape[:-1], *([weight.shape[:1]] if kind == 1 else [])]
+    require(bias is None or bias.shape in shapes, INVALID, "bias-shape")
     return {f"{key}.weight": weight} | ({} if bias is None else {f"{key}.bias": bias})

@@ -156,7 +156,9 @@ def resolve(family: Family, fields: Fields, slots: Slots, name: str | None = Non
 
 
 def check_bias(weight: View, bias: Shape) -> None:
-    if bias != weight.shape[:-1]:
+    # A norm or a convolution is no layer to the engine, but a saved model may have them.
+    is_other = weight.codec.family == Family.UNQUANT and bias == weight.shape[:1]
+    if bias != weight.shape[:-1] and not is_other:
         message = f"its bias has the shape {list(bias)}, and a weight of {list(weight.shape)} needs one for each row"
         raise InvalidError("bias-shape", message)
 

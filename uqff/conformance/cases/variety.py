@@ -55,6 +55,8 @@ def sound_layers() -> Iterator[Sound]:
     yield Sound("biases", "Every kind with a bias.", [layer.biased() for layer in each], "bias-shape")
     narrow = [each[1].biased(dtype) for dtype in ("F16", "BF16", "F8_E4M3")]
     yield Sound("narrow-biases", "A bias keeps its own dtype.", narrow, "bias-shape")
+    others = [replace(unquant(dense("F32", shape)), bias=dense("F32", (3,))) for shape in ((3,), (3, 1, 2, 2))]
+    yield Sound("norm-and-convolution", "A bias for each first index.", others, "bias-shape")
     stacks = [ggml("q4_0", (3, 2, 32)), unquant(dense("BF16", (3, 2, 4))), afq(3, (3, 2, 64)), mxfp4((3, 2, 32))]
     yield Sound("experts", "Stacks of three experts.", [layer.biased() for layer in stacks], "layer-shape")
     empty = [ggml("q8_0", (0, 32)), unquant(dense("F32", (3, 0))), unquant(dense("F32", ()))]

@@ -1,0 +1,84 @@
+"""What programs may rely on. Lines may be added to public_surface.txt; none may change or go."""
+
+import dataclasses
+import importlib
+import inspect
+import typing
+from pathlib import Path
+
+import click
+
+import uqff
+from uqff.cli import cli
+from uqff.conformance.runner import Report
+from uqff.jobs.summary import Summary
+
+MODULES = ("uqff", "uqff.records", "uqff.safetensors", "uqff.safetensors.numpy", "uqff.safetensors.torch")
+PRINTED_ONLY = (Summary, Report)  # the JSON of commands that have no function
+
+
+def signature(function):
+    found = inspect.signature(function)
+    parameters = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
+    return str(found.replace(parameters=parameters, return_annotation=found.empty))
+
+
+def fields(kind):
+    """The fields of a result and of the results within it, which are also the keys of `--json`."""
+    for inner in typing.get_args(kind):
+        yield from fields(inner)
+    if dataclasses.is_dataclass(kind):
+        for name, inner in typing.get_type_hints(kind).items():
+            yield f"field {kind.__name__}.{name}"
+            yield from fields(inner)
+
+
+def members(name, value):
+    if inspect.isfunction(value):
+        yield name + signature(value)
+        yield from fields(value.__annotations__.get("return"))
+    elif isinstance(value, property):
+        yield name
+        yield from fields(value.fget.__annotations__.get("return"))
+    elif inspect.isclass(value):
+        built_by_us = value in (uqff.Tensor, uqff.Checkpoint) or dataclasses.is_dataclass(value)
+        bases = [base.__name__ for base in value.__bases__ if base is not object]
+        yield (
+            name
+            + (signature(value.__init__) if not bases and not built_by_us else "")
+            + "".join(f" < {b}" for b in bases)
+        )
+        yield from fields(value)
+        for key, member in vars(value).items():
+            if not key.startswith("_") and not dataclasses.is_dataclass(value):
+                yield from members(f"{name}.{key}", getattr(value, key) if isinstance(member, classmethod) else member)
+    else:
+        yield name + (signature(value) if inspect.ismethod(value) else "")
+
+
+def flags(name, command):
+    yield name
+    for parameter in command.params:
+        choices = f" {'|'.join(parameter.type.choices)}" if isinstance(parameter.type, click.Choice) else ""
+        for option in parameter.opts:
+            yield f"{name} {option.upper() if isinstance(parameter, click.Argument) else option}{choices}"
+    for key in command.list_commands(None) if isinstance(command, click.Group) else ():
+        yield from flags(f"{name} {key}", command.get_command(None, key))
+
+
+def surface():
+    lines = {*flags("$ uqff", cli), *(line for kind in PRINTED_ONLY for line in fields(kind))}
+    for module in map(importlib.import_module, MODULES):
+        lines.update(
+            line for name in module.__all__ for line in members(f"{module.__name__}.{name}", getattr(module, name))
+        )
+    return sorted(lines)
+
+
+def test_the_public_surface_is_the_pinned_one():
+    assert surface() == Path(__file__).with_name("public_surface.txt").read_text().splitlines()
+
+
+def test_the_package_lists_its_names():
+    assert dir(uqff) == sorted(uqff.__all__)
+    assert not hasattr(uqff, "nothing")
