@@ -63,6 +63,19 @@ def test_glm4_which_the_engine_cannot_export_runs_as_its_source(tmp_path):
     assert distance(run(tmp_path / "ours"), run_dense(tmp_path / "source")) < NOISE
 
 
+@pytest.mark.parametrize(
+    ("type", "hidden", "stored"), [("hqq8", 128, "q8_0"), ("fp8", 128, "q8_0"), ("f8q8", 80, "bf16")]
+)
+def test_glm4_falls_back_where_the_engine_cannot_cut_its_fused_layer(type, hidden, stored, tmp_path):
+    uqff.make_model(tmp_path / "source", "glm4", **SMALL | {"hidden_size": hidden}, layers=1)
+    result = uqff.quantize(tmp_path / "source", tmp_path / "ours", type)
+    assert {layer.name: layer.type for layer in result.layers if layer.reason} == {
+        "model.layers.0.mlp.gate_up_proj": stored
+    }
+    uqff.convert(tmp_path / "ours", tmp_path / "dense", "safetensors", dtype="f32")
+    assert distance(run(tmp_path / "ours"), run_dense(tmp_path / "dense")) < NOISE
+
+
 def test_phi_keeps_the_bias_that_the_engine_ignores_in_a_checkpoint(tmp_path):
     source = tmp_path / "source"
     uqff.make_model(source, "phi", **SMALL)

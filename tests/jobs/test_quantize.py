@@ -88,7 +88,7 @@ def test_promotion_and_fallbacks(tmp_path, type, head, by_row_length):
 
 @pytest.mark.parametrize(("has_head", "flag", "tied"), [(True, True, True), (False, False, True), (True, False, False)])
 def test_tying(tmp_path, has_head, flag, tied):
-    arrays = {"model.embed_tokens.weight": noise(4, 32)} | ({"lm_head.weight": noise(4, 32)} if has_head else {})
+    arrays = dict.fromkeys(["model.embed_tokens.weight", *["lm_head.weight"] * has_head], noise(4, 32))
     with contextlib.nullcontext() if has_head else pytest.warns(uqff.UqffWarning, match="no lm_head"):
         result = uqff.quantize(source(tmp_path, arrays, tie_word_embeddings=flag), tmp_path / "out", "q8_0")
     assert json.loads((tmp_path / "out/config.json").read_text())["tie_word_embeddings"] is tied

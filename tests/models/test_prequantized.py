@@ -61,6 +61,13 @@ INTEGERS = ("I8", [4, 32], bytes(128))
         ({"fc.weight": INTEGERS, "fc.weight.absmax": f32([1])}, None, "source-method", "bitsandbytes"),
         ({"fc.weight": INTEGERS, "fc.weight_scale": f32(1)}, None, "source-method", "not FP8"),
         ({"up_proj.weight": INTEGERS, "up_proj.scales": f32([1])}, None, "source-method", "MLX"),
+        *[
+            ({"fc.weight": WEIGHT, f"fc.{name}": f32(0.01)}, None, "source-method", "not named weight_scale")
+            for name in ("scale", "scale_weight", "qscale_weight", "weight.scale")
+        ],
+        ({"fc.weight": INTEGERS, "fc.scales": f32([1])}, {"bits": 4}, "source-method", "not FP8"),
+        ({"fc.weight._data": INTEGERS, "fc.weight._scale": f32(1)}, None, "source-method", "not FP8"),
+        ({"fc.weight": WEIGHT, "fc.weight_scale": ("U8", [20, 1], bytes(20))}, FP8, "source-scales", "not floats"),
     ],
 )
 def test_scales_are_never_ignored(tmp_path, entries, settings, rule, message):
@@ -68,3 +75,22 @@ def test_scales_are_never_ignored(tmp_path, entries, settings, rule, message):
     with pytest.raises(uqff.UqffError, match=message) as caught:
         uqff.quantize(folder, tmp_path / "out", "q8_0")
     assert caught.value.rule == rule
+
+
+def test_a_method_that_only_the_text_model_declares_counts(tmp_path):
+    folder = checkpoint(tmp_path / "source", {"fc.weight": WEIGHT}, text_config={"quantization_config": FP8})
+    with pytest.raises(uqff.InvalidError, match="has none"):
+        uqff.quantize(folder, tmp_path / "out", "q8_0")
+
+
+def test_a_learned_scale_beside_a_mask_or_an_index_table_is_no_quantization(tmp_path):
+    plain = {"attn.position_index": ("I64", [2, 2], bytes(32)), "attn.bias": INTEGERS, "attn.logit_scale": f32([2])}
+    uqff.quantize(checkpoint(tmp_path / "source", {"fc.weight": WEIGHT, **plain}), tmp_path / "out", "q8_0")
+    assert unpack(tmp_path / "out/residual.safetensors")[0].keys() == plain.keys()
+
+
+@pytest.mark.filterwarnings("ignore:.*has no config.json")
+def test_scales_that_were_saved_as_uqff_are_multiplied_in(tmp_path):
+    uqff.save(tmp_path / "saved.uqff", {"fc.weight": CODES, "fc.weight_scale": ROWS})
+    uqff.quantize(tmp_path / "saved.uqff", tmp_path / "out", "q8_0", pin={"fc": "f32"})
+    assert unpack(tmp_path / "out/q8_0-0.uqff")[0]["fc.weight"][2] == f32(CODES.astype(np.float32) * ROWS)[2]

@@ -26,7 +26,7 @@ from uqff.models.architectures import architecture
 from uqff.models.gguf.arranging import arrange_checkpoint, arrange_gguf
 from uqff.models.importance import ImportanceMatrix
 from uqff.models.pins import parse_pin, parse_topology
-from uqff.models.policy import arrange
+from uqff.models.policy import arrange, fitted, is_sliced
 from uqff.opening.models import Reading
 from uqff.quant import kernels
 from uqff.quant.names import UNLOADABLE, codec_named
@@ -104,7 +104,8 @@ def _to_uqff(recipe: QuantizeRecipe, model: Model, chooser: Chooser) -> tuple[Ou
     for name in recipe.types:
         layers, targets = {}, {}
         for key, (weight, bias) in arranged.layers.items():
-            weight = chooser.quantized(key, weight, TYPES[name])
+            fit = functools.partial(fitted, sliced=is_sliced(key, model.config))
+            weight = chooser.quantized(key, weight, TYPES[name], fit)
             layers[key] = LayerViews(weight, bias and checked(f"{key}.bias", bias))
             if (choice := chooser.layers[-1]).requested in TYPES:
                 targets[key] = Target(name, choice.requested, choice.reason)

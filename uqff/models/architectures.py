@@ -28,6 +28,7 @@ class Architecture:
     prefix: str = ""  # before the name of every tensor of the text model
     honours_adjacent_rope: bool = True  # whether the engine heeds `_mistralrs_qk_rope_layout`
     router_is_layer: bool = False
+    sliced: tuple[str, ...] = ()  # the ends of the keys of layers that the engine cuts in two as it loads them
     stacks_records: bool = False  # whether 0.x files written on a GPU hold each projection of all experts as one
     experts_only: bool = False  # whether 0.x files may leave attention to the residual
     head_record_last: bool = False
@@ -83,6 +84,7 @@ _ROWS = (
         defaults={"head_dim": 128, "attention_bias": True},
         norms=(*_TWO_NORMS, "post_self_attn_layernorm", "post_mlp_layernorm"),
         honours_adjacent_rope=False,
+        sliced=(".mlp.gate_up_proj",),
     ),
     Architecture(
         "phi",
@@ -177,6 +179,11 @@ def text_config(config: Config) -> Mapping[str, Any]:
 def sizes(config: Config) -> Sizes:
     row = architecture(config)
     return Sizes(text_config(config), {} if row is None else row.defaults)
+
+
+def adds_one(config: Config) -> bool:
+    """Whether the model's norms add 1 to their weights."""
+    return str(config.get("model_type")).startswith(("gemma", "qwen3_next"))
 
 
 def is_tied(config: Config) -> bool:

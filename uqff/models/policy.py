@@ -8,12 +8,11 @@ from typing import TypeAlias
 from uqff.core.model import Config, Model
 from uqff.core.recode import decoded, recoded
 from uqff.core.view import View
-from uqff.errors import warn
 from uqff.formats.uqff1.writing import LayerViews
-from uqff.models.architectures import architecture, class_name, is_tied
+from uqff.models.architectures import architecture
 from uqff.models.experts import STACKED, stack_experts
-from uqff.models.layout import head_and_embedding, set_tied
 from uqff.models.prequantized import without_quantization
+from uqff.models.tying import settle_tying
 from uqff.quant.codec import Codec, Family
 from uqff.quant.dense import Dense
 from uqff.quant.dtypes import BF16, F16, F32
@@ -31,7 +30,7 @@ _PROMOTED = {
     "afq6": "afq8",
 }
 _SHORTER_BLOCKS = {"q2k": "q4_0", "q3k": "q4_0", "q4k": "q4_1", "q5k": "q5_0", "q6k": "q5_1", "q8k": "q8_1"}
-_FOR_EXPERTS = {
+_NEAREST_GGML = {
     "afq2": "q2k",
     "afq3": "q3k",
     **dict.fromkeys(("afq4", "hqq4", "mxfp4"), "q4k"),
@@ -60,18 +59,9 @@ def _is_layer(name: str, view: View, router_is_layer: bool) -> bool:
 
 def arrange(model: Model) -> Arrangement:
     """Divide a model in the Hugging Face layout into layers and a residual."""
-    views, dropped = stack_experts(model.views), {}
+    views = stack_experts(model.views)
     config = None if model.config is None else without_quantization(model.config)
-    head, embedding = head_and_embedding(views)
-    if config is not None and embedding is not None:
-        # The engine goes by this key alone, and its default differs from transformers' for some architectures.
-        tied = head is None or is_tied(config)
-        if head is None and not is_tied(config) and class_name(config).endswith("CausalLM"):
-            warn(f"{model.name} has no lm_head.weight, though its config is untied; the embedding serves as the head")
-        set_tied(config, tied)
-        if tied and head is not None:
-            dropped[head] = "tied to the embedding"
-            del views[head]
+    dropped = {} if config is None else settle_tying(views, config, model.name)
     known = architecture(config or {})
     router_is_layer = known is not None and known.router_is_layer
     layers = {}
@@ -99,13 +89,24 @@ Fit: TypeAlias = Callable[..., tuple[Codec, str | None]]
 """`fitted`, or its like for another engine."""
 
 
-def fitted(weight: View, codec: Codec, *, pinned: bool = False) -> tuple[Codec, str | None]:
+def is_sliced(key: str, config: Config | None) -> bool:
+    """Whether the engine cuts the layer in two as it loads it."""
+    known = architecture(config or {})
+    return known is not None and key.endswith(known.sliced)
+
+
+def fitted(weight: View, codec: Codec, *, pinned: bool = False, sliced: bool = False) -> tuple[Codec, str | None]:
     """The nearest type that holds the layer and that the engine runs, with the reason if it is another."""
     reasons = []
     # AFQ experts run on Metal, so whoever asks for them by name gets them.
-    if len(weight.shape) == 3 and codec.name in _FOR_EXPERTS and not (pinned and codec.family == Family.AFQ):
+    if len(weight.shape) == 3 and codec.name in _NEAREST_GGML and not (pinned and codec.family == Family.AFQ):
         reasons.append(f"the engine cannot run {codec.name} experts" + " on a CPU" * (codec.family == Family.AFQ))
-        codec = TYPES[_FOR_EXPERTS[codec.name]]
+        codec = TYPES[_NEAREST_GGML[codec.name]]
+    # The blocks of F8Q8 run on across the ends of rows that they do not divide.
+    straddles = codec.family == Family.F8Q8 and weight.shape[-1] % codec.block_size != 0
+    if sliced and (straddles or codec.family in (Family.HQQ, Family.FP8)):
+        reasons.append(f"the engine cuts this layer in two, which it cannot do in {codec.name}")
+        codec = TYPES[_NEAREST_GGML[codec.name]]
     cause = None
     while misfit := codec.misfit(weight.shape):
         codec, cause = TYPES.get(_SHORTER_BLOCKS.get(codec.name, "")) or portable_dense(weight), misfit

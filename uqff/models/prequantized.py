@@ -1,6 +1,7 @@
 """Checkpoints that are quantized already. FP8 ones are decoded with their scales; all others are refused by name."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from uqff.core.model import Config, Model
 from uqff.core.view import View
 from uqff.errors import InvalidError, UnsupportedError, quoted
+from uqff.models.architectures import text_config
 from uqff.quant.dense import DATA, Dense
 from uqff.quant.dtypes import F32
 from uqff.storage.buffers import Bytes
@@ -22,6 +24,7 @@ _FOREIGN = {
     r"\.weight_(scale_2|global_scale)$": "NVFP4",
     r"_proj[._](blocks|scales)$|\.(embed_tokens|lm_head)\.scales$": "MXFP4 or MLX",
     r"\.W_q$": "the hqq package",
+    r"\.pre_quant_scale$": "AWQ or SmoothQuant",
 }
 _ANY_FOREIGN = re.compile("|".join(_FOREIGN))
 _ACTIVATION_SCALE = re.compile(r"[._](input|activation|output|[kqv]|kv|prob)_scale(_ub)?$")
@@ -70,6 +73,9 @@ def _declared_block(settings: Config) -> tuple[int, int]:
 
 def _block(weight: View, scales: View, declared: tuple[int, int]) -> tuple[int, int]:
     *outer, height, width = weight.shape
+    if not scales.dtype.is_float:  # MXFP8 keeps exponents in bytes, and nothing in the file says so
+        message = f"its scales are {scales.dtype.name}, not floats; start from the model's unquantized release"
+        raise InvalidError("source-scales", message, file=weight.file, tensor=weight.name)
     if scales.size == 1 or (outer and scales.shape in (tuple(outer), (*outer, 1, 1))):
         return height, width
     if scales.shape == (*outer, -(-height // declared[0]), -(-width // declared[1])):
@@ -96,12 +102,39 @@ def without_quantization(config: Config) -> Config:
     }
 
 
+def _is_fp8(view: View) -> bool:
+    return view.dtype.name.startswith(("f8_e4", "f8_e5")) and len(view.shape) >= 2 and view.size > 0
+
+
+def _holds_codes(name: str, view: View) -> bool:
+    """Whether a matrix may need a scale to mean anything. Integer masks and index tables do not."""
+    narrow = view.dtype.bits <= 8 if view.dtype.is_float else re.search(r"weight|_proj$", name) is not None
+    return narrow and len(view.shape) >= 2
+
+
+def _check_no_scale_is_left(model: Model, views: Mapping[str, View]) -> None:
+    """Every tool has its own names for scales, so any that lies beside codes counts."""
+    coded = {name.rpartition(".")[0]: view for name, view in views.items() if _holds_codes(name, view)}
+    for name in views:
+        module, _, leaf = name.rpartition(".")
+        codes = coded.get(module) or coded.get(module.removesuffix(".weight"))
+        if codes is not None and _is_fp8(codes) and "scale" in leaf:
+            raise _refuse(model, "FP8 whose scales are not named weight_scale or weight_scale_inv", name)
+        if leaf in ("weight_scale", "weight_scale_inv") or (codes is not None and "scale" in leaf):
+            raise _refuse(model, "scaled weights that are not FP8", name)
+
+
+def _settings(config: Config) -> Config:
+    found = (level.get(QUANTIZATION) for level in (config, text_config(config)))
+    return next((settings for settings in found if isinstance(settings, dict)), {})
+
+
 def dequantized(model: Model) -> tuple[Model, dict[str, str]]:
     """Return a model whose tensors mean their own values, and the tensors that were dropped for it, with the reason."""
-    if model.format not in ("safetensors", "dcp"):
+    # The config of a UQFF model may still tell of its source. Only tensors saved as they were can need scales there.
+    if model.format not in ("safetensors", "dcp") and not any(map(_is_fp8, model.views.values())):
         return model, {}
-    settings = (model.config or {}).get(QUANTIZATION)
-    settings = settings if isinstance(settings, dict) else {}
+    settings = _settings(model.config or {})
     method = settings.get("quant_method")
     if method is not None and str(method).lower() not in _FP8_METHODS:
         raise _refuse(model, quoted(method))
@@ -109,7 +142,7 @@ def dequantized(model: Model) -> tuple[Model, dict[str, str]]:
         raise _refuse(model, next(label for pattern, label in _FOREIGN.items() if re.search(pattern, name)), name)
     views, dropped, declared = dict(model.views), {}, _declared_block(settings)
     for name, view in model.views.items():
-        is_fp8 = view.dtype.name.startswith(("f8_e4", "f8_e5")) and len(view.shape) >= 2 and view.size > 0
+        is_fp8 = _is_fp8(view)
         scale = next((name + suffix for suffix in _SCALE_SUFFIXES if name + suffix in views), None)
         if is_fp8 and scale is not None:
             views[name] = Scaled(view, views[scale], _block(view, views.pop(scale), declared))
@@ -118,10 +151,9 @@ def dequantized(model: Model) -> tuple[Model, dict[str, str]]:
             message = "config.json declares FP8 with scales, and this weight has none"
             raise InvalidError("source-scales", message, file=view.file, tensor=name)
     for name in list(views):
-        if re.search(r"\.weight_scale(_inv)?$", name):
-            raise _refuse(model, "scaled weights that are not FP8", name)
         if len(views) < len(model.views) and _ACTIVATION_SCALE.search(name):
             dropped[name] = "a scale of FP8 activations"
             del views[name]
+    _check_no_scale_is_left(model, views)
     config = None if model.config is None else without_quantization(model.config)
     return replace(model, views=views, config=config), dropped

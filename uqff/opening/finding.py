@@ -125,7 +125,7 @@ def choose_set(folder: Folder, variant: str | None, findings: Findings) -> Shard
     if not sets:
         raise _nothing_here(folder)
     if variant is not None:
-        chosen = _matching(sets, variant)
+        chosen = _matching(sets, str(variant))  # a type may be given by its number
     else:
         usual = [s for s in sets if s.kind == "safetensors" and s.variant == "model"]
         chosen = [s for s in sets if s.kind == "uqff"] or usual or sets
