@@ -60,6 +60,27 @@ def _check_world_size(names: Sequence[str], world_size: int, folder: str, findin
         findings.warn("dcp-complete", message, file=folder)
 
 
+def _doubt(folder: Folder, names: Sequence[str], world_size: int | None) -> str | None:
+    """A sign of lost files that proves nothing: a rank or a group without tensors writes none."""
+    matches = [match for name in names if (match := RANK_FILE.fullmatch(name))]
+    groups = [numbered for match in matches if (numbered := shards.NUMBERED.fullmatch(match["group"] + shards.SUFFIX))]
+    held = {int(group["number"]) for group in groups}
+    if (absent := _first_absent(held)) <= max((int(group["count"]) for group in groups), default=0):
+        return f"no rank has a file of group {absent} (*-{absent:05}-of-*); if one was written, its tensors are missing"
+    if world_size is not None:
+        return None
+    ranks = {int(match["rank"]) for match in matches}
+    if (absent := _first_absent(ranks)) < max(ranks, default=0):
+        return f"it has no file of rank {absent - 1} (shard-{absent:05}-*); if it wrote one, tensors are missing"
+    if not any(name.endswith(shards.SUFFIX) for name in folder.names()):
+        return "it is one rank's file, and no others can be seen from here; tensors may be missing or too small"
+    return None
+
+
+def _first_absent(numbers: set[int]) -> int:
+    return min(set(range(1, len(numbers) + 2)) - numbers)
+
+
 def _expected(config: Config, views: Mapping[str, View]) -> dict[str, Shape]:
     """The config's tensors under the checkpoint's names, which a nested state dict gives a prefix."""
     for headless in (False, True):
@@ -105,8 +126,11 @@ def complete(model: Model, names: Sequence[str], world_size: int | None, finding
     containers = _rank_files(folder, names, findings)
     views = join_pieces(containers, folder.name, findings)
     model = replace(model, format="dcp", views=views, files=tuple(container.file for container in containers))
+    names = sorted({*names, *(file.name for file in model.files)})
     if world_size is not None:
-        _check_world_size(sorted({*names, *(file.name for file in model.files)}), world_size, folder.name, findings)
+        _check_world_size(names, world_size, folder.name, findings)
     if model.config is not None:
         _check_config(model, model.config, findings)
+    if not findings.errors and (doubt := _doubt(folder, names, world_size)):
+        findings.warn("dcp-complete", doubt, file=folder.name)
     return model

@@ -227,3 +227,26 @@ def test_save_dcp_refuses_wrong_calls(piece, rank, tmp_path):
     with pytest.raises((TypeError, ValueError)):
         uqff.save_dcp(tmp_path, {"w": piece}, rank=rank)
     assert hashes(tmp_path) == {}
+
+
+@pytest.mark.parametrize(
+    ("names", "sign"),
+    [
+        (["00001-model-00001-of-00001", "00003-model-00001-of-00001"], r"rank 1 \(shard-00002"),
+        (["00002-model-00001-of-00001"], r"rank 0 \(shard-00001"),
+        (["00001-model-00001-of-00003", "00001-model-00003-of-00003"], "group 2"),
+        (["00001-model-00001-of-00002", "00002-model-00001-of-00002"], "group 2"),
+    ],
+)
+def test_a_lost_file_of_whole_tensors_is_pointed_out(names, sign, tmp_path):
+    for name in names:
+        write(tmp_path, 0, {name: f32(WHOLE)}, {name: [0, 0]}, f"shard-{name}.safetensors")
+    with pytest.warns(uqff.UqffWarning, match=sign):
+        assert list(uqff.open(tmp_path)) == names
+
+
+def test_a_first_rank_without_its_folder_is_pointed_out(tmp_path):
+    content = scatter(tmp_path, ROWS)[0].read_bytes()
+    with pytest.warns(uqff.UqffWarning, match="one rank's file"):
+        assert uqff.open(content)["w"].shape == (2, 8)
+    assert uqff.open(content, world_size=1)["w"].shape == (2, 8)
