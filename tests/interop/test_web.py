@@ -14,7 +14,7 @@ import pytest
 import uqff
 from tests.interop.server import serving
 from tests.peers import need, smollm2
-from tests.support import REAL, TINY, hashes, weights
+from tests.support import REAL, TINY, f32, hashes, pack, weights
 from uqff.storage import fetching, web
 
 pytestmark = pytest.mark.peer
@@ -68,7 +68,7 @@ def test_the_engines_exports_read_as_they_do_on_disk(server, export):
 def test_a_gguf_header_takes_few_requests_and_no_weights(server, tmp_path):
     nbytes = uqff.quantize(smollm2(), tmp_path / "smol.gguf", "q8_0").nbytes
     with uqff.open(server.add("/m", tmp_path) + "/smol.gguf") as model:
-        assert server.sent < 4 * min(tensor.offset for tensor in model.values()) < nbytes / 10
+        assert server.sent < 1.5 * min(tensor.offset for tensor in model.values()) < nbytes / 10
     assert len(server.log) < 20
 
 
@@ -265,3 +265,14 @@ def test_passwords_and_signatures_are_sent_and_never_shown(server, cli, tmp_path
         with pytest.raises(OSError, match=r"model\.safetensors") as caught:
             uqff.open(url)
         assert "SECRET" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_new_weights_under_the_same_header_are_noticed_without_versions(server):
+    old, new = (pack({name: f32(np.full(50_000, value)) for name in "abc"}) for value in (1, 2))
+    server.version, server.files["/m.safetensors"] = None, old
+    with uqff.open(f"{server.url}/m.safetensors") as model:
+        assert set(model["a"].numpy()) == {1}
+        server.files["/m.safetensors"] = new
+        for name in "bcb":
+            with pytest.raises(uqff.InvalidError, match="changed"):
+                model[name].numpy()

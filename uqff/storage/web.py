@@ -7,6 +7,7 @@ import html
 import http.client
 import os
 import re
+import threading
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
@@ -25,6 +26,7 @@ _PASSING = (408, 425, 429, 500, 502, 503, 504)
 _ERRNO = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 410: errno.ENOENT}
 _RANGE = re.compile(r"bytes (\d{1,19})-(\d{1,19})/(\d{1,19})")
 _STEP = 256 << 10
+_SAMPLE_NBYTES = 1024
 _INDEX_PAGE = re.compile(r"<title>\s*(Index of|Directory listing for) ", re.I)  # Apache and nginx; Python
 _LINK = re.compile(r'href="(?:\./)?([^"/?#]+)/?"', re.I)
 
@@ -99,6 +101,8 @@ class Client:
         content = bytearray()
         while len(content) <= most and (chunk := response.raw.read(_STEP)):
             content += chunk
+        if length.isdecimal() and len(content) < int(length):  # urllib3 checks this only from version 2
+            raise PassingError("the server sends short")
         return bytes(content) if len(content) <= most else None
 
     def close(self) -> None:
@@ -129,6 +133,8 @@ class WebSource(RemoteSource):
         super().__init__(name, client.fetcher)
         self._client, self._url, self._pinned = client, url, pinned
         self._target = url  # where redirects lead. Going there directly halves the requests, and spares the Hub's quota
+        self._sample: tuple[int, bytes] | None = None  # an offset and what was found there, by the latest fetch
+        self._sampling, self._stale = threading.Lock(), False
         head = self.fetcher.retrying(name, self._first)
         self._head = head[:HEAD_NBYTES]
         self.fetcher.keep(self.fetch, as_bytes(head))
@@ -155,6 +161,23 @@ class WebSource(RemoteSource):
         return content
 
     def fetch(self, offset: int, out: Bytes) -> None:
+        self._fetch(offset, out)
+        if self.identity is None and self.ranged:
+            # Without a version, each fetch vouches for the one before: a little of that must still be the same.
+            tail = out[-_SAMPLE_NBYTES:].tobytes()
+            with self._sampling:
+                earlier, self._sample = self._sample, (offset + out.size - len(tail), tail)
+            self._check_holds(earlier)
+
+    def _check_holds(self, sample: tuple[int, bytes] | None) -> None:
+        if sample is not None:
+            self._fetch(sample[0], found := allocate(len(sample[1])))
+            if found.tobytes() != sample[1]:
+                self._stale = True
+        if self._stale:  # for good, since the cache may hold ranges of both files
+            raise self.changed()
+
+    def _fetch(self, offset: int, out: Bytes) -> None:
         done = 0
 
         def attempt() -> None:
@@ -202,9 +225,8 @@ class WebSource(RemoteSource):
 
     def check_unchanged(self) -> None:
         if self.identity is None:  # otherwise every answer has been checked
-            self.fetch(0, head := allocate(len(self._head)))
-            if head.tobytes() != self._head:
-                raise self.changed()
+            self._check_holds((0, self._head))
+            self._check_holds(self._sample)
 
 
 class WebFolder(RemoteFolder):
