@@ -99,3 +99,19 @@ def test_an_export_is_not_displaced(tmp_path):
     export = copy(REAL / "mistralrs-0.9.5/q4k", tmp_path / "export")
     with pytest.raises(FileExistsError, match="UQFF export"):
         uqff.convert(export, export, "safetensors", force=True)
+
+
+def test_an_indexs_numbers_and_sentencepiece_models_carry_over(tmp_path):
+    source, out = tmp_path / "source", tmp_path / "out"
+    source.mkdir()
+    (source / "part.safetensors").write_bytes(pack({"a": THREE, "b": THREE}))
+    index = {
+        "metadata": {"total_parameters": 2, "total_size": 0},
+        "weight_map": dict.fromkeys("ab", "part.safetensors"),
+    }
+    (source / "model.safetensors.index.json").write_text(json.dumps(index))
+    (source / "spiece.model").write_bytes(b"\xff\0")
+    uqff.convert(source, out, "safetensors", max_shard_size=4)
+    written = json.loads((out / "model.safetensors.index.json").read_text())
+    assert written["metadata"] == {"total_parameters": 2, "total_size": 8}
+    assert (out / "spiece.model").read_bytes() == b"\xff\0"

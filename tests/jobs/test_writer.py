@@ -97,7 +97,7 @@ def test_random_streams_are_whole_and_aligned(seed, tight, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("given", "stored"), [(None, None), ({"a": "b", "uqff.digests": "{}"}, {"a": "b"})], ids=["none", "some"]
+    ("given", "stored"), [(None, None), ({"a": "b", "uqff.digests": "{}"}, {"a": "b"}), ({"uqff.digests": ""}, None)]
 )
 def test_metadata_is_what_was_given(save, given, stored, tmp_path):
     save(tmp_path / "model.safetensors", sized(3), metadata=given, max_shard_size="1GB")
@@ -111,6 +111,7 @@ def test_metadata_is_what_was_given(save, given, stored, tmp_path):
         ("m.bin", {}, {}, ValueError),
         ("m.safetensors", {}, {"metadata": {"step": 1}}, TypeError),
         ("m.safetensors", {}, {"max_shard_size": "-1KB"}, ValueError),
+        ("c:m.safetensors", {"a": np.ones(1), "b": np.ones(1)}, {"max_shard_size": 1}, ValueError),
         ("m.safetensors", {"__metadata__": np.ones(1)}, {}, ValueError),
         ("m.safetensors", {"\ud800": np.ones(1)}, {}, ValueError),
         ("m.safetensors", {1: np.ones(1)}, {}, TypeError),
@@ -290,3 +291,14 @@ def test_uqff_files_hold_layers_versions_and_digests(save, limit, tight, tmp_pat
         for name, tensor in tensors.items():
             np.testing.assert_array_equal(model[name].numpy(), np.asarray(tensor))
     assert uqff.verify(tmp_path).ok
+
+
+@pytest.mark.parametrize("stem", ["a\u00a0b", "模型\u3000一", "می\u200cشود"])
+def test_shards_may_be_named_in_any_script(save, stem, tmp_path):
+    save(tmp_path / f"{stem}.safetensors", {"a": np.ones(1), "b": np.zeros(1)}, max_shard_size=1)
+    assert {name: array.tolist() for name, array in uqff.load(tmp_path).items()} == {"a": [1], "b": [0]}
+
+
+def test_a_value_that_is_no_tensor_is_named(save, tmp_path):
+    with pytest.raises(TypeError, match=r"'optimizer' \(dict\)"):
+        save(tmp_path / "m.safetensors", {"a": np.ones(1), "optimizer": {}})

@@ -1,3 +1,4 @@
+import errno
 import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -72,8 +73,10 @@ def test_errors(path):
             safe_open(path, *arguments, **options)
     with pytest.raises(FileNotFoundError):
         load_file(path.with_name("absent"))
-    with pytest.raises(FileNotFoundError):
+    with pytest.raises(SafetensorError, match="no such folder") as failed:
         save_file({}, path.with_name("absent") / "m")
+    assert (isinstance(failed.value, OSError), failed.value.errno) == (True, errno.ENOENT)
+    assert str(pickle.loads(pickle.dumps(failed.value))) == str(failed.value)
     with pytest.raises(TypeError):
         save({}, {"step": 1})
     with pytest.raises(ValueError, match="__metadata__"):
@@ -99,3 +102,18 @@ def test_large_tensors_load_and_writers_take_turns(path):
         list(pool.map(lambda _: save_file(tensors, path), range(4)))
     assert os.listdir(path.parent) == [path.name]
     np.testing.assert_equal(load_file(path), tensors)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs flock")
+def test_a_file_system_without_locks_or_modes_is_written_to(path, monkeypatch):
+    def failing(code):
+        def call(*_, **__):
+            raise OSError(code, os.strerror(code))
+
+        return call
+
+    monkeypatch.setattr("fcntl.flock", failing(errno.EINVAL))
+    monkeypatch.setattr("os.chmod", failing(errno.ENOSYS))
+    monkeypatch.setattr("time.sleep", failing(errno.ETIMEDOUT))  # there is nobody to wait for
+    save_file({"a": GRID}, path)
+    assert unpack(path)[0] == {"a": ("F32", [2, 3, 4], GRID.astype("<f4").tobytes())}

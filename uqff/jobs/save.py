@@ -6,11 +6,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from uqff.core.tensor import view_of
 from uqff.formats.safetensors.dcp import rank_file, sharding_metadata
 from uqff.formats.safetensors.writing import lay_out
 from uqff.formats.sharding import split
-from uqff.jobs.saving import destination, fill_all, staged
+from uqff.jobs.saving import destination, fill_all, named_view, staged
 from uqff.quant.codec import Shape
 
 
@@ -29,7 +28,7 @@ def save(
     shapes: dict[str, Shape] = {}
     groups = []
     for name, value in tensors.items():
-        view = view_of(value, name)
+        view = named_view(value, name)
         groups.append(target.entries(name, view, shapes))
         shapes[name] = view.shape
     cut = split(groups, lambda group: sum(entry.nbytes for entry in group), target.limit)
@@ -57,7 +56,7 @@ def save_dcp(folder: str | os.PathLike[str], pieces: Mapping[str, tuple[Any, Seq
     for name, piece in pieces.items():
         if not isinstance(piece, tuple | list) or len(piece) != 2:
             raise TypeError(f"the piece of {name!r} must be a pair: an array and its offsets")
-        view, corner = view_of(piece[0], name), list(map(operator.index, piece[1]))
+        view, corner = named_view(piece[0], name), list(map(operator.index, piece[1]))
         if len(corner) != len(view.shape) or min(corner, default=0) < 0:
             raise ValueError(
                 f"{name!r} has {len(view.shape)} axes and needs an offset from 0 up for each, not {corner}"

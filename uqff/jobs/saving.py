@@ -7,10 +7,11 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from uqff import limits
 from uqff.core.plan import OutputFile
+from uqff.core.tensor import view_of
 from uqff.core.view import View
 from uqff.errors import UqffError, located
 from uqff.formats.safetensors import shards
@@ -59,6 +60,15 @@ def checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str] | Non
     return dict(metadata)
 
 
+def named_view(value: Any, name: str) -> View:
+    """Of a thousand values, say which one is no tensor."""
+    try:
+        return view_of(value, name)
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"{name!r} ({type(value).__name__}) cannot be saved: {error}") from None
+
+
 def dense_entry(name: str, view: View) -> Entry:
     check_text(name, f"the tensor name {name!r}")
     if name == METADATA:
@@ -80,7 +90,7 @@ class Destination:
         self.path = path
         self.limit = self.default_limit if max_shard_size is None else parse_size(max_shard_size)
         given = checked_metadata(metadata)
-        self._metadata = None if given is None else foreign(given)
+        self._metadata = (foreign(given) or None) if given else given  # huggingface_hub refuses an empty one
 
     def metadata(self, count: int) -> dict[str, str] | None:
         """That of each of `count` shards."""
@@ -111,7 +121,7 @@ class Destination:
     def index(self, held: Sequence[Iterable[str]], total_size: int) -> list[OutputFile]:
         if len(held) == 1:
             return []
-        content = shards.index_bytes(dict(zip(self.names(len(held)), held, strict=True)), total_size)
+        content = shards.index_bytes(dict(zip(self.names(len(held)), held, strict=True)), total_size, {})
         return [OutputFile.of_bytes(shards.index_name(self.path.name), content)]
 
     def replaced(self, count: int) -> list[str]:

@@ -51,10 +51,11 @@ def _cast(conversion: Conversion, dtype: DType) -> Model:
     return replace(model, views=views, config=None if model.config is None else _decoded_config(model.config, dtype))
 
 
-def _index_metadata(model: Model) -> dict[str, str]:
+def _index_metadata(model: Model) -> dict[str, object]:
     """huggingface_hub keeps a sharded model's metadata in its index."""
     index = next(filter(shards.INDEX.fullmatch, model.folder.sources), None)
-    found = {} if index is None else foreign(shards.read_index(model.folder, index).metadata)
+    # A distributed checkpoint opens an index only to learn which files are another model's.
+    found = {} if index is None or model.format == "dcp" else shards.read_index(model.folder, index).metadata
     return {key: value for key, value in found.items() if key != "total_size"}
 
 
@@ -80,7 +81,8 @@ def plan(conversion: Conversion) -> Outputs:
         raise ValueError("--fallback does not apply to safetensors, nor --original to tensors that are only copied")
     if casts:
         model = _cast(conversion, recipe.dtype or BF16)
-    metadata = {"format": "pt", **_index_metadata(model), **carried_metadata(model)}
+    indexed = _index_metadata(model)
+    metadata = {"format": "pt", **foreign(indexed), **carried_metadata(model)}
     entries = [Entry.of_view(key, model.views[key]) for key in sorted(model.views, key=_natural)]
     groups = split(entries, lambda entry: entry.nbytes, recipe.max_shard_size or sys.maxsize)
     held = dict(zip(shards.shard_names(name, len(groups)), groups, strict=True))
@@ -89,6 +91,8 @@ def plan(conversion: Conversion) -> Outputs:
         files += side_files(model.config, model.assets())
     if len(groups) > 1:
         listing = {shard: [entry.name for entry in group] for shard, group in held.items()}
-        index = shards.index_bytes(listing, sum(entry.nbytes for entry in entries))
+        # Only an index can hold what is no string. Counts, such as total_parameters, change when a tensor goes.
+        rest = {key: value for key, value in indexed.items() if not isinstance(value, str) and not conversion.dropped}
+        index = shards.index_bytes(listing, sum(entry.nbytes for entry in entries), rest)
         files.append(OutputFile.of_bytes(shards.index_name(name), index))
     return Outputs(files, sorted(set(shards.earlier_save(name, present)) - {file.name for file in files}))

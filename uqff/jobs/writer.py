@@ -10,12 +10,11 @@ from typing import Any, Self
 
 from uqff import limits
 from uqff.core.plan import PartOf, stream_pieces
-from uqff.core.tensor import view_of
 from uqff.core.view import View
 from uqff.errors import located
 from uqff.formats.safetensors.streaming import GrowingFile, header_cost
 from uqff.formats.safetensors.writing import Entry
-from uqff.jobs.saving import Outline, destination, fill_all, staged
+from uqff.jobs.saving import Outline, destination, fill_all, named_view, staged
 from uqff.quant.codec import Shape
 from uqff.quant.dense import DATA, Dense
 from uqff.quant.dtypes import dtype_of
@@ -28,7 +27,7 @@ HUB_HEADER_NBYTES = 24_000_000  # huggingface_hub reads no header above 25 MB
 def _stream(whole: View, chunks: Iterable[Any]) -> Iterator[Bytes]:
     rows, wanted = 0, whole.shape[0] if whole.shape else 1
     for chunk in chunks:
-        view = view_of(chunk, whole.name)
+        view = named_view(chunk, str(whole.name))
         if (view.codec.name, len(view.shape), view.shape[1:]) != (whole.codec.name, len(whole.shape), whole.shape[1:]):
             found, expected = (f"{each.codec.name} {list(each.shape)}" for each in (view, whole))
             raise ValueError(f"a chunk of {found} is no run of rows of {whole.name!r}, which is {expected}")
@@ -78,7 +77,7 @@ class Writer:
 
     def add(self, name: str, tensor: Any) -> None:
         """Write an array, a torch tensor or a `Tensor`. Its memory is the caller's again when this returns."""
-        self._add(name, view_of(tensor, name))
+        self._add(name, named_view(tensor, name))
 
     def add_chunks(self, name: str, shape: Sequence[int], dtype: Any, chunks: Iterable[Any]) -> None:
         """Write one dense tensor from runs of its rows, in order. Each must have the dtype already."""

@@ -96,7 +96,7 @@ def try_lock(fd: int) -> bool:
     try:
         _lock(fd)
     except OSError as error:
-        return error.errno in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)
+        return error.errno not in (errno.EAGAIN, errno.EACCES)  # they say so with all manner of codes
     return True
 
 

@@ -16,6 +16,7 @@ from uqff.storage.source import FileSource, MemorySource, Source, StreamSource, 
 Location: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO
 
 _URL = re.compile(r"(\w+::)*[A-Za-z][A-Za-z0-9+.-]+://")  # one letter would be a drive
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")  # wide spaces and joiners are part of many scripts
 
 
 class Folder(ABC):
@@ -101,15 +102,15 @@ class LoneFolder(Folder):
 LONE = "<file>"
 
 
+def is_inside(name: str) -> bool:
+    """Whether a file name stays in its folder on every platform. Links are not resolved: Hub caches are links."""
+    windows = PureWindowsPath(name)
+    return bool(PurePosixPath(name).parts) and not (_CONTROL.search(name) or windows.anchor or ".." in windows.parts)
+
+
 def check_inside(name: object, file: str) -> str:
-    """Return a file name that `file` gives, if it stays in the folder. Links are not resolved: Hub caches are links."""
-    if (
-        not isinstance(name, str)
-        or not name.isprintable()
-        or not PurePosixPath(name).parts
-        or PureWindowsPath(name).anchor
-        or ".." in PureWindowsPath(name).parts
-    ):
+    """Return a file name that `file` gives, if it stays in the folder."""
+    if not isinstance(name, str) or not is_inside(name):
         raise InvalidError("name-in-folder", f"it names {quoted(name)}, which is no file inside its folder", file=file)
     return name
 

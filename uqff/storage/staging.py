@@ -31,6 +31,14 @@ def staging_name(file: str | None) -> str:
     return f".{short}{SUFFIX}"
 
 
+def _keep_mode(old: Path, new: Path) -> None:
+    try:
+        shutil.copymode(old, new)
+    except OSError as error:  # mounted buckets and the like have no modes
+        if error.errno not in (errno.ENOENT, errno.EPERM, errno.EACCES, errno.ENOSYS, errno.ENOTSUP):
+            raise
+
+
 class Staging:
     """A locked staging folder. Leaving it drops what was not published, unless `keep` is set."""
 
@@ -96,8 +104,7 @@ class Staging:
         for staged, name in moves.items():
             if (self.folder / name).is_dir():
                 raise IsADirectoryError(errno.EISDIR, "a folder is in the way", str(self.folder / name))
-            with contextlib.suppress(FileNotFoundError, PermissionError):
-                shutil.copymode(self.folder / name, self.path / staged)
+            _keep_mode(self.folder / name, self.path / staged)
         if len(moves) + len(stale) > 1 or fingerprint is not None:
             draft = self.path / "commit.draft"
             disk.write_file(draft, json.dumps({"moves": moves, "stale": stale, "fingerprint": fingerprint}).encode())

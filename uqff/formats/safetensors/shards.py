@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from uqff.errors import Findings, InvalidError, MalformedError
 from uqff.formats.jsontext import pretty, read_object
 from uqff.formats.safetensors.reading import Container
-from uqff.storage.folder import Folder, check_inside
+from uqff.storage.folder import Folder, check_inside, is_inside
 
 SUFFIX = ".safetensors"
 NUMBERED = re.compile(
@@ -72,6 +72,8 @@ def index_name(name: str) -> str:
 def shard_names(name: str, count: int) -> list[str]:
     """What the file `name` is called when it is cut into `count` shards."""
     stem = name[: -len(SUFFIX)]
+    if count > 1 and not is_inside(name):
+        raise ValueError(f"no index may list shards of {name!r}; choose a name without a drive or control characters")
     return [name] if count == 1 else [f"{stem}-{number:05}-of-{count:05}{SUFFIX}" for number in range(1, count + 1)]
 
 
@@ -81,7 +83,7 @@ def earlier_save(name: str, present: Iterable[str]) -> list[str]:
     return [other for other in present if other in (name, index_name(name)) or shard.fullmatch(other)]
 
 
-def index_bytes(shards: Mapping[str, Iterable[str]], total_size: int) -> bytes:
+def index_bytes(shards: Mapping[str, Iterable[str]], total_size: int, metadata: Mapping[str, object]) -> bytes:
     """The index of shards that hold these tensors, whose payloads add up to `total_size`."""
     weight_map = sorted((tensor, shard) for shard, tensors in shards.items() for tensor in tensors)
-    return pretty({"metadata": {"total_size": total_size}, "weight_map": dict(weight_map)})
+    return pretty({"metadata": {**metadata, "total_size": total_size}, "weight_map": dict(weight_map)})
