@@ -10,20 +10,19 @@ from uqff.conformance.noise import Noise
 from uqff.conformance.tokenizer import tokenizer_files
 from uqff.core.model import Assets, Config
 from uqff.core.view import View
-from uqff.models.architectures import sizes
+from uqff.models.architectures import adds_one, sizes
 from uqff.models.blueprint import blueprint
 from uqff.quant.codec import Shape
 from uqff.quant.dtypes import DType
 
 _SPREAD = 0.1  # of norms and biases: enough that a lost or misplaced one changes the output
-_ADDS_ONE = ("gemma", "qwen3_next")  # to its norms' weights
 
 
 def _distribution(name: str, shape: Shape, config: Config) -> tuple[float, float]:
     """A mean and a deviation that keep activations, and logits, near 1 at any size."""
     if len(shape) > 1 and not name.endswith("bias"):
         return 0.0, 1 / math.sqrt(math.prod(shape[1:]) if len(shape) == 4 else shape[-1])
-    scales = name.endswith(".weight") and not config["model_type"].startswith(_ADDS_ONE)
+    scales = name.endswith(".weight") and not adds_one(config)
     return float(scales), _SPREAD
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from uqff.core.model import Model
 from uqff.core.view import UNIT, View
 from uqff.jobs.workers import Crew
-from uqff.models.architectures import is_tied
+from uqff.models.architectures import architecture, is_tied
 from uqff.models.experts import stack_experts, unstack_experts
 from uqff.models.layout import head_and_embedding
 from uqff.quant import floats
@@ -49,9 +49,31 @@ def with_separate_experts(views: Mapping[str, View]) -> Mapping[str, View]:
     return unstack_experts(stack_experts(views)) if fused else views
 
 
+def spare_head(stored: Model, laid_out: Model) -> dict[str, View]:
+    """Before 1.2 a tied export has a head beside its embedding. The layout drops it, but the engine runs it."""
+    head, embedding = head_and_embedding(dict(stored.views))
+    dropped = stored.format == "uqff" and embedding is not None and head not in laid_out.views
+    return {head: stored.views[head]} if head is not None and dropped else {}
+
+
+def with_views(model: Model, more: Mapping[str, View]) -> Model:
+    return replace(model, views={**model.views, **more})
+
+
+def text_prefix(whole: Model, part: Model) -> str:
+    """What the names of `part` have before them in `whole`, if it is the text model alone, as a GGUF is."""
+    outer, inner = architecture(whole.config or {}), architecture(part.config or {})
+    return outer.prefix if outer is not None and inner is not None and not inner.prefix else ""
+
+
+def _prefixed(model: Model, other: Model) -> dict[str, View]:
+    prefix = text_prefix(other, model)
+    return {prefix + name: view for name, view in model.views.items()}
+
+
 def paired(first: Model, second: Model) -> tuple[dict[str, View], dict[str, View]]:
     """The tensors of two models in the Hugging Face layout, in one form where that layout allows two."""
-    sides = dict(first.views), dict(second.views)
+    sides = _prefixed(first, second), _prefixed(second, first)
     if sides[0].keys() != sides[1].keys():
         sides = dict(with_separate_experts(sides[0])), dict(with_separate_experts(sides[1]))
     for model, own, other in ((first, *sides), (second, *sides[::-1])):

@@ -34,7 +34,9 @@ def _as_stored(model: Model) -> Arrangement:
     layers = {}
     for name in [name for name in views if name.endswith(".weight")]:
         if (key := name.removesuffix(".weight")) in keys or STACKED.fullmatch(name):
-            layers[key] = LayerViews(views.pop(name), views.pop(f"{key}.bias", None))
+            weight, bias = views.pop(name), views.get(f"{key}.bias")
+            fits = bias is not None and bias.shape == weight.shape[:-1]  # GPT-2's do not, and stay in the residual
+            layers[key] = LayerViews(weight, views.pop(f"{key}.bias") if fits else None)
     config = keeping.export_config(model)
     if config is not None and is_tied(config):
         head, embedding = head_and_embedding(dict(model.views))

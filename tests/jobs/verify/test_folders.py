@@ -4,7 +4,18 @@ import numpy as np
 import pytest
 
 import uqff
-from tests.jobs.verify.damage import KEY, LAYER, aligned, entries_of, found, json_of, only_message, take, zero
+from tests.jobs.verify.damage import (
+    KEY,
+    LAYER,
+    aligned,
+    entries_of,
+    found,
+    json_of,
+    only_message,
+    overwrite,
+    take,
+    zero,
+)
 from tests.support import REAL, TINY, checkpoint, f32, floats, pack, unpack
 from uqff.models.architectures import ARCHITECTURES
 
@@ -70,7 +81,7 @@ def test_every_shard_set_is_checked_and_what_they_share_only_once(tmp_path):
     with entries_of(tmp_path / "q8_0-0.uqff", digests=False) as entries:
         zero(entries, LAYER)
     with entries_of(tmp_path / "residual.safetensors") as entries:
-        zero(entries, "model.norm.weight")
+        overwrite(entries, "model.norm.weight", 0, bytes(4))
     shared = ("digests-match", "model.norm.weight")
     assert found(tmp_path) == [shared, ("matrix-not-blank", LAYER)]
     assert found(tmp_path, variant="q4k") == found(tmp_path / "q4k-0.uqff") == [shared]
@@ -217,3 +228,73 @@ def test_every_tensor_of_the_original_is_accounted_for(tmp_path, engine):
 @pytest.mark.parametrize("name", ["0.3.2/mixed", "0.6.0/afq3", "0.6.0/fp8", "0.8.4/q4k", "0.9.5/q4k"])
 def test_the_engines_exports_match_their_original(name):
     assert found(REAL / f"mistralrs-{name}", original=TINY) == []
+
+
+@pytest.mark.parametrize("type", ["q4k", "hqq4", "fp8", "f8q8", "mxfp4", "afq3"])
+@pytest.mark.parametrize("number", [0, 1])
+def test_the_report_tells_the_bytes_of_a_missing_shard(tmp_path, type, number):
+    uqff.quantize(TINY, tmp_path, type, max_shard_size="150KB")
+    shard = tmp_path / f"{type}-{number}.uqff"
+    entries = unpack(shard)[0]
+    shard.unlink()
+    # AFQ's scales count as 16 bits wide, since a report does not give their dtype.
+    wide = [name for name, (dtype, _, _) in entries.items() if type == "afq3" and dtype == "F32"]
+    nbytes = sum(len(data) // (1 + (name in wide)) for name, (_, _, data) in entries.items())
+    assert f"it holds at least {nbytes:,} bytes" in only_message(tmp_path, quick=True)
+
+
+def test_the_engines_report_tells_the_bytes_of_its_only_shard(engine):
+    nbytes = sum(len(data) for _, _, data in unpack(engine / "q4k-0.uqff")[0].values())
+    (engine / "q4k-0.uqff").unlink()
+    assert f"it holds at least {nbytes:,} bytes" in only_message(engine)
+
+
+@pytest.mark.parametrize("details", [None, [1, {}], [{"module": "a", "stored": "q4k", "shape": [2**32, 256]}]])
+def test_a_report_without_usable_details_gives_no_figure(engine, details):
+    (engine / "q4k-0.uqff").unlink()
+    with json_of(engine / "uqff_report.json") as report:
+        report["outputs"][0]["layer_details"] = details
+    assert "bytes" not in only_message(engine)
+
+
+def test_a_cut_tokenizer_is_found(engine):
+    (file := engine / "tokenizer.json").write_bytes(file.read_bytes()[:1000])
+    assert [(finding.rule, finding.file) for finding in uqff.verify(engine).findings] == [("json-valid", str(file))]
+
+
+def test_the_bias_of_a_transposed_matrix_belongs_in_the_residual(tmp_path):
+    arrays = {"c_fc.weight": np.ones((32, 64), np.float32), "c_fc.bias": np.ones(64, np.float32)}
+    uqff.save(source := tmp_path / "gpt2.safetensors", arrays)
+    with pytest.warns(uqff.UqffWarning, match="no config.json"):
+        uqff.quantize(source, tmp_path / "export", "q8_0")
+    assert found(tmp_path / "export", original=source) == []
+    uqff.convert(tmp_path / "export", tmp_path / "again", "uqff")
+    assert list(unpack(tmp_path / "again" / "residual.safetensors")[0]) == ["c_fc.bias"]
+
+
+def test_the_stored_head_of_a_tied_model_is_compared(tmp_path):
+    uqff.make_model(source := tmp_path / "source", "gemma", hidden_size=64)
+    for name in ("sound", "damaged"):
+        uqff.make_model(tmp_path / name, "gemma", "uqff-0", hidden_size=64)
+    with entries_of(tmp_path / "damaged" / "q8_0-0.uqff") as entries:
+        overwrite(entries, "0", 26, entries["0"][2][-34 * 200 :])
+    assert found(tmp_path / "sound", original=source) == []
+    assert found(tmp_path / "damaged", original=source) == [("original-matches", "lm_head.weight")]
+    rows = uqff.diff(tmp_path / "sound", tmp_path / "damaged").tensors
+    assert [row.name for row in rows if row.status != "equal"] == ["lm_head.weight"]
+
+
+@pytest.mark.parametrize(("architecture", "is_damage"), [("llama", True), ("gemma2", False)])
+def test_a_blank_norm_is_damage_unless_one_is_added_to_it(tmp_path, architecture, is_damage):
+    uqff.make_model(tmp_path, architecture, "uqff", hidden_size=64)
+    with entries_of(tmp_path / "residual.safetensors", digests=False) as entries:
+        zero(entries, "model.norm.weight")
+    assert found(tmp_path) == [("matrix-not-blank", "model.norm.weight")] * is_damage
+
+
+@pytest.mark.parametrize("scale", ["quant_scale", "dequant_x_scale"])
+def test_a_nan_scale_that_decoding_does_not_use_is_found(tmp_path, scale):
+    uqff.quantize(TINY, tmp_path, "fp8")
+    with entries_of(tmp_path / "fp8-0.uqff", digests=False) as entries:
+        overwrite(entries, f"{LAYER}.{scale}", 0, b"\xff" * 4)
+    assert found(tmp_path) == [("values-finite", LAYER)]

@@ -50,3 +50,21 @@ def test_a_lost_rank_is_one_finding(tmp_path):
     uqff.make_model(tmp_path, format="dcp")
     max(tmp_path.glob("shard-*")).unlink()
     assert len(found(tmp_path)) == 1
+
+
+def test_every_tensor_that_a_gguf_lacks_is_listed(parts):
+    for part in parts:
+        part.write_bytes(part.read_bytes().replace(b".ffn_up.", b".ffn_uq."))
+    wanted = [("gguf-model", f"model.layers.{block}.mlp.up_proj.weight") for block in range(2)]
+    assert found(parts[0], original=TINY) == wanted
+
+
+def test_the_gguf_of_a_model_with_vision_is_held_to_its_text_model(tmp_path):
+    uqff.make_model(source := tmp_path / "source", "gemma3", hidden_size=64)
+    uqff.make_model(other := tmp_path / "other", "gemma3", hidden_size=64, seed=1)
+    uqff.quantize(source, gguf := tmp_path / "text.gguf", "q8_0")
+    assert found(gguf, original=source) == []
+    assert found(gguf, "warning", original=source) == [("original-matches", None)]
+    assert found(gguf, original=other)[0][0] == "original-matches"
+    for row in uqff.diff(source, gguf).tensors:
+        assert row.is_within(0.01) if row.name.startswith("language_model.") else row.status == "only_a"

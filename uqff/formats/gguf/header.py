@@ -13,7 +13,7 @@ from uqff.quant.codec import Shape
 from uqff.storage.source import Source
 
 VERSIONS = (2, 3)
-_FIRST_READ = 1 << 16
+_FIRST_READ, _LONG_READ = 1 << 16, 1 << 19
 _LEAST_NBYTES = {"str": 8, "array": 12} | {name: struct.calcsize(f"<{letter}") for name, letter in FORMATS.items()}
 _LEAST_KEY_NBYTES, _LEAST_INFO_NBYTES = 13, 24
 
@@ -49,7 +49,9 @@ class Prefix:
     def fetch(self, nbytes: int) -> None:
         if (end := self.position + nbytes) > len(self.data):
             self.claim(nbytes)
-            stop = min(max(end, 4 * len(self.data), _FIRST_READ), self.source.size, limits.HEADER_NBYTES.maximum)
+            # What is read ahead may be weights. Doubling soon gives way to an eighth, which still bounds the copying.
+            ahead = max(min(len(self.data), _LONG_READ), len(self.data) // 8, _FIRST_READ)
+            stop = min(max(end, len(self.data) + ahead), self.source.size, limits.HEADER_NBYTES.maximum)
             self.data += self.source.read_bytes(len(self.data), stop - len(self.data))
 
     def read(self, nbytes: int) -> bytes:
@@ -122,6 +124,7 @@ class _Parser:
         self.stream.claim(count * _LEAST_NBYTES[type])
         self._items += count
         limits.GGUF_ITEMS.check(self._items)
+        self.stream.fetch(count * _LEAST_NBYTES[type])  # so much is header for certain
         if type == "array":
             self._count_keys(count)
             return Items(type, [self._array(depth + 1) for _ in range(count)])

@@ -8,7 +8,7 @@ from dataclasses import replace
 from uqff.core.model import Model
 from uqff.core.view import View
 from uqff.errors import InvalidError, UnsupportedError
-from uqff.jobs.compare import Distance, compared_nbytes, distances, paired, stored_codec
+from uqff.jobs.compare import Distance, compared_nbytes, distances, paired, spare_head, stored_codec, with_views
 from uqff.jobs.diff.picture import check_drawable, draw
 from uqff.jobs.diff.result import DiffResult, Status, TensorDiff
 from uqff.jobs.sources import plain
@@ -46,7 +46,8 @@ def _tensors(models: list[Model]) -> tuple[dict[str, View], dict[str, View]]:
         except UnsupportedError as error:
             refusals.append(error)
     if not refusals:
-        return paired(*laid_out)
+        heads = list(map(spare_head, models, laid_out))
+        return paired(*(map(with_views, laid_out, heads) if all(heads) else laid_out))
     if laid_out or models[0].format != models[1].format:
         raise refusals[0]
     logging.getLogger("uqff").info("neither model has a Hugging Face layout, so their stored tensors are compared")

@@ -37,6 +37,14 @@ def _readings(source: Location, reading: Reading) -> list[Reading]:
     return [replace(reading, variant=s.names[0]) for s in sets] if len(sets) > 1 else [reading]
 
 
+def _check_side_files(subject: Subject) -> None:
+    """A cut tokenizer stops every runtime. Reading a side file checks it, and holds one in memory at a time."""
+    with subject.findings.guard():
+        for read in subject.model.assets().values():
+            with subject.findings.guard():
+                read()
+
+
 def verify(
     source: Location,
     *,
@@ -67,6 +75,8 @@ def verify(
         comparison = Comparison(subjects, None if original is None else stack.enter_context(open_model(original)))
         payloads = Payloads([] if quick else subjects)
         if not quick:
+            for subject in subjects[:1]:  # shard sets share them
+                _check_side_files(subject)
             total = payloads.nbytes + comparison.nbytes
             payloads.check(workers, lambda done: tell(done, total))
             comparison.check_values(workers, lambda done: tell(payloads.nbytes + done, total))

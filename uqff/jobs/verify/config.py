@@ -5,13 +5,14 @@ from collections.abc import Mapping
 
 from uqff.core.model import Model
 from uqff.core.view import View
-from uqff.errors import Finding, UnsupportedError, located
+from uqff.errors import Finding, UnsupportedError, UqffError, located
 from uqff.formats.assets import CONFIG
 from uqff.formats.uqff1.writing import RESIDUAL
 from uqff.jobs.compare import with_separate_experts
 from uqff.jobs.verify.subject import Subject
-from uqff.models.architectures import class_name
+from uqff.models.architectures import adds_one, class_name
 from uqff.models.blueprint import blueprint
+from uqff.models.gguf.layout import misfit_tensors
 from uqff.quant.codec import Shape
 
 _EXPERT = re.compile(r"(.+\.experts)\.\d+\.(\w+)\.(weight|bias)", re.S)
@@ -88,13 +89,29 @@ def _misnamed(subject: Subject, views: Mapping[str, View]) -> None:
             subject.findings.found.append(Finding("config-tensors", "error", view.file, name, message))
 
 
+def _misfits_gguf(subject: Subject) -> bool:
+    """The layout stops at the first tensor that does not fit a GGUF's keys, so here they are all listed."""
+    if subject.model.format != "gguf" or not subject.is_whole:
+        return False
+    try:
+        faults = misfit_tensors(subject.model)
+    except UqffError:  # the layout's to judge
+        return False
+    subject.report([Finding(f.rule, "error", f.file or subject.model.name, f.tensor, f.message) for f in faults])
+    return bool(faults)
+
+
 def check_config(subject: Subject) -> None:
+    if _misfits_gguf(subject):
+        return
     model = _plain_model(subject)
     if model is None or model.config is None:
         return
     views = with_separate_experts(model.views)
     wanted = _wanted(model, views)
     subject.expected = frozenset(views[name].name or name for name in wanted if name in views)
+    if model.format == "gguf" or not adds_one(model.config):  # GGUF stores the sum
+        subject.gains = frozenset(name for name in subject.expected if name.endswith("norm.weight"))
     origin = "the metadata" if model.format == "gguf" else CONFIG
     absent(subject, "config-tensors", [name for name in wanted if name not in views], f"{origin} calls for it")
     misshapen(subject, "config-tensors", views, wanted, f"{origin} calls for")

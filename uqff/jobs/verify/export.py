@@ -12,6 +12,7 @@ from uqff.formats.shardset import missing_shard
 from uqff.formats.uqff1.folder import DISPLACING
 from uqff.formats.uqff1.report import REPORT, label, read_report
 from uqff.formats.uqff1.writing import RESIDUAL
+from uqff.jobs.verify.lost import note_reported_bytes
 from uqff.jobs.verify.subject import Subject
 from uqff.models.architectures import architecture, text_config
 from uqff.models.layout import head_and_embedding
@@ -25,6 +26,14 @@ _UNSTACKABLE = (Family.HQQ, Family.FP8, Family.F8Q8)
 _TIED_BY_ENGINE = ("smollm3", "gemma3", "gemma3_text")  # where the config does not say
 
 
+def _is_stranded(model: Model, key: str) -> bool:
+    """A bias without a value for each row cannot be in a shard. GPT-2's matrices are transposed, and have such."""
+    weight, bias = model.views.get(f"{key}.weight"), model.views.get(f"{key}.bias")
+    if bias is None or bias.file != model.folder.path(RESIDUAL):
+        return False
+    return weight is None or bias.shape == weight.shape[:-1]
+
+
 def _check_residual(subject: Subject) -> None:
     model, folder = subject.model, subject.model.folder
     if not folder.has(RESIDUAL):
@@ -35,8 +44,7 @@ def _check_residual(subject: Subject) -> None:
         message = f"mistral.rs would load it{others} instead of {RESIDUAL}; move it out of the folder"
         subject.findings.fail(InvalidError("residual-alone", message, file=folder.path(strays[0])))
     message = "its layer is in a shard, so mistral.rs drops this bias without a word; uqff convert --to uqff moves it"
-    biases = [name for key in sorted(model.layers) if (name := f"{key}.bias") in model.views]
-    stranded = [name for name in biases if model.views[name].file == folder.path(RESIDUAL)]
+    stranded = [f"{key}.bias" for key in sorted(model.layers) if _is_stranded(model, key)]
     subject.report([Finding("bias-with-layer", "error", folder.path(RESIDUAL), name, message) for name in stranded])
 
 
@@ -65,9 +73,12 @@ def _check_report(subject: Subject) -> None:
     ours = {shard.name for shard in subject.shards}
     reported = {error.file for error in subject.findings.errors}
     for output in report["outputs"]:  # the engine loads no set while any lacks a shard
-        for name in output["shards"]:
-            if folder.path(name) not in reported and not folder.has(name):
+        absent = [name for name in output["shards"] if not folder.has(name)]
+        for name in absent:
+            if folder.path(name) not in reported:
                 subject.findings.fail(missing_shard(folder, name, len(output["shards"])))
+        if absent:
+            note_reported_bytes(subject.findings, folder, output)
     if not subject.is_whole:
         return
     output = next((output for output in report["outputs"] if ours.intersection(output["shards"])), None)
@@ -124,7 +135,10 @@ def _check_runs(subject: Subject) -> None:
 
 def check_export(subject: Subject) -> None:
     model = subject.model
-    if model.format != "uqff" or model.version is None:
+    if model.format != "uqff":
+        return
+    if model.version is None:  # no shard that has it can be read
+        _check_report(subject)
         return
     _check_residual(subject)
     if model.version[0] == 0:

@@ -1,13 +1,13 @@
 """What the headers of any safetensors container show: alignment, the list of digests, and the sizes in an index."""
 
 import re
-from dataclasses import replace
 
 from uqff.errors import Finding, MalformedError, quoted
 from uqff.formats.jsontext import parse_object
 from uqff.formats.safetensors.reading import Container
 from uqff.formats.safetensors.shards import INDEX, Index, read_index
 from uqff.formats.safetensors.writing import DIGESTS
+from uqff.jobs.verify.lost import note_lost
 from uqff.jobs.verify.subject import Subject
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
@@ -59,12 +59,7 @@ def _check_total_size(subject: Subject, index: Index) -> None:
         message = f"its total_size is {total:,}, and the shards hold {held:,} bytes of tensors"
         findings.warn("index-matches", message, file=index.path)
     if lost and total > held:
-        who = "it holds" if len(lost) == 1 else f"the {len(lost)} shards that cannot be read hold"
-        note = f" (by the index {who} {total - held:,} bytes of tensors)"
-        findings.found = [
-            replace(f, message=f.message + note) if f.rule == "shards-complete" and f.file in lost else f
-            for f in findings.found
-        ]
+        note_lost(findings, lost, "index", f"{total - held:,}")
 
 
 def check_headers(subject: Subject) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from uqff.core.model import Model
 from uqff.core.view import View
 from uqff.errors import Finding
-from uqff.jobs.compare import compared_nbytes, distances, paired, stored_codec
+from uqff.jobs.compare import compared_nbytes, distances, paired, spare_head, stored_codec, text_prefix, with_views
 from uqff.jobs.sources import plain
 from uqff.jobs.verify.config import absent, misshapen, stored_name
 from uqff.jobs.verify.subject import Subject
@@ -51,15 +51,22 @@ class Comparison:
             source = plain(original)[0]
             for subject in subjects:
                 with subject.findings.guard():
-                    self._add(subject, source)
+                    self._add(subject, source, spare_head(original, source))
         self.nbytes = compared_nbytes(self._pairs)
 
-    def _add(self, subject: Subject, source: Model) -> None:
+    def _add(self, subject: Subject, source: Model, their_head: dict[str, View]) -> None:
         if (model := subject.plain()) is None:
             return
+        if head := spare_head(subject.model, model):
+            source, model = with_views(source, their_head), with_views(model, head)
         theirs, ours = paired(source, model)
         # Every runtime computes the rotary frequencies anew.
         shapes = {name: view.shape for name, view in theirs.items() if not name.endswith(".inv_freq")}
+        prefix = text_prefix(source, model)
+        if others := [name for name in shapes if not name.startswith(prefix)]:
+            message = f"it holds the text model alone, and so lacks {len(others):,} of the original's tensors"
+            subject.findings.warn("original-matches", message, file=model.name)
+            shapes = {name: shape for name, shape in shapes.items() if name.startswith(prefix)}
         absent(subject, "original-matches", [name for name in shapes if name not in ours], "the original has it")
         misshapen(subject, "original-matches", ours, shapes, "the original's is")
         for name, shape in shapes.items():

@@ -72,7 +72,7 @@ class Payloads:
             if not view.size or not view.dtype.is_float:
                 continue
             known = name.endswith(".weight") and (name in subject.expected or name[:-7] in subject.model.layers)
-            tally, parts = Tally(name, view, is_layer=known), view.parts
+            tally, parts = Tally(name, view, is_layer=known, is_gain=name in subject.gains), view.parts
             if type(view) is not Stored or (found := screens(view.codec, parts)) is None:
                 self._decoded.append(tally)
             elif _place(view.main) in self._looks:  # a residual that an earlier shard set shares

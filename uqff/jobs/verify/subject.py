@@ -25,6 +25,7 @@ class Subject:
             self.containers = [read_container(model.folder.open(file.name), file.name) for file in model.files]
         self.digests: dict[tuple[str, str], str] = {}  # by the file's name and the entry's
         self.expected: frozenset[str] = frozenset()  # the tensors that config.json calls for
+        self.gains: frozenset[str] = frozenset()  # those of them that a norm multiplies by as they are stored
         # After a file is lost, that its tensors are missing is no news.
         held = {file.path for file in model.files}
         self.is_whole = bool(model.files) and not any(

@@ -15,6 +15,7 @@ from uqff.quant import floats
 from uqff.quant.codec import MAIN
 from uqff.quant.dense import DATA
 from uqff.quant.dtypes import F32, to_array
+from uqff.quant.fp8 import SCALARS
 
 _HOLE_NBYTES = 1 << 20  # what a download in pieces leaves blank when it is cut off
 _PADDED = re.compile(r"embed|embd|lm_head|^output\.")  # a vocabulary may end in blank rows
@@ -23,13 +24,15 @@ _PADDED = re.compile(r"embed|embd|lm_head|^output\.")  # a vocabulary may end in
 class Tally:
     """What the screens have seen of one tensor. Threads only ever add to it, so it needs no lock."""
 
-    def __init__(self, name: str, view: View, *, is_layer: bool) -> None:
+    def __init__(self, name: str, view: View, *, is_layer: bool, is_gain: bool = False) -> None:
+        self.is_gain = is_gain  # a norm's weight, which no signal passes if it is blank
         self.name, self.view, self.is_layer = name, view, is_layer or not view.is_dense
         is_stack = len(view.shape) == 3 and ("_exps" in name or "experts" in name)
         self.matrices = view.shape[0] if is_stack and rows_move(view, view.size // view.shape[0]) else 1
         self.suspect = False
         self.unchecked: str | None = None  # why its values cannot be had
         self._holes: list[int] = []
+        self._bad_scalars: set[str] = set()
         self._filled: dict[str, set[int]] = {}
 
     def note(self, part: str, matrix: int, magnitude: float, nbytes: int) -> None:
@@ -40,6 +43,8 @@ class Tally:
             self._holes.append(nbytes)
         if not (math.isfinite(magnitude) if self.view.is_dense else magnitude < SUSPECT):
             self.suspect = True
+        if part in SCALARS and not math.isfinite(magnitude):
+            self._bad_scalars.add(part)
 
     def _not_finite(self) -> Finding | None:
         view, dtype = self.view, floats.F64 if self.view.dtype == floats.F64 else F32
@@ -49,6 +54,9 @@ class Tally:
             if (bad := np.flatnonzero(~np.isfinite(values))).size:
                 first = start + int(bad[0]) if first is None else first
                 nans, infinities = nans + int(np.isnan(values).sum()), infinities + int(np.isinf(values).sum())
+        if first is None and self._bad_scalars:  # those that only a GPU multiplies by
+            message = f"its scale {min(self._bad_scalars)} is not finite"
+            return Finding("values-finite", "error", view.file, self.name, message)
         if first is None:
             return None
         counts = " and ".join(f"{n:,} {kind}" for n, kind in ((nans, "NaN"), (infinities, "infinite")) if n)
@@ -84,5 +92,5 @@ class Tally:
             return
         if self.suspect and (finding := self._not_finite()):
             yield finding
-        if len(self.view.shape) >= 2 and (finding := self._blank()):
+        if (len(self.view.shape) >= 2 or self.is_gain) and (finding := self._blank()):
             yield finding

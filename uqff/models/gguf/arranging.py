@@ -18,7 +18,7 @@ from uqff.models.experts import stack_experts, unstack_experts
 from uqff.models.gguf.dialects import ANY_NAMES, Dialect, dialect_of_config, dialect_of_gguf, wrong_setting
 from uqff.models.gguf.rope import rope_of_config
 from uqff.models.gguf.settings import model_keys
-from uqff.models.gguf.tensors import check_tensors, expected_shapes, translated
+from uqff.models.gguf.tensors import expected_shapes, misfits, translated
 from uqff.models.gguf.tokenizer_keys import put_tokenizer
 from uqff.quant.dense import Dense
 from uqff.quant.dtypes import F32
@@ -56,7 +56,8 @@ def arrange_checkpoint(model: Model, typed: Typing) -> Arranged:
             raise wrong_setting("architectures", class_name(config), "would run it as a model that has a head")
         c, expected, known = dialect.sizes(config), expected_shapes(config, model.views), architecture(config)
         views = unstack_experts(stack_experts(model.views))  # stacking takes fused experts apart
-        check_tensors(views, expected, "tensors-complete", "config.json calls")
+        for error in misfits(views, expected, "tensors-complete", "config.json calls"):
+            raise error
         rope = rope_of_config(dialect, c)
         arranged = Arranged(model_keys(dialect, c, rope), {})
         put_tokenizer(arranged.metadata, model.assets(), c, model.folder.path)

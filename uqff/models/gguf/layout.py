@@ -1,19 +1,20 @@
 """A GGUF in the Hugging Face layout, with a config and tokenizer files rebuilt from its keys."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from uqff.core.model import Model
 from uqff.core.view import ArrayView, View
-from uqff.errors import UnsupportedError, located, quoted
+from uqff.errors import InvalidError, UnsupportedError, located, quoted
 from uqff.models.experts import unstack_experts
 from uqff.models.gguf import rope
-from uqff.models.gguf.config import config_of
-from uqff.models.gguf.dialects import DIALECTS, dialect_of_gguf
-from uqff.models.gguf.tensors import check_tensors, expected_shapes, translated
+from uqff.models.gguf.config import Config, config_of
+from uqff.models.gguf.dialects import DIALECTS, Dialect, dialect_of_gguf
+from uqff.models.gguf.tensors import expected_shapes, misfits, translated
 from uqff.models.gguf.tokenizer_files import token_ids, tokenizer_files
 from uqff.models.gguf.values import Keys
 from uqff.models.sizes import Sizes
@@ -31,29 +32,51 @@ def _absent_biases(views: Mapping[str, View], expected: Mapping[str, Shape]) -> 
     return {name: ArrayView(np.zeros(expected[name], np.float32), name) for name in absent if fits(name)}
 
 
+class _Named(NamedTuple):
+    dialect: Dialect
+    config: Config
+    views: dict[str, View]  # under the checkpoint's names, with their values as stored
+    factors: dict[str, View]  # of rope
+    expected: Mapping[str, Shape]
+
+    def misfits(self) -> Iterator[InvalidError]:
+        return misfits(self.views, self.expected, "gguf-model", "the file's keys call")
+
+
+def _named(model: Model) -> _Named:
+    metadata = model.metadata
+    if (dialect := dialect_of_gguf(metadata)) is None:
+        found, known = metadata.get("general.architecture"), dict.fromkeys(row.name for row in DIALECTS.values())
+        message = f"its architecture is {quoted(found)}, and only {', '.join(known)} map to a checkpoint's layout"
+        raise UnsupportedError("gguf-architecture", message)
+    config = config_of(dialect, Keys(metadata, dialect.name), model.views)
+    named, factors = {}, {}
+    for name, view in model.views.items():
+        key, _, role = name.rpartition(".")
+        if name in rope.TENSORS:
+            factors[name] = view
+        else:
+            named[f"{dialect.names.to_hf(key) or f'gguf.{key}'}.{role}"] = view
+    expected = expected_shapes(config, model.views)
+    # Stacks of another height are left whole: they are wrong, and their heights must not size a loop.
+    experts = config.get(dialect.experts_key or "")
+    stacks = {name: view for name, view in named.items() if len(view.shape) == 3 and view.shape[0] == experts}
+    views = {name: view for name, view in named.items() if name not in stacks} | unstack_experts(stacks)
+    return _Named(dialect, config, views | _absent_biases(views, expected), factors, expected)
+
+
+def misfit_tensors(model: Model) -> list[InvalidError]:
+    """Every tensor that the keys call for and that is missing or has another shape."""
+    return list(_named(model).misfits())
+
+
 def from_gguf(model: Model) -> Model:
     metadata = model.metadata
     with located(model.name):
-        if (dialect := dialect_of_gguf(metadata)) is None:
-            found, known = metadata.get("general.architecture"), dict.fromkeys(row.name for row in DIALECTS.values())
-            message = f"its architecture is {quoted(found)}, and only {', '.join(known)} map to a checkpoint's layout"
-            raise UnsupportedError("gguf-architecture", message)
-        keys = Keys(metadata, dialect.name)
-        config = config_of(dialect, keys, model.views)
-        named, factors = {}, {}
-        for name, view in model.views.items():
-            key, _, role = name.rpartition(".")
-            if name in rope.TENSORS:
-                factors[name] = view
-            else:
-                named[f"{dialect.names.to_hf(key) or f'gguf.{key}'}.{role}"] = view
-        c, expected = Sizes(config, {}), expected_shapes(config, model.views)
-        # Stacks of another height are left whole: they are wrong, and their heights must not size a loop.
-        experts = config.get(dialect.experts_key or "")
-        stacks = {name: view for name, view in named.items() if len(view.shape) == 3 and view.shape[0] == experts}
-        views = {name: view for name, view in named.items() if name not in stacks} | unstack_experts(stacks)
-        views |= _absent_biases(views, expected)
-        check_tensors(views, expected, "gguf-model", "the file's keys call")
+        dialect, config, views, factors, expected = named = _named(model)
+        for error in named.misfits():
+            raise error
+        keys, c = Keys(metadata, dialect.name), Sizes(config, {})
         if extra := next((view for name, view in views.items() if name not in expected), None):
             message = f"transformers' {dialect.model_type} has no place for it"
             raise UnsupportedError("gguf-architecture", message, tensor=extra.name)

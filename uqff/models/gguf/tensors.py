@@ -1,7 +1,7 @@
 """The tensors of a model under either set of names, and the two ways in which GGUF changes their values."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -48,11 +48,11 @@ def expected_shapes(config: Config, views: Mapping[str, View]) -> Mapping[str, S
     return {} if plan is None else plan.tensors
 
 
-def check_tensors(views: Mapping[str, View], expected: Mapping[str, Shape], rule: str, says: str) -> None:
+def misfits(views: Mapping[str, View], expected: Mapping[str, Shape], rule: str, says: str) -> Iterator[InvalidError]:
     """Hold tensors with one for each expert to the shapes that the model's sizes call for."""
     for name, shape in expected.items():
         if (view := views.get(name)) is None:
-            raise InvalidError(rule, f"it is missing, and {says} for it", tensor=name)
-        if view.shape != shape or not view.dtype.is_float:
+            yield InvalidError(rule, f"it is missing, and {says} for it", tensor=name)
+        elif view.shape != shape or not view.dtype.is_float:
             message = f"it is {view.codec.name} {list(view.shape)}, and {says} for floats of {list(shape)}"
-            raise InvalidError(rule, message, file=view.file, tensor=view.name)
+            yield InvalidError(rule, message, file=view.file, tensor=view.name)
