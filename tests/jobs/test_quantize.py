@@ -198,6 +198,29 @@ def test_adding_a_type_gives_what_one_run_gives_and_needs_the_same_residual(tmp_
     assert hashes(tmp_path / "apart") == hashes(tmp_path / "together")
 
 
+@pytest.mark.parametrize("change", [{"_mistralrs_qk_rope_layout": "adjacent"}, {"tie_word_embeddings": True}])
+def test_a_type_is_not_added_under_a_config_that_would_misread_it(tmp_path, change):
+    uqff.quantize(TINY, tmp_path, "q8_0")
+    (tmp_path / "config.json").write_text(json.dumps(json.loads((TINY / "config.json").read_text()) | change))
+    with pytest.raises(uqff.InvalidError, match=f"its {next(iter(change))} differs") as caught:
+        uqff.quantize(TINY, tmp_path, "q4k")
+    assert caught.value.rule == "residual-shared"
+
+
+def test_a_side_file_of_the_replaced_model_is_named_and_kept(tmp_path):
+    uqff.quantize(TINY, tmp_path, "q8_0")
+    (tmp_path / "chat_template.jinja").write_text("old")
+    with pytest.warns(uqff.UqffWarning, match=r"holds chat_template\.jinja, which this model lacks"):
+        uqff.quantize(TINY, tmp_path, "q8_0", force=True)
+    assert (tmp_path / "chat_template.jinja").read_text() == "old"
+
+
+def test_a_source_that_lacks_a_weight_gets_a_warning(tmp_path):
+    folder = source(tmp_path, {name: values for name, values in weights().items() if name != f"{UP}.weight"})
+    with pytest.warns(uqff.UqffWarning, match=f"lacks 1 of the weights.*{UP}"):
+        uqff.quantize(folder, tmp_path / "out", "q8_0", dry_run=True)
+
+
 def test_a_folder_with_other_weights_is_refused_even_with_force(tmp_path):
     folder = source(tmp_path, {"fc.weight": noise(4, 32)})
     with pytest.raises(FileExistsError, match="would load these weights"):

@@ -10,14 +10,16 @@ import numpy as np
 from uqff.core.model import Assets, Config
 from uqff.core.plan import OutputFile
 from uqff.core.view import UNIT, View
-from uqff.errors import InvalidError
-from uqff.formats.assets import CONFIG
-from uqff.formats.jsontext import pretty
+from uqff.errors import InvalidError, warn
+from uqff.formats.assets import CONFIG, NAMES, read_config
+from uqff.formats.jsontext import parse_object, pretty
 from uqff.formats.safetensors.reading import read_container
 from uqff.formats.uqff1.folder import DISPLACING, SUFFIX, stem_of
 from uqff.formats.uqff1.report import REPORT, Target, describe_output, read_report, report_bytes
 from uqff.formats.uqff1.writing import RESIDUAL, LayerViews, residual_file, shard_files
 from uqff.jobs.plan import Outputs
+from uqff.models.architectures import is_tied
+from uqff.models.layout import ROPE_LAYOUT
 from uqff.quant.dtypes import F32
 from uqff.storage.folder import Folder, LocalFolder
 
@@ -64,6 +66,27 @@ def _check_shared_residual(residual: Mapping[str, View], folder: Folder, other: 
             raise InvalidError("residual-shared", message, file=folder.path(RESIDUAL), tensor=name)
 
 
+def _meaning(config: Config) -> dict[str, object]:
+    """The settings that say how to read a shard set, and that no shape would show to be wrong."""
+    return {"tie_word_embeddings": is_tied(config), ROPE_LAYOUT: config.get(ROPE_LAYOUT, "half_split")}
+
+
+def _check_shared_config(sides: list[OutputFile], folder: Folder, other: str) -> None:
+    written, present = next((file for file in sides if file.name == CONFIG), None), read_config(folder)
+    if written is None or present is None:
+        return
+    ours, theirs = _meaning(parse_object(written.constants[0][1], CONFIG)), _meaning(present)
+    if key := next((key for key in ours if ours[key] != theirs[key]), None):
+        message = f"its {key} differs from this model's, and {other} needs it as it is; write to another folder"
+        raise InvalidError("residual-shared", message, file=folder.path(CONFIG))
+
+
+def _warn_of_leftovers(output: Path, present: list[str], sides: list[OutputFile]) -> None:
+    """They may be the user's own, so they stay. But an earlier model's chat template would override this one's."""
+    if left := sorted(set(present).intersection(NAMES) - {file.name for file in sides}):
+        warn(f"{output} holds {', '.join(left)}, which this model lacks; remove what belongs to another model")
+
+
 def plan_export(
     output: Path,
     variants: list[Variant],
@@ -90,7 +113,10 @@ def plan_export(
             report = read_report(folder)
             if folder.has(RESIDUAL):
                 _check_shared_residual(residual, folder, others[0])
+            _check_shared_config(sides, folder, others[0])
             shared = [file for file in shared if not folder.has(file.name)]
+        elif earlier:
+            _warn_of_leftovers(output, present, sides)
     finally:
         folder.close()
     kept = [entry for entry in (report or {}).get("outputs", []) if set(entry["shards"]) <= set(others)]

@@ -1,5 +1,6 @@
 """`uqff.quantize`."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -23,6 +24,8 @@ from uqff.jobs.plan import Dropped, Inputs, Outputs, Recipe, WrittenFile
 from uqff.jobs.sources import carried_metadata, plain
 from uqff.jobs.workers import Progress
 from uqff.models.architectures import architecture
+from uqff.models.blueprint import blueprint
+from uqff.models.experts import stack_experts, unstack_experts
 from uqff.models.gguf.arranging import arrange_checkpoint, arrange_gguf
 from uqff.models.importance import ImportanceMatrix
 from uqff.models.pins import parse_pin, parse_topology
@@ -98,8 +101,21 @@ def warn_if_unloadable(model: Model, types: Iterable[str]) -> None:
         warn(f"{model.name} has no tokenizer.json, which mistral.rs needs")
 
 
+def _warn_if_incomplete(model: Model) -> None:
+    """A source that has most of its blocks' weights and not all is damaged. One that has few is a part, on purpose."""
+    with contextlib.suppress(InvalidError):  # a config that cannot be followed tells nothing
+        plan = blueprint(model.config or {}, model.views)
+        wanted = [name for name in (plan.tensors if plan else ()) if "layers." in name and name.endswith(".weight")]
+        present = model.views.keys() | unstack_experts(stack_experts(model.views)).keys()
+        absent = [name for name in wanted if name not in present]
+        if 0 < 2 * len(absent) < len(wanted):
+            lacks = f"{len(absent):,} of the weights that config.json calls for, such as {quoted(absent[0])}"
+            warn(f"{model.name} lacks {lacks}; mistral.rs will not run the export")
+
+
 def _to_uqff(recipe: QuantizeRecipe, model: Model, chooser: Chooser) -> tuple[Outputs, dict[str, str]]:
     arranged = arrange(model)
+    _warn_if_incomplete(model)
     variants = []
     for name in recipe.types:
         layers, targets = {}, {}
