@@ -46,10 +46,17 @@ def test_moves_keep_values_and_where_they_can_the_type(move, type):
     assert np.array_equal(uqff.Tensor.from_parts(moved.type, moved.shape, moved.parts), numpys(np.asarray(tensor)))
 
 
-@pytest.mark.parametrize("shape", [(3, 5, 7), (2, 40, 300), (3, 9000)])
+@pytest.mark.parametrize("shape", [(3, 5, 7), (2, 40, 300), (3, 9000), (2, 20, 5000)])
 def test_transposed(shape):
     array = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
     assert np.array_equal(uqff.Tensor(arrange.Transposed(view_of(array))), array.swapaxes(-1, -2))
+
+
+def test_transposed_views_that_are_read_in_turn_keep_their_own_values():
+    arrays = [VALUES[0], VALUES[1], VALUES[2]]
+    tensors = [uqff.Tensor(arrange.Transposed(view_of(array))) for array in arrays]
+    for row in (0, 255, 7):
+        assert all(np.array_equal(t[row], array[:, row]) for t, array in zip(tensors, arrays, strict=True))
 
 
 def test_a_cast_that_overflows_is_refused_and_one_of_infinity_is_not():

@@ -4,8 +4,10 @@ Quantized blocks move as they are where the type allows it. Elsewhere the result
 """
 
 import bisect
+import functools
 import itertools
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -116,28 +118,58 @@ def stacked(views: Sequence[View]) -> View:
     return Concat(views, (len(views), *views[0].shape))
 
 
+class _Panels:
+    """The last two runs of transposed rows that any view read, so that memory does not grow with the views."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # a transposed view may lie under another
+        self._held: dict[object, Bytes] = {}
+
+    def get(self, key: object, read: Callable[[], Bytes]) -> Bytes:
+        with self._lock:
+            if key not in self._held:
+                self._held = dict(list(self._held.items())[-1:])
+                self._held[key] = read()
+            return self._held[key]
+
+
+_PANELS = _Panels()
+_PANEL_UNITS = 8
+
+
 class Transposed(View):
     """The last two axes swapped."""
 
-    __slots__ = ("base",)
+    __slots__ = ("_token", "base")
 
     def __init__(self, base: View) -> None:
-        self.base = decoded(base)
+        self.base, self._token = decoded(base), object()
         super().__init__((*base.shape[:-2], base.shape[-1], base.shape[-2]), self.base.codec, base.file, base.name)
 
-    def _rows(self, matrix: int, first: int, last: int) -> Bytes:
-        width, height = self.base.shape[-1], self.base.shape[-2]
-        at, word = matrix * width * height, f"V{self.dtype.nbytes(1)}"
+    def _read_rows(self, matrix: int, first: int, last: int) -> Bytes:
+        height, width = self.base.shape[-2:]
+        at, word = matrix * width * height, f"u{self.dtype.nbytes(1)}"
         out = allocate(self.dtype.nbytes((last - first) * height))
         columns = out.view(word).reshape(last - first, height)
         # Narrow rows are read whole, many at a time. Of wide ones only the wanted columns are read.
-        batch = UNIT // width if width - (last - first) < 4096 and width <= UNIT else 1
+        whole = width - (last - first) < 4096 and width <= UNIT
+        batch = max(1, min(256, UNIT // (width if whole else last - first)))
         for row in range(0, height, batch):
-            count = min(batch, height - row)
-            low, high = (0, width) if batch > 1 else (first, last)
-            values = self.base.read_values(at + row * width + low, at + (row + count - 1) * width + high, self.dtype)
-            columns[:, row : row + count] = values.view(word).reshape(count, -1)[:, first - low : last - low].T
+            starts = range(at + row * width, at + min(row + batch, height) * width, width)
+            spans = [(starts.start, starts.stop)] if whole else [(start + first, start + last) for start in starts]
+            block = join([self.base.read_values(*span, self.dtype) for span in spans]).view(word)
+            block = block.reshape(len(starts), -1)
+            columns[:, row : row + batch] = (block[:, first:last] if whole else block).T
         return out
+
+    def _rows(self, matrix: int, first: int, last: int) -> Iterator[Bytes]:
+        """Any run of rows takes a pass over the whole matrix, so one pass serves several units."""
+        rows, length = self.shape[-2:]
+        tall, row_nbytes = max(1, _PANEL_UNITS * UNIT // length), self.dtype.nbytes(length)
+        for top in range(first - first % tall, last, tall):
+            read = functools.partial(self._read_rows, matrix, top, min(top + tall, rows))
+            panel = _PANELS.get((self._token, matrix, top), read)
+            yield panel[max(first - top, 0) * row_nbytes : (last - top) * row_nbytes].copy()  # frees the panel
 
     def read_blocks(self, start: int, stop: int) -> dict[str, Bytes]:
         if start == stop:
@@ -145,8 +177,9 @@ class Transposed(View):
         rows, length = self.shape[-2:]
         first, last = start // length, -(-stop // length)
         chunks = [
-            self._rows(matrix, max(first - matrix * rows, 0), min(last - matrix * rows, rows))
+            chunk
             for matrix in range(first // rows, -(-last // rows))
+            for chunk in self._rows(matrix, max(first - matrix * rows, 0), min(last - matrix * rows, rows))
         ]
         return {
             DATA: join(chunks)[self.dtype.nbytes(start - first * length) : self.dtype.nbytes(stop - first * length)]
