@@ -115,3 +115,12 @@ def test_an_indexs_numbers_and_sentencepiece_models_carry_over(tmp_path):
     written = json.loads((out / "model.safetensors.index.json").read_text())
     assert written["metadata"] == {"total_parameters": 2, "total_size": 8}
     assert (out / "spiece.model").read_bytes() == b"\xff\0"
+
+
+def test_the_engines_export_of_a_gguf_leaves_transformers_nothing_to_assume(tmp_path):
+    source = copy(REAL / "mistralrs-0.9.5" / "q4k", tmp_path / "source")
+    (source / "config.json").write_text(json.dumps(config_of(source) | {"_mistralrs_qk_rope_layout": "half_split"}))
+    (source / "tokenizer_config.json").write_text('{"tokenizer_class": null, "truncation_size": null}')
+    uqff.convert(source, out := tmp_path / "out", "safetensors")
+    assert config_of(out)["pad_token_id"] is None
+    assert json.loads((out / "tokenizer_config.json").read_text()) == {"tokenizer_class": "PreTrainedTokenizerFast"}

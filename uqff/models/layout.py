@@ -91,6 +91,12 @@ def _name_activation(views: Views, config: Config) -> None:
         config["hidden_act"] = config.pop("hidden_activation", None) or "gelu_pytorch_tanh"
 
 
+def _no_padding(views: Views, config: Config) -> None:
+    """The engine's export of a GGUF names no ids, and transformers would assume one that the vocabulary may lack."""
+    if ROPE_LAYOUT in config:
+        config.setdefault("pad_token_id", None)
+
+
 def fuse_glm4(views: Views, config: Config) -> None:
     """0.x holds the halves of GLM4's gate_up_proj as two records."""
     for name in [name for name in views if config.get("model_type") == "glm4" and ".mlp.gate_proj." in name]:
@@ -119,7 +125,7 @@ def _without_nulls(content: Config, keep: tuple[str, ...] = ()) -> Config:
     return {key: _without_nulls(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
-def _tokenizer_config(content: bytes) -> bytes:
+def _tokenizer_config(content: bytes, *, was_gguf: bool) -> bytes:
     """The engine writes null for each setting that it knows and the source lacked, and transformers fails on some."""
     settings = parse_object(content, _TOKENIZER_CONFIG)
     if "truncation_size" not in settings:  # a key of the engine's own
@@ -128,6 +134,8 @@ def _tokenizer_config(content: bytes) -> bytes:
     settings = _without_nulls(settings, keep=("bos_token", "eos_token", "pad_token", "unk_token"))
     if isinstance(length := settings.get("model_max_length"), float) and length.is_integer():
         settings["model_max_length"] = int(length)
+    if was_gguf:  # else transformers picks the architecture's class, which overrides parts of tokenizer.json
+        settings.setdefault("tokenizer_class", "PreTrainedTokenizerFast")
     return pretty(settings)
 
 
@@ -135,12 +143,14 @@ def _mended_assets(model: Model) -> Assets:
     assets = model.assets()
     if _TOKENIZER_CONFIG not in assets:
         return assets
-    return {**assets, _TOKENIZER_CONFIG: lambda: _tokenizer_config(assets[_TOKENIZER_CONFIG]())}
+    read, was_gguf = assets[_TOKENIZER_CONFIG], ROPE_LAYOUT in (model.config or {})
+    return {**assets, _TOKENIZER_CONFIG: lambda: _tokenizer_config(read(), was_gguf=was_gguf)}
 
 
 def _from_uqff(model: Model) -> Model:
     model = mended(replace(model, views=unstack_experts(model.views), assets=partial(_mended_assets, model)))
-    return stepped(model, split_rope_halves, fold_rope_tensors, _drop_tied_head, fuse_glm4, _name_activation)
+    steps = _no_padding, split_rope_halves, fold_rope_tensors, _drop_tied_head, fuse_glm4, _name_activation
+    return stepped(model, *steps)
 
 
 _LAYOUTS: dict[str, Callable[[Model], Model]] = {"uqff": _from_uqff, "gguf": from_gguf}

@@ -68,3 +68,12 @@ def test_the_gguf_of_a_model_with_vision_is_held_to_its_text_model(tmp_path):
     assert found(gguf, original=other)[0][0] == "original-matches"
     for row in uqff.diff(source, gguf).tensors:
         assert row.is_within(0.01) if row.name.startswith("language_model.") else row.status == "only_a"
+
+
+def test_a_type_that_cannot_be_decoded_is_a_warning_against_the_original_too(parts):
+    info = b"blk.0.attn_q.weight" + struct.pack("<IQQ", 2, 256, 256)
+    q4k, q1_0 = struct.pack("<I", 12), struct.pack("<I", 41)
+    for part in parts:
+        part.write_bytes(part.read_bytes().replace(info + q4k, info + q1_0))
+    assert found(parts[0], original=TINY) == []
+    assert ("type-known", "blk.0.attn_q.weight") in found(parts[0], "warning", original=TINY)

@@ -40,9 +40,10 @@ def _readings(source: Location, reading: Reading) -> list[Reading]:
 def _check_side_files(subject: Subject) -> None:
     """A cut tokenizer stops every runtime. Reading a side file checks it, and holds one in memory at a time."""
     with subject.findings.guard():
-        for read in subject.model.assets().values():
-            with subject.findings.guard():
-                read()
+        for name, read in subject.model.assets().items():
+            if not name.endswith(".safetensors"):  # an embedding model's module, which reading does not check
+                with subject.findings.guard():
+                    read()
 
 
 def verify(
@@ -79,7 +80,7 @@ def verify(
                 _check_side_files(subject)
             total = payloads.nbytes + comparison.nbytes
             payloads.check(workers, lambda done: tell(done, total))
-            comparison.check_values(workers, lambda done: tell(payloads.nbytes + done, total))
+            comparison.check_values(payloads.undecodable, workers, lambda done: tell(payloads.nbytes + done, total))
             tell(total, total)
     # Shard sets share their residual, config and report, and so the findings about those.
     found = sorted(dict.fromkeys(f for log in logs for f in log.found), key=lambda f: f.severity != "error")

@@ -74,11 +74,12 @@ class Comparison:
                 self._names.append((subject, name))
                 self._pairs.append((theirs[name], ours[name]))
 
-    def check_values(self, threads: int, tick: Callable[[int], object]) -> None:
+    def check_values(self, skipped_types: set[str], threads: int, tick: Callable[[int], object]) -> None:
         found: dict[Subject, list[Finding]] = {subject: [] for subject, _ in self._names}
         faulty = {subject: subject.faulty for subject in found}
-        measured = distances(self._pairs, threads, tick)
-        for (subject, name), (_, view), distance in zip(self._names, self._pairs, measured, strict=True):
+        kept = [at for at, (_, view) in enumerate(self._pairs) if stored_codec(view).name not in skipped_types]
+        for at, distance in zip(kept, distances([self._pairs[at] for at in kept], threads, tick), strict=True):
+            (subject, name), (_, view) = self._names[at], self._pairs[at]
             codec, stored = stored_codec(view), stored_name(subject.model, name)
             bound = error_bound(codec, subject.model.format)
             if distance.relative_rmse > bound and not {stored, view.name} & faulty[subject]:

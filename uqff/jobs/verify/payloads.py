@@ -144,6 +144,11 @@ class Payloads:
             self._crew.run(threads, lambda: tick(self._done))
             self._report()
 
+    @property
+    def undecodable(self) -> set[str]:
+        """The types that `check` has warned of, as their values cannot be had."""
+        return {tally.view.codec.name for _, tally in self._tallies if tally.unchecked is not None}
+
     def _report(self) -> None:
         for subject, entry, _, span in (d for d in self._digests.values() if d in self._mismatched):
             tensor = subject.tensor_of(entry)
