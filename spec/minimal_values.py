@@ -1,32 +1,20 @@
-"""The numbers of minimal_reader.py: elements, quantized blocks, and the kinds of layer."""
+"""The values of elements and layers, for minimal_reader.py. Arrays of values are flat."""
 
-import math
 from collections.abc import Callable
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-MALFORMED, INVALID, UNSUPPORTED = "malformed", "invalid", "unsupported"
+Array = NDArray[Any]
+Parts = dict[str, Any]  # A layer's fields as numbers, and its arrays as tensors.
 
-Array = np.ndarray[Any, Any]
-Shape = tuple[int, ...]
-
-
-class RefusalError(Exception):
-    """Its arguments are the verdict and the rule."""
-
-
-def require(condition: object, verdict: str, rule: str) -> None:
-    if not condition:
-        raise RefusalError(verdict, rule)
-
-
-# safetensors.md: elements
-
-PLAIN = {"BOOL": "u1", "U8": "u1", "I8": "i1", "U16": "u2", "I16": "i2", "U32": "u4", "I32": "i4", "U64": "u8"}
-PLAIN |= {"I64": "i8", "F16": "f2", "F32": "f4", "F64": "f8", "C64": "f4"}
-# Bits of the exponent and of the mantissa, the bias, and the codes that are NaN.
-SMALL = {
+ORDER = "<"  # on any machine
+PLAIN = {f"{kind}{8 * size}": f"{kind.lower()}{size}" for kind in "UI" for size in (1, 2, 4, 8)}
+PLAIN |= {"BOOL": "u1", "F16": "f2", "F32": "f4", "F64": "f8", "C64": "f4"}
+# The bits of the exponent and of the mantissa, the bias, and the codes that are NaN.
+SMALL_FLOATS = {
     "F8_E5M2": (5, 2, 15, [0x7D, 0x7E, 0x7F, 0xFD, 0xFE, 0xFF]),
     "F8_E4M3": (4, 3, 7, [0x7F, 0xFF]),
     "F8_E4M3FNUZ": (4, 3, 8, [0x80]),
@@ -35,178 +23,263 @@ SMALL = {
     "F6_E3M2": (3, 2, 3, []),
     "F4": (2, 1, 1, []),
 }
-BITS = {name: 8 * int(code[1]) for name, code in PLAIN.items()} | {"C64": 64, "BF16": 16, "F8_E8M0": 8}
-BITS |= {name: 1 + row[0] + row[1] for name, row in SMALL.items()}
-
-
-def read(data: bytes, code: str) -> Array:
-    return np.frombuffer(data, "<" + code)
-
-
-def stream(data: bytes, bits: int) -> Array:
-    digits = np.unpackbits(read(data, "u1"), bitorder="little").reshape(-1, bits)
-    return np.asarray(digits @ (1 << np.arange(bits)))
-
-
-def numbers(dtype: str, data: bytes) -> Array:
-    if dtype in PLAIN:
-        return read(data, PLAIN[dtype])
-    if dtype == "BF16":
-        return (read(data, "u2").astype(np.uint32) << 16).view(np.float32)
-    codes = stream(data, BITS[dtype])
-    if dtype == "F8_E8M0":
-        return np.asarray(np.where(codes == 255, np.nan, 2.0 ** (codes - 127)), np.float32)
-    exponent_bits, mantissa_bits, bias, nans = SMALL[dtype]
-    e, m = codes >> mantissa_bits & 2**exponent_bits - 1, (codes & 2**mantissa_bits - 1) / 2**mantissa_bits
-    size = np.where(e == 0, m * 2.0 ** (1 - bias), (1 + m) * 2.0 ** (e - bias))
-    size[(e == 31) & (dtype == "F8_E5M2")] = np.inf
-    size[np.isin(codes, nans)] = np.nan
-    return np.asarray(np.where(codes >> exponent_bits + mantissa_bits, -size, size), np.float32)
+BITS = {
+    **{dtype: 8 * int(code[1]) for dtype, code in PLAIN.items()},
+    **{dtype: 1 + e + m for dtype, (e, m, _, _) in SMALL_FLOATS.items()},
+    "C64": 64,
+    "BF16": 16,
+    "F8_E8M0": 8,
+}
+# The parts of each kind in the order of a record. One without a form is an array of any dtype.
+KINDS = [
+    "dtype:U32 shape:shape weight",
+    "weight",
+    "weight scales zeros shape:shape bits:U8 group_size:U32 axis:U8 optimization_steps:U32 round_zeros:U8 "
+    "channel_wise:U8",
+    "weight dequant_w_scale dequant_x_scale quant_scale dtype:U32",
+    "weight scales biases bits:U8 group_size:U8",
+    "num_blocks:U32 shape:shape weight",
+    "weight scales",
+]
+GGML, UNQUANT, HQQ, FP8, AFQ, F8Q8, MXFP4 = range(7)
 
 
 class Tensor(NamedTuple):
+    """Little-endian elements of `dtype`. Those of a quantized type are its decoded values."""
+
     dtype: str
-    shape: Shape
+    shape: list[int]
     data: bytes
-    quantized: str | None = None  # the type that was decoded to give these F32
-
-    def floats(self) -> Array:
-        return numbers(self.dtype, self.data).astype(np.float32).reshape(self.shape)
+    quantized: str = ""
 
 
-# quantization.md
+class RefusalError(Exception):
+    """The argument is the rule that the model breaks."""
+
+
+def need(condition: object, rule: str) -> None:
+    """Refuse the model unless the condition holds."""
+    if not condition:
+        raise RefusalError(rule)
+
+
+# safetensors.md and quantization.md
+
+
+def stream(data: bytes, bits: int) -> Array:
+    """Unsigned codes of up to 8 bits, from the lowest bit of the first byte on."""
+    digits = np.unpackbits(np.frombuffer(data, np.uint8), bitorder="little").reshape(-1, bits)
+    return np.packbits(digits, axis=1, bitorder="little").ravel()
+
+
+def elements(dtype: str, data: bytes) -> Array:
+    """Dense elements. A type that numpy lacks is widened to float32, and a C64 is two of those."""
+    if dtype in PLAIN:
+        return np.frombuffer(data, ORDER + PLAIN[dtype])
+    if dtype == "BF16":
+        return (elements("U16", data).astype(np.uint32) << 16).view(np.float32)
+    code = np.arange(1 << BITS[dtype])
+    if dtype == "F8_E8M0":
+        table = np.where(code == 255, np.nan, 2.0 ** (code - 127))
+    else:
+        e_bits, m_bits, bias, nans = SMALL_FLOATS[dtype]
+        e, m = (code >> m_bits) % (1 << e_bits), code % (1 << m_bits) / (1 << m_bits)
+        table = np.where(e == 0, m * 2.0 ** (1 - bias), (1 + m) * 2.0 ** (e - bias))
+        if dtype == "F8_E5M2":
+            table[e == 31] = np.inf
+        table[len(code) // 2 :] *= -1
+        table[nans] = np.nan
+    return table.astype(np.float32)[stream(data, BITS[dtype])]
+
+
+def floats(dtype: str, data: bytes) -> Array:
+    """Dense elements as float32."""
+    return elements(dtype, data).astype(np.float32)
+
+
+class Blocks:
+    """Blocks of `size` values. Each method gives one row of float32 for a block."""
+
+    def __init__(self, data: bytes, size: int, length: int) -> None:
+        self.bytes = np.frombuffer(data, np.uint8).reshape(-1, length)
+        self.size = size
+
+    def number(self, at: int, dtype: str = "F16", count: int = 1) -> Array:
+        """Whole elements, from byte `at` on."""
+        return floats(dtype, self.bytes[:, at : at + count * BITS[dtype] // 8].tobytes()).reshape(-1, count)
+
+    def field(self, at: int, bits: int, width: int, count: int = 0) -> Array:
+        """A bit field, with an item for each value unless `count` is given."""
+        i, k = np.arange(count or self.size), 8 // bits
+        codes = self.bytes[:, at + i // (width * k) * width + i % width] >> (bits * (i // width % k))
+        return (codes & ((1 << bits) - 1)).astype(np.float32)
+
+    def scaled(self, at: int, groups: Array) -> Array:
+        """The F16 at `at` times the number of each value's group."""
+        return np.repeat(self.number(at) * groups, self.size // groups.shape[1], axis=1)
+
+    def q45k(self, q: Array) -> Array:
+        """The values of q4k and q5k, which share their 6-bit scales."""
+        low, high = self.bytes[:, 4:12], self.bytes[:, 12:16]
+        sc = np.hstack([low[:, :4] & 63, (high & 15) + 16 * (low[:, :4] >> 6)])
+        mn = np.hstack([low[:, 4:] & 63, (high >> 4) + 16 * (low[:, 4:] >> 6)])
+        return np.asarray(self.scaled(0, sc) * q - self.scaled(2, mn))
+
+    def q2k(self) -> Array:
+        """The values of q2k."""
+        head = self.bytes[:, :16]
+        return np.asarray(self.scaled(80, head & 15) * self.field(16, 2, 32) - self.scaled(82, head >> 4))
+
+    def q3k(self) -> Array:
+        """The values of q3k."""
+        sc = self.field(96, 4, 8, 16) + 16 * self.field(104, 2, 4, 16) - 32
+        return np.asarray(self.scaled(108, sc) * (self.field(32, 2, 32) + 4 * self.field(0, 1, 32) - 4))
+
+    def q6k(self) -> Array:
+        """The values of q6k."""
+        q = self.field(0, 4, 64) + 16 * self.field(128, 2, 32) - 32
+        return np.asarray(self.scaled(208, self.number(192, "I8", 16)) * q)
+
 
 GGML_DENSE = {0: "F32", 1: "F16", 30: "BF16"}
-GGML = {2: ("q4_0", 32, 18), 3: ("q4_1", 32, 20), 6: ("q5_0", 32, 22), 7: ("q5_1", 32, 24), 8: ("q8_0", 32, 34)}
-GGML |= {9: ("q8_1", 32, 36), 10: ("q2k", 256, 84), 11: ("q3k", 256, 110), 12: ("q4k", 256, 144)}
-GGML |= {13: ("q5k", 256, 176), 14: ("q6k", 256, 210), 15: ("q8k", 256, 292)}
+# The type, the values and the bytes of a block, and the decoder.
+GGML_BLOCKS: dict[int, tuple[str, int, int, Callable[[Blocks], Array]]] = {
+    2: ("q4_0", 32, 18, lambda b: b.number(0) * (b.field(2, 4, 16) - 8)),
+    3: ("q4_1", 32, 20, lambda b: b.number(0) * b.field(4, 4, 16) + b.number(2)),
+    6: ("q5_0", 32, 22, lambda b: b.number(0) * (b.field(6, 4, 16) + 16 * b.field(2, 1, 1) - 16)),
+    7: ("q5_1", 32, 24, lambda b: b.number(0) * (b.field(8, 4, 16) + 16 * b.field(4, 1, 1)) + b.number(2)),
+    8: ("q8_0", 32, 34, lambda b: b.number(0) * b.number(2, "I8", 32)),
+    9: ("q8_1", 32, 36, lambda b: b.number(0) * b.number(4, "I8", 32)),
+    10: ("q2k", 256, 84, Blocks.q2k),
+    11: ("q3k", 256, 110, Blocks.q3k),
+    12: ("q4k", 256, 144, lambda b: b.q45k(b.field(16, 4, 32))),
+    13: ("q5k", 256, 176, lambda b: b.q45k(b.field(48, 4, 32) + 16 * b.field(16, 1, 32))),
+    14: ("q6k", 256, 210, Blocks.q6k),
+    15: ("q8k", 256, 292, lambda b: b.number(0, "F32") * b.number(4, "I8", 256)),
+}
 
 
-def decode_block(type: str, size: int, block: bytes) -> Array:
-    b = read(block, "u1").astype(int)
-
-    def field(at: int, bits: int, width: int, count: int = size) -> Any:
-        i, k = np.arange(count), 8 // bits
-        return (b[at + i // (width * k) * width + i % width] >> bits * (i // width % k) & 2**bits - 1).astype("f4")
-
-    def get(code: str, at: int, count: int = 1) -> Any:
-        return read(block[at : at + count * int(code[1])], code).astype("f4")
-
-    def each(groups: Array) -> Any:
-        return np.repeat(groups, size // len(groups)).astype("f4")
-
-    def k_affine(q: Array) -> Any:
-        sc = np.concatenate([b[4:8] & 63, (b[12:16] & 15) + 16 * (b[4:8] >> 6)])
-        mn = np.concatenate([b[8:12] & 63, (b[12:16] >> 4) + 16 * (b[8:12] >> 6)])
-        return get("f2", 0) * each(sc) * q - get("f2", 2) * each(mn)
-
-    def k_signed(d: int, sc: Array, q: Array) -> Any:
-        return get("f2", d) * each(sc) * q
-
-    formulas: dict[str, Callable[[], Array]] = {
-        "q4_0": lambda: get("f2", 0) * (field(2, 4, 16) - 8),
-        "q4_1": lambda: get("f2", 0) * field(4, 4, 16) + get("f2", 2),
-        "q5_0": lambda: get("f2", 0) * (field(6, 4, 16) + 16 * field(2, 1, 1) - 16),
-        "q5_1": lambda: get("f2", 0) * (field(8, 4, 16) + 16 * field(4, 1, 1)) + get("f2", 2),
-        "q8_0": lambda: get("f2", 0) * get("i1", 2, 32),
-        "q8_1": lambda: get("f2", 0) * get("i1", 4, 32),
-        "q2k": lambda: get("f2", 80) * each(b[:16] & 15) * field(16, 2, 32) - get("f2", 82) * each(b[:16] >> 4),
-        "q3k": lambda: k_signed(
-            108, field(96, 4, 8, 16) + 16 * field(104, 2, 4, 16) - 32, field(32, 2, 32) + 4 * field(0, 1, 32) - 4
-        ),
-        "q4k": lambda: k_affine(field(16, 4, 32)),
-        "q5k": lambda: k_affine(field(48, 4, 32) + 16 * field(16, 1, 32)),
-        "q6k": lambda: k_signed(208, get("i1", 192, 16), field(0, 4, 64) + 16 * field(128, 2, 32) - 32),
-        "q8k": lambda: get("f4", 0) * get("i1", 4, 256),
-    }
-    return formulas[type]()
+def afq_values(data: bytes, scales: Array, biases: Array, bits: int, group: int) -> Array:
+    """The values of an AFQ weight."""
+    return np.ravel(stream(data, bits).reshape(-1, group) * scales[:, None] + biases[:, None])
 
 
-# layers.md. A layer is a dict of its fields, as integers, and its arrays.
-
-Layer = dict[str, Any]
-
-
-def decoded(type: str, shape: Shape, values: Any) -> Tensor:
-    return Tensor("F32", shape, (np.asarray(values, np.float32) + np.float32(0)).astype("<f4").tobytes(), type)
-
-
-def blocks_of(layer: Layer, count: int, nbytes: int) -> list[bytes]:
-    data = layer["weight"].data
-    require(layer["weight"].dtype == "U8", INVALID, "layer-parts")
-    require(len(data) == count * nbytes and layer.get("num_blocks", count) == count, INVALID, "payload-length")
-    return [data[at * nbytes : (at + 1) * nbytes] for at in range(count)]
+def hqq_values(words: Array, scales: Array, zeros: Array, bits: int, group: int) -> Array:
+    """The values of an HQQ weight with axis 0."""
+    k = 10 if bits == 3 else 8 // bits
+    shifts = bits * np.arange(k - 1, -1, -1)
+    codes = (words >> shifts[:, None]).ravel()[: group * len(scales)] & ((1 << bits) - 1)
+    return np.ravel((codes.reshape(group, len(scales)).astype(np.float32) - zeros) * scales)
 
 
-def check_arrays(layer: Layer, dtypes: str, shape: Shape, *names: str) -> None:
-    dtype = layer[names[0]].dtype
-    require(
-        dtype in dtypes.split() and all(layer[name][:2] == (dtype, shape) for name in names), INVALID, "layer-parts"
-    )
+def f8q8_values(data: bytes, count: int) -> Array:
+    """The values of an F8Q8 weight, without those that fill its last block."""
+    blocks = Blocks(data, 32, 33)
+    return np.ravel(blocks.number(1, "I8", 32) * (blocks.number(0, "F8_E4M3") / np.float32(416)))[:count]
 
 
-def ggml(layer: Layer) -> Tensor:
-    code, shape = layer["dtype"], layer["shape"]
-    if dtype := GGML_DENSE.get(code):
-        return Tensor(dtype, shape, b"".join(blocks_of(layer, math.prod(shape), BITS[dtype] // 8)))
-    require(code in GGML, UNSUPPORTED, "type-known")
-    type, size, nbytes = GGML[code]
-    require(shape and shape[-1] % size == 0, INVALID, "layer-shape")
-    blocks = blocks_of(layer, math.prod(shape) // size, nbytes)
-    return decoded(type, shape, [decode_block(type, size, block) for block in blocks])
+def mxfp4_values(data: bytes, exponents: bytes) -> Array:
+    """The values of an MXFP4 weight, whose codes are those of F4."""
+    scales = (elements("U8", exponents).astype(np.uint32) << 23).view(np.float32)
+    return np.ravel(elements("F4", data).reshape(-1, 32) * scales[:, None])
 
 
-def hqq(layer: Layer) -> Tensor:
-    bits, group, shape = layer["bits"], layer["group_size"], layer["shape"]
-    require(bits in (1, 2, 3, 4, 8) and layer["axis"] in (0, 1), UNSUPPORTED, "type-known")
-    require(layer["axis"] == 0, UNSUPPORTED, "hqq-axis")
-    require(group and math.prod(shape) % group == 0 and (bits == 3 or group * bits % 8 == 0), INVALID, "layer-shape")
-    k, columns = 10 if bits == 3 else 8 // bits, math.prod(shape) // group
-    lanes, r = -(-group // k), np.arange(group)
-    check_arrays(layer, "I32" if bits == 3 else "U8", (lanes, columns), "weight")
-    check_arrays(layer, "F32 F16 BF16", (1, columns), "scales", "zeros")
-    words = numbers(layer["weight"].dtype, layer["weight"].data).reshape(lanes, columns)
-    q = (words[r % lanes] >> bits * (k - 1 - r // lanes)[:, None] & 2**bits - 1).astype("f4")
-    return decoded(f"hqq{bits}", shape, (q - layer["zeros"].floats()) * layer["scales"].floats())
+# layers.md
 
 
-def fp8(layer: Layer) -> Tensor:
-    require(layer["dtype"] == 9, UNSUPPORTED, "type-known")
-    check_arrays(layer, "F8_E4M3", layer["weight"].shape, "weight")
-    check_arrays(layer, "F32", (), "dequant_w_scale", "dequant_x_scale", "quant_scale")
-    return decoded("fp8", layer["weight"].shape, layer["weight"].floats() * layer["dequant_w_scale"].floats())
+def parts_of(kind: int) -> dict[str, str]:
+    """The form of each part of a kind."""
+    need(kind < len(KINDS), "type-known")
+    return {name: form for name, _, form in (part.partition(":") for part in KINDS[kind].split())}
 
 
-def afq(layer: Layer) -> Tensor:
-    bits, group, groups = layer["bits"], layer["group_size"], layer["scales"].shape
-    require(bits in (2, 3, 4, 6, 8) and group in (32, 64, 128), UNSUPPORTED, "type-known")
-    require(len(groups) >= 2, INVALID, "layer-shape")
-    check_arrays(layer, "U32", (*groups[:-1], groups[-1] * group * bits // 32), "weight")
-    check_arrays(layer, "F32 F16 BF16", groups, "scales", "biases")
-    q = stream(layer["weight"].data, bits).reshape(*groups, group).astype("f4")
-    values = q * layer["scales"].floats()[..., None] + layer["biases"].floats()[..., None]
-    return decoded(f"afq{bits}", (*groups[:-1], groups[-1] * group), values)
+def expect(array: Tensor, dtype: str, shape: list[int]) -> None:
+    """Check one array of a layer."""
+    need((array.dtype, array.shape) == (dtype, shape), "layer-parts")
 
 
-def f8q8(layer: Layer) -> Tensor:
-    count = math.prod(layer["shape"])
-    blocks = blocks_of(layer, -(-count // 32), 33)
-    values = [read(block[1:], "i1") * (numbers("F8_E4M3", block[:1]) / np.float32(416)) for block in blocks]
-    return decoded("f8q8", layer["shape"], np.ravel(values)[:count])
+def scale_pair(scales: Tensor, offsets: Tensor, shape: list[int]) -> tuple[Array, Array]:
+    """The two numbers of each group of AFQ or HQQ."""
+    need(scales.dtype in ("F32", "F16", "BF16"), "layer-parts")
+    expect(scales, scales.dtype, shape)
+    expect(offsets, scales.dtype, shape)
+    return floats(scales.dtype, scales.data), floats(scales.dtype, offsets.data)
 
 
-def mxfp4(layer: Layer) -> Tensor:
-    packed = layer["weight"].shape
-    require(packed and packed[-1] % 16 == 0, INVALID, "layer-shape")
-    check_arrays(layer, "U8", packed, "weight")
-    check_arrays(layer, "U8", (*packed[:-1], packed[-1] // 16), "scales")
-    scales = (read(layer["scales"].data, "u1").astype(np.uint32) << 23).view(np.float32)
-    values = numbers("F4", layer["weight"].data).reshape(-1, 32) * scales[:, None]
-    return decoded("mxfp4", (*packed[:-1], packed[-1] * 2), values)
+def payload(weight: Tensor, length: int) -> bytes:
+    """The blocks of a GGML or F8Q8 layer."""
+    need(weight.dtype == "U8", "layer-parts")
+    need(len(weight.data) == length, "payload-length")
+    return weight.data
 
 
-def layer_tensors(key: str, kind: int, layer: Layer, bias: Tensor | None) -> dict[str, Tensor]:
-    weight = layer["weight"] if kind == 1 else {0: ggml, 2: hqq, 3: fp8, 4: afq, 5: f8q8, 6: mxfp4}[kind](layer)
-    shapes = [weight.shape[:-1], *([weight.shape[:1]] if kind == 1 else [])]
-    require(bias is None or bias.shape in shapes, INVALID, "bias-shape")
-    return {f"{key}.weight": weight} | ({} if bias is None else {f"{key}.bias": bias})
+def decoded(name: str, shape: list[int], numbers: Array) -> Tensor:
+    """A quantized weight. Adding 0 turns -0 into +0, as the listing wants."""
+    return Tensor("F32", shape, (numbers + np.float32(0)).astype("<f4").tobytes(), name)
+
+
+def ggml(weight: Tensor, dtype: int, shape: list[int]) -> Tensor:
+    """Decode kind 0."""
+    if dense := GGML_DENSE.get(dtype):
+        return Tensor(dense, shape, payload(weight, prod(shape) * BITS[dense] // 8))
+    need(dtype in GGML_BLOCKS, "type-known")
+    name, size, length, decoder = GGML_BLOCKS[dtype]
+    need(shape and shape[-1] % size == 0, "layer-shape")
+    return decoded(name, shape, decoder(Blocks(payload(weight, prod(shape) // size * length), size, length)))
+
+
+def hqq(weight: Tensor, shape: list[int], bits: int, group_size: int, axis: int, **parts: Tensor) -> Tensor:
+    """Decode kind 2."""
+    need(bits in (1, 2, 3, 4, 8) and axis in (0, 1), "type-known")
+    need(group_size and prod(shape) % group_size == 0 and (bits == 3 or group_size * bits % 8 == 0), "layer-shape")
+    need(axis == 0, "hqq-axis")
+    groups = prod(shape) // group_size
+    dtype, rows = ("I32", -(-group_size // 10)) if bits == 3 else ("U8", group_size * bits // 8)
+    expect(weight, dtype, [rows, groups])
+    pair = scale_pair(parts["scales"], parts["zeros"], [1, groups])
+    return decoded(f"hqq{bits}", shape, hqq_values(elements(dtype, weight.data), *pair, bits, group_size))
+
+
+def fp8(weight: Tensor, dtype: int, **scales: Tensor) -> Tensor:
+    """Decode kind 3."""
+    need(dtype == 9, "type-known")
+    expect(weight, "F8_E4M3", weight.shape)
+    for scale in scales.values():
+        expect(scale, "F32", [])
+    codes = floats("F8_E4M3", weight.data)
+    return decoded("fp8", weight.shape, codes * floats("F32", scales["dequant_w_scale"].data))
+
+
+def afq(weight: Tensor, scales: Tensor, biases: Tensor, bits: int, group_size: int) -> Tensor:
+    """Decode kind 4."""
+    need(bits in (2, 3, 4, 6, 8) and group_size in (32, 64, 128), "type-known")
+    need(len(scales.shape) >= 2, "layer-shape")
+    outer, inputs = scales.shape[:-1], scales.shape[-1] * group_size
+    expect(weight, "U32", [*outer, inputs * bits // 32])
+    pair = scale_pair(scales, biases, scales.shape)
+    return decoded(f"afq{bits}", [*outer, inputs], afq_values(weight.data, *pair, bits, group_size))
+
+
+def f8q8(weight: Tensor, num_blocks: int, shape: list[int]) -> Tensor:
+    """Decode kind 5."""
+    need(num_blocks == -(-prod(shape) // 32), "payload-length")
+    return decoded("f8q8", shape, f8q8_values(payload(weight, 33 * num_blocks), prod(shape)))
+
+
+def mxfp4(weight: Tensor, scales: Tensor) -> Tensor:
+    """Decode kind 6."""
+    need(weight.shape and weight.shape[-1] % 16 == 0, "layer-shape")
+    outer, inputs = weight.shape[:-1], weight.shape[-1] * 2
+    expect(weight, "U8", weight.shape)
+    expect(scales, "U8", [*outer, inputs // 32])
+    return decoded("mxfp4", [*outer, inputs], mxfp4_values(weight.data, scales.data))
+
+
+def layer(key: str, kind: int, parts: Parts, bias: Tensor | None) -> dict[str, Tensor]:
+    """The tensors of one layer."""
+    decoders: dict[int, Any] = {GGML: ggml, HQQ: hqq, FP8: fp8, AFQ: afq, F8Q8: f8q8, MXFP4: mxfp4}
+    weight = parts["weight"] if kind == UNQUANT else decoders[kind](**parts)
+    if bias is None:
+        return {f"{key}.weight": weight}
+    need(bias.shape == weight.shape[:-1] or (kind == UNQUANT and bias.shape == weight.shape[:1]), "bias-shape")
+    return {f"{key}.weight": weight, f"{key}.bias": bias}

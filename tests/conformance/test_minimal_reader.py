@@ -2,6 +2,7 @@
 
 import ast
 import json
+import struct
 import sys
 import types
 import warnings
@@ -30,7 +31,8 @@ def reader(monkeypatch, *edits):
     def door(arguments):
         try:
             with warnings.catch_warnings(action="ignore"):
-                return module.answer(arguments)
+                status, output = module.answer(*arguments)
+                return status, json.dumps(output)
         except Exception as error:  # what would end its own process
             raise ProtocolError(repr(error)) from None
 
@@ -52,6 +54,37 @@ def test_it_reads_the_engines_files_as_the_library_does(monkeypatch, export):
     assert minimal == ours != []
 
 
+def shard(metadata, **numbers):
+    """A safetensors file of U32 scalars."""
+    header = {name: {"dtype": "U32", "shape": [], "data_offsets": [4 * i, 4 * i + 4]} for i, name in enumerate(numbers)}
+    text = json.dumps({"__metadata__": metadata, **header}).encode()
+    return struct.pack(f"<Q{len(text)}s{len(numbers)}I", len(text), text, *numbers.values())
+
+
+VERSION = {"uqff.version.major": 1, "uqff.version.minor": 2, "uqff.version.patch": 0}
+INDEX = "model.safetensors.index.json"
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({INDEX: b'{"weight_map": {"a": 1}}'}, {"rule": "name-in-folder"}),
+        ({INDEX: b'{"weight_map": {"a": "\\u0085"}}'}, {"rule": "name-in-folder"}),
+        ({INDEX: b'{"metadata": null, "weight_map": {"a": "x"}}', "x": shard({}, a=1)}, {"verdict": "valid"}),
+        ({"model-2024.uqff": shard({}, **VERSION)}, {"version": "1.2.0"}),
+        (
+            {"m-0.uqff": shard({"a": "1", "b": "1"}, **VERSION), "residual.safetensors": shard({"b": "2", "c": "3"})},
+            {"metadata": {"a": "1", "c": "3"}},
+        ),
+    ],
+)
+def test_it_and_the_library_follow_the_pages_where_no_case_does(monkeypatch, tmp_path, files, expected):
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    for door in (reader(monkeypatch), adapter.answer):
+        assert expected.items() <= json.loads(door(["decode", str(tmp_path)])[1]).items()
+
+
 def test_it_needs_numpy_alone_and_runs_as_a_command():
     nodes = [node for source in SOURCES.values() for node in ast.walk(ast.parse(source))]
     names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
@@ -65,17 +98,17 @@ def test_it_needs_numpy_alone_and_runs_as_a_command():
     ("edits", "caught_by"),
     [
         pytest.param(
-            [('np.frombuffer(data, "<" + code)', 'np.frombuffer(data, ">" + code)')],  # native, on a big-endian host
+            [('ORDER = "<"', 'ORDER = ">"')],  # native, on a big-endian host
             ["safetensors/valid/dtype-bf16", "uqff-0/valid/ggml-q4k", "uqff-1/valid/afq4"],
             id="ignoring byte order",
         ),
         pytest.param(
-            [(f"require({test},", "require(True,") for test in ("major == 0", "major == 1", "minor <= 2")],
+            [(f"need({test},", "need(True,") for test in ("major == 0", "version[0] == 1", "version[1] <= 2")],
             ["uqff-0/unsupported/major-1", "uqff-1/unsupported/major-2", "uqff-1/unsupported/minor-3"],
             id="ignoring the version",
         ),
         pytest.param(
-            [("len(data) == count * nbytes and ", "")],
+            [("need(len(weight.data) == length,", "need(True,")],
             ["uqff-0/invalid/ggml-block-spare", "uqff-1/invalid/ggml-block-spare", "uqff-1/invalid/ggml-block-missing"],
             id="skipping the length check",
         ),
