@@ -6,7 +6,7 @@ from uqff.core import arrange
 from uqff.core.recode import recoded
 from uqff.core.tensor import view_of
 from uqff.quant.dense import Dense
-from uqff.quant.dtypes import F16
+from uqff.quant.dtypes import F8_E4M3, F16
 
 VALUES = np.random.default_rng(0).normal(size=(3, 32, 256)).astype(np.float32)
 
@@ -61,6 +61,11 @@ def test_transposed_views_that_are_read_in_turn_keep_their_own_values():
 
 def test_a_cast_that_overflows_is_refused_and_one_of_infinity_is_not():
     assert uqff.Tensor(recoded(view_of(np.float32([1, np.inf])), Dense(F16))).numpy().tolist() == [1, np.inf]
-    with pytest.raises(uqff.InvalidError, match=r"'w'.*70000 is too large for f16") as caught:
+    with pytest.raises(uqff.InvalidError, match=r"'w'.*70000 is outside the range of f16") as caught:
         uqff.Tensor(recoded(view_of(np.float32([np.inf, 7e4]), "w"), Dense(F16))).numpy()
     assert caught.value.rule == "values-in-range"
+
+
+def test_infinity_does_not_become_nan_in_a_type_that_has_none():
+    with pytest.raises(uqff.InvalidError, match="inf is outside the range of f8_e4m3"):
+        uqff.Tensor(recoded(view_of(np.float32([np.nan, np.inf])), Dense(F8_E4M3))).numpy()

@@ -105,6 +105,7 @@ def test_biases_go_with_their_layers_as_f32_and_all_else_to_the_residual(tmp_pat
         "ids": ("I64", [1], bytes(8)),
     }
     plain |= {"conv.weight": f32(noise(2, 2, 32)), "position_embedding.weight": f32(noise(4, 32))}
+    plain["fc.weight.weight"] = f32(noise(4, 32))
     folder = checkpoint(tmp_path / "source", {"fc.weight": f32(noise(4, 32)), "fc.bias": half, **plain})
     uqff.quantize(folder, tmp_path / "out", "q8_0")
     assert unpack(tmp_path / "out/q8_0-0.uqff")[0]["fc.bias"] == ("F32", [4], f32(range(4))[2])

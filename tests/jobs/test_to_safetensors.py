@@ -58,7 +58,7 @@ def test_only_floats_are_cast_and_the_config_follows(tmp_path):
 
 
 def test_a_cast_that_overflows_writes_nothing(tmp_path):
-    with pytest.raises(uqff.InvalidError, match="too large"):
+    with pytest.raises(uqff.InvalidError, match="outside the range"):
         uqff.convert(pack({"w": f32([1e6])}), tmp_path / "m.safetensors", dtype="f16")
     assert os.listdir(tmp_path) == []
 

@@ -24,7 +24,7 @@ def _dtype(context: click.Context, parameter: click.Parameter, value: str | None
 
 @click.command("convert", short_help="Move a model between UQFF, safetensors and GGUF.")
 @click.argument("source", type=options.SOURCE)
-@click.option("-o", "--output", required=True, metavar="OUT", help="A folder, or a .gguf or .safetensors file.")
+@options.output("A folder, or a .gguf or .safetensors file.")
 @click.option(
     "--to", type=click.Choice(["uqff", "uqff-0", "safetensors", "gguf"]), help="The format.  [default: by OUT]"
 )

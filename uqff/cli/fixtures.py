@@ -18,7 +18,7 @@ def command() -> None:
 
 
 @command.command("model", short_help="Write a model with seeded random weights.")
-@click.option("-o", "--output", required=True, metavar="OUT", help="A folder.")
+@options.output("A folder.")
 @click.option("-a", "--architecture", metavar="NAME", help="A model_type, such as qwen3_moe.  [default: llama]")
 @click.option(
     "--format",

@@ -36,6 +36,15 @@ def _all(*options: Callable[[F], F]) -> Callable[[F], F]:
     return apply
 
 
+def output(help: str) -> Callable[[F], F]:
+    def named(context: click.Context, parameter: click.Parameter, value: str) -> str:
+        if not value:  # as from an unset variable, which must not mean the current folder
+            raise click.BadParameter("it is empty")
+        return value
+
+    return click.option("-o", "--output", required=True, metavar="OUT", callback=named, help=help)
+
+
 def as_json(function: F) -> F:
     return click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")(function)
 

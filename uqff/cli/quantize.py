@@ -40,7 +40,7 @@ def _show(result: "QuantizeResult", dry_run: bool, seconds: float) -> None:
 @click.command("quantize", short_help="Quantize a checkpoint to UQFF or GGUF.")
 @click.argument("source", type=options.SOURCE)
 @click.option("-t", "--type", "--isq", "types", required=True, multiple=True, metavar="TYPE[,TYPE]", help="See above.")
-@click.option("-o", "--output", required=True, metavar="OUT", help="A folder, or a file that ends in .gguf.")
+@options.output("A folder, or a file that ends in .gguf.")
 @click.option("--to", type=click.Choice(["uqff", "gguf"]), help="The format.  [default: by OUT]")
 @click.option("--imatrix", metavar="FILE", help="An importance matrix from llama.cpp or mistral.rs.")
 @click.option("--pin", multiple=True, metavar="REGEX=TYPE", help="A type, or bf16, f16 or f32, for matching layers.")

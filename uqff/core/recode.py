@@ -30,7 +30,7 @@ def not_finite() -> InvalidError:
 
 
 class Cast(View):
-    """Dense values of another dtype. A finite value that the new dtype cannot hold is an error."""
+    """Dense values of another dtype. A value that the new dtype cannot hold is an error."""
 
     __slots__ = ("base",)
 
@@ -47,8 +47,8 @@ class Cast(View):
         result = convert(values, source, target)
         if not math.isfinite(peak(result, target)):
             before, after = (convert(*pair, DTYPES["f64"]).view("<f8") for pair in ((values, source), (result, target)))
-            if (lost := np.isfinite(before) & ~np.isfinite(after)).any():
-                message = f"the value {before[lost][0]:g} is too large for {target.name}; choose a wider dtype"
+            if (lost := ~np.isnan(before) & ~np.isfinite(after) & (before != after)).any():
+                message = f"the value {before[lost][0]:g} is outside the range of {target.name}; choose a wider dtype"
                 raise InvalidError("values-in-range", message, file=self.file, tensor=self.name)
         return {DATA: result}
 

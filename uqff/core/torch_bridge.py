@@ -27,7 +27,7 @@ def to_torch(view: View, dtype: DType) -> Any:
         message = f"torch has no type for {dtype.name} in the shape {list(shape)}; ask for another dtype"
         raise UnsupportedError("type-known", message, file=view.file, tensor=view.name)
     if not view.size:
-        return torch.empty(shape, dtype=getattr(torch, name))
+        return torch.empty(shape, dtype=getattr(torch, name), device="cpu")
     data = allocate(dtype.nbytes(view.size))
     view.read_values_into(0, view.size, dtype, data)
     if not np.little_endian:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
+from decimal import Decimal
 from typing import TypeVar
 
 from uqff import limits
@@ -13,16 +14,14 @@ _UNITS = {"": 1, "b": 1} | {
     for power, prefix in enumerate("kmgt")
     for suffix, base in (("", 1000), ("b", 1000), ("ib", 1024))
 }
+_SIZE = re.compile(r"\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*([kmgt]i?b|[kmgtb]?)\s*")
 
 
 def parse_size(size: int | str) -> int:
     """Bytes from a number, or from a text such as "5GB" (powers of 1000) or "512MiB" (of 1024)."""
-    nbytes = size
-    if isinstance(size, str) and (
-        match := re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([kmgt]i?b|[kmgtb]?)\s*", size.lower())
-    ):
-        nbytes = int(float(match[1]) * _UNITS[match[2]])
-    if isinstance(nbytes, bool) or not isinstance(nbytes, int) or nbytes < 1:
+    match = _SIZE.fullmatch(str(size).lower())  # numpy's integers print as plain ones do
+    nbytes = int(Decimal(match[1]) * _UNITS[match[2]]) if match else 0
+    if nbytes < 1:
         raise ValueError(f"{size!r} is no size; give bytes, or a number with a unit, such as 5GB or 512MiB")
     return nbytes
 

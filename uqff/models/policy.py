@@ -53,6 +53,8 @@ def _is_layer(name: str, view: View, router_is_layer: bool) -> bool:
     key = name.removesuffix(".weight")
     if key in (name, "") or not view.dtype.is_float or not view.size or _TABLE.search(key):
         return False
+    if key.endswith(".weight"):  # its entries would read as those of another layer
+        return False
     rank = 3 if STACKED.fullmatch(name) or _FUSED_STACK.search(key) else 2
     return len(view.shape) == rank and (router_is_layer or not _ROUTER.search(key))
 

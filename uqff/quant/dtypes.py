@@ -76,7 +76,7 @@ _BY_ARRAY_NAME = {dtype.array_name: dtype for dtype in DTYPES.values()}
 def dtype_of(spec: Any) -> DType:
     """Find an element type from our name for it, or from anything that numpy or torch takes for a dtype.
 
-    Our names come first: "f4" is the 4-bit float and "i8" one byte, not numpy's codes for 4 and 8 bytes.
+    Our names count bits: "f4" is the 4-bit float and "i8" one byte. So numpy's codes, which count bytes, are refused.
     """
     if isinstance(spec, DType):
         return spec
@@ -85,6 +85,8 @@ def dtype_of(spec: Any) -> DType:
         if found := DTYPES.get(name) or _BY_ARRAY_NAME.get(name):
             return found
     try:
+        if isinstance(spec, str) and spec[1:].isdigit():
+            raise KeyError(spec)
         return _BY_ARRAY_NAME[np.dtype(spec).type.__name__ if np.dtype(spec).kind == "V" else np.dtype(spec).name]
     except (KeyError, TypeError):
         raise TypeError(f"no tensor file holds the dtype {spec!r}; choose from {', '.join(DTYPES)}") from None

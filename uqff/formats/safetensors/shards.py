@@ -30,13 +30,13 @@ class Index:
 def read_index(folder: Folder, name: str) -> Index:
     source = folder.open(name)
     content = read_object(source)
-    weight_map, metadata = content.get("weight_map"), content.get("metadata") or {}
-    if not isinstance(weight_map, dict) or not isinstance(metadata, dict):
+    weight_map, metadata = content.get("weight_map"), content.get("metadata")
+    if not isinstance(weight_map, dict) or not isinstance(metadata, dict | None):
         message = "a shard index needs the object weight_map, and its metadata must be an object"
         raise MalformedError("index-fields", message, file=source.name)
     for shard in weight_map.values():
         check_inside(shard, source.name)
-    return Index(source.name, weight_map, metadata)
+    return Index(source.name, weight_map, metadata or {})
 
 
 def numbered_siblings(name: str) -> list[str] | None:
