@@ -44,6 +44,7 @@ class OutputFile:
     constants: list[tuple[int, bytes]] = field(default_factory=list)
     hashed: dict[str, tuple[int, int]] = field(default_factory=dict)  # offsets and lengths whose SHA-256 `header` takes
     header: Callable[[Mapping[str, str]], bytes] = lambda _: b""  # written last, at offset 0
+    review: Callable[[Mapping[str, str]], None] = lambda _: None  # is shown the digests once they are known
 
     @classmethod
     def of_bytes(cls, name: str, content: bytes) -> "OutputFile":

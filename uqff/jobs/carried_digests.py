@@ -35,15 +35,13 @@ def _watch(file: OutputFile, known: _Known) -> None:
         for part, offset in parts
     }
     origins = {name: copies[place] for name, place in file.hashed.items() if copies.get(place) in known}
-    header = file.header
 
-    def checked_header(digests: Mapping[str, str]) -> bytes:
+    def review(digests: Mapping[str, str]) -> None:
         if changed := [span for name, span in origins.items() if known[span][1] != digests[name]]:
             names = quoted([known[span][0] for span in changed], 400)
             warn(f"{changed[0].source.name}: {names} differ from their digests; damaged or edited, and copied as such")
-        return header(digests)
 
-    file.header = checked_header
+    file.review = review
 
 
 def watch_copies(model: Model, files: Sequence[OutputFile]) -> None:

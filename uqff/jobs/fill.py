@@ -136,7 +136,9 @@ class _Filler:
             with contextlib.suppress(OSError):
                 self._mark()
             raise
-        disk.write_at(self.fd, self.file.header({name: self._digests[name] for name in self.file.hashed}), 0)
+        digests = {name: self._digests[name] for name in self.file.hashed}
+        self.file.review(digests)
+        disk.write_at(self.fd, self.file.header(digests), 0)
 
 
 def _call(task: Callable[[], int]) -> int:
