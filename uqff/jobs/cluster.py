@@ -112,7 +112,7 @@ def _task() -> Callable[[str, bytes, str], tuple[str, str, Exception | None]]:
 
 @contextlib.contextmanager
 def _connected(address: str) -> Iterator[Any]:
-    ray = require("ray", "ray", "Running on a cluster")
+    ray = require("ray", "ray", "running on a cluster")
     if ray.is_initialized():  # the caller's connection, which is not ours to end
         yield ray
         return

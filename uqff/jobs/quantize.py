@@ -23,7 +23,7 @@ from uqff.jobs.export import Variant, plan_export, side_files
 from uqff.jobs.plan import Dropped, Inputs, Outputs, Recipe, WrittenFile
 from uqff.jobs.sources import carried_metadata, plain
 from uqff.jobs.workers import Progress
-from uqff.models.architectures import architecture
+from uqff.models.architectures import architecture, named
 from uqff.models.blueprint import blueprint
 from uqff.models.experts import stack_experts, unstack_experts
 from uqff.models.gguf.arranging import arrange_checkpoint, arrange_gguf
@@ -95,7 +95,7 @@ def warn_if_unloadable(model: Model, types: Iterable[str]) -> None:
     if model.config is None:
         warn(f"{model.name} has no config.json, which mistral.rs needs; the generic rule picks the layers")
     elif architecture(model.config) is None:
-        name = quoted(model.config.get("model_type") or model.config.get("architecture"))
+        name = named(model.config)
         warn(f"the architecture {name} is unknown; by the generic rule every matrix but the routers is a layer")
     elif "tokenizer.json" not in model.assets():
         warn(f"{model.name} has no tokenizer.json, which mistral.rs needs")

@@ -7,7 +7,7 @@ from uqff.core.arrange import half
 from uqff.core.model import Model
 from uqff.core.recode import recoded
 from uqff.core.view import View
-from uqff.errors import InvalidError, UnsupportedError, located, quoted
+from uqff.errors import InvalidError, UnsupportedError, located
 from uqff.formats.safetensors.writing import Entry, lay_out, reference_order
 from uqff.formats.uqff0_writing import record_files
 from uqff.formats.uqff1.folder import SUFFIX, stem_of
@@ -18,7 +18,7 @@ from uqff.jobs.convert import Conversion
 from uqff.jobs.export import check_export_folder, present_names, side_files
 from uqff.jobs.plan import Outputs
 from uqff.jobs.restoring import whole_source
-from uqff.models.architectures import is_tied
+from uqff.models.architectures import is_tied, named
 from uqff.models.blueprint import RecordOrder, blueprint
 from uqff.models.experts import stack_experts, unstack_experts
 from uqff.models.gguf.rope import fold_rope_tensors
@@ -40,7 +40,7 @@ def _order(model: Model) -> RecordOrder:
             model.config or {}, model.views, headless=any(name.startswith("layers.") for name in model.views)
         )
     if plan is None or not plan.record_orders:
-        name = quoted((model.config or {}).get("model_type"))
+        name = named(model.config or {})
         cause = f"the layer order of {name} is unknown" if model.config else "it has no config.json"
         raise UnsupportedError(
             "records-named", f"{cause}, so records cannot be numbered; use --to uqff", file=model.name

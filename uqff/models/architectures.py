@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from uqff.errors import quoted
 from uqff.models import modules as m
 from uqff.models.sizes import Config, Sizes
 
@@ -153,6 +154,12 @@ _ROWS = (
 )
 ARCHITECTURES = {row.name: row for row in _ROWS}
 _BY_CLASS = {row.class_name.lower(): row for row in _ROWS}
+
+
+def named(config: Config) -> str:
+    """What a config calls its architecture, for a message."""
+    name = config.get("model_type") or class_name(config) or config.get("architecture")
+    return quoted(name) if name else "(unnamed)"
 
 
 def class_name(config: Config) -> str:

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from uqff.core.model import Model
-from uqff.errors import Findings, InvalidError, UnsupportedError, quoted
-from uqff.models.architectures import architecture
+from uqff.errors import Findings, InvalidError, UnsupportedError
+from uqff.models.architectures import architecture, named
 from uqff.models.blueprint import blueprint
 
 
@@ -19,8 +19,7 @@ def _keys(model: Model, findings: Findings) -> list[str] | None:
             findings.tolerate(error)
             return None
     if plan is None or not plan.record_orders:
-        model_type = (model.config or {}).get("model_type")
-        cause = f"the layer order of {quoted(model_type)} is unknown" if model.config else "there is no config.json"
+        cause = f"the layer order of {named(model.config)} is unknown" if model.config else "there is no config.json"
         findings.warn("records-named", f"{cause}, {keep}", file=model.name)
         return None
     shapes = [model.views[f"{number}.weight"].shape for number in range(len(model.layers))]
@@ -60,7 +59,7 @@ def require_names(model: Model) -> None:
     if model.config is None:
         cause = "without the model's config.json; put that beside the shards, or convert with --original CHECKPOINT"
     elif architecture(model.config) is None:
-        name = quoted(model.config.get("model_type"))
+        name = named(model.config)
         cause = f"as the layer order of {name} is unknown; run uqff quantize on the original checkpoint instead"
     else:
         cause = "as they do not match config.json; put the model's own config.json and all its shards in one folder"

@@ -60,8 +60,8 @@ class _Cached(FileSource):
 class HubFolder(RemoteFolder):
     def __init__(self, name: str, kind: str, repo: str, mapped: bool) -> None:
         super().__init__(name)
-        self._hub = require("huggingface_hub", "remote", "Reading from the Hugging Face Hub")
-        self._settings: Any = require("huggingface_hub.constants", "remote", "Reading from the Hugging Face Hub")
+        self._hub = require("huggingface_hub", "remote", "reading from the Hugging Face Hub")
+        self._settings: Any = require("huggingface_hub.constants", "remote", "reading from the Hugging Face Hub")
         self._kind, self._repo, self._mapped = kind, repo, mapped
         offline = self._settings.HF_HUB_OFFLINE
         token = None if offline or self._settings.HF_HUB_DISABLE_IMPLICIT_TOKEN else self._hub.get_token()

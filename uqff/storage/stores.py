@@ -113,7 +113,7 @@ class StoreSource(RemoteSource):
 
 
 def locate(url: str) -> tuple[Folder, str | None]:
-    fsspec, shown = require("fsspec.core", "remote", "Reading from a URL"), redacted(url)
+    fsspec, shown = require("fsspec.core", "remote", "reading from a URL"), redacted(url)
     try:
         system, path = fsspec.url_to_fs(url)
     except ImportError as error:  # it names the package that the scheme needs

@@ -47,7 +47,7 @@ class Client:
     """Sends `token` to `home` and nowhere else. `advice` is added to a refusal."""
 
     def __init__(self, fetcher: Fetcher, home: str, token: str | None = None, advice: str = "") -> None:
-        self._requests = require("requests", "remote", "Reading from a URL")
+        self._requests = require("requests", "remote", "reading from a URL")
         self._faults = (self._requests.RequestException, require("urllib3", "remote", "HTTP").exceptions.HTTPError)
         self.fetcher, self._home, self._token, self._advice = fetcher, home, token, advice
         self._sessions: dict[int, Any] = {}

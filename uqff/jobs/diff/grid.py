@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from uqff.jobs.diff.result import TensorDiff
 
-MAX_MODULES, MAX_BLOCKS = 60, 256
+MAX_MODULES, MAX_BLOCKS, _FEW_MODULES = 60, 256, 24
 # From one end of the scale to the other. Errors that are alike must look it, and one tiny error must not flatten all.
 _LEAST_SPAN, _MOST_SPAN = 4, 100
 _BLOCK = re.compile(r"(?:^|\.)([0-9]{1,9})\.")
@@ -53,6 +53,8 @@ def grid_of(tensors: Iterable[TensorDiff]) -> Grid:
         cells[module, block] = max(cells[module, block], error)
         by_module[module], by_block[block] = max(by_module[module], error), max(by_block[block], error)
     modules = sorted(by_module, key=lambda module: -by_module[module])[:MAX_MODULES]
+    if len(modules) > _FEW_MODULES:  # then rows without any difference would bury those with one
+        modules = [module for module in modules if by_module[module]] or modules[:_FEW_MODULES]
     blocks = sorted(by_block, key=lambda block: -by_block[block])[:MAX_BLOCKS]
     errors = [error for error in cells.values() if 0 < error < math.inf] or [1.0]
     low, high = max(min(errors), max(errors) / _MOST_SPAN), max(errors)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from uqff.errors import UnsupportedError, quoted
-from uqff.models.architectures import architecture, sizes
+from uqff.models.architectures import architecture, named, sizes
 from uqff.models.modules import PROJECTIONS
 from uqff.models.sizes import Config, Sizes
 
@@ -165,7 +165,7 @@ def dialect_of_config(config: Config | None) -> Dialect:
     known = architecture(config or {})
     if known is not None and (row := _GEMMA3 if known.name == "gemma3" else DIALECTS.get(known.name)):
         return row
-    found = "it has no config.json" if config is None else f"its architecture is {quoted(config.get('model_type'))}"
+    found = "it has no config.json" if config is None else f"its architecture is {named(config)}"
     raise UnsupportedError("gguf-architecture", f"{found}, and GGUF is written for {', '.join(DIALECTS)} only")
 
 
