@@ -23,11 +23,12 @@ for source in uqff/quant/kernels/*.c; do
     jobs="$jobs $!"
 done
 for job in $jobs; do wait "$job"; done
-gcc -shared -fsanitize=address,undefined ./*.o -o uqff/quant/kernels/_native.abi3.so
+gcc -shared -fsanitize=undefined ./*.o -o uqff/quant/kernels/_native.abi3.so
 
 # Python is not built with the sanitizer, so its runtime must come first, and Python's own leaks are not ours to report.
-LD_PRELOAD="$(gcc -print-file-name=libasan.so)"
-export LD_PRELOAD ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc PYTHONPATH="$copy"
+# atheris needs its own copy of that runtime, asan_with_fuzzer.so, to see any coverage.
+LD_PRELOAD="${ASAN_RUNTIME:-$(gcc -print-file-name=libasan.so)}"
+export LD_PRELOAD ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=64 PYTHONMALLOC=malloc PYTHONPATH="$copy"
 unset UQFF_KERNELS
 "$python" -c 'import os, uqff.quant.kernels._native as native
 assert os.path.samefile(native.__file__, "uqff/quant/kernels/_native.abi3.so")'

@@ -62,3 +62,8 @@ def test_a_bad_topology_is_named(chosen, topology, message):
 def test_a_bad_pin_is_a_wrong_call(chosen, pin):
     with pytest.raises(ValueError, match=r"REGEX=TYPE|regular expression|unknown type"):
         chosen(pin=[pin])
+
+
+def test_an_empty_topology_is_a_warning(chosen):
+    with pytest.warns(uqff.UqffWarning, match="sets no type"):
+        assert chosen("") == {}

@@ -11,7 +11,7 @@ from uqff.core.model import Model
 from uqff.core.view import UNIT, View
 from uqff.jobs.workers import Crew
 from uqff.models.architectures import architecture, is_tied
-from uqff.models.experts import stack_experts, unstack_experts
+from uqff.models.experts import separate_experts
 from uqff.models.layout import head_and_embedding
 from uqff.quant import floats
 from uqff.quant.codec import Codec
@@ -46,7 +46,7 @@ def stored_codec(view: View) -> Codec:
 
 def with_separate_experts(views: Mapping[str, View]) -> Mapping[str, View]:
     fused = any(name.endswith(".experts.gate_up_proj") for name in views)
-    return unstack_experts(stack_experts(views)) if fused else views
+    return separate_experts(views) if fused else views
 
 
 def spare_head(stored: Model, laid_out: Model) -> dict[str, View]:

@@ -25,7 +25,7 @@ from uqff.jobs.sources import carried_metadata, plain
 from uqff.jobs.workers import Progress
 from uqff.models.architectures import architecture, named
 from uqff.models.blueprint import blueprint
-from uqff.models.experts import stack_experts, unstack_experts
+from uqff.models.experts import separate_experts
 from uqff.models.gguf.arranging import arrange_checkpoint, arrange_gguf
 from uqff.models.importance import ImportanceMatrix
 from uqff.models.pins import parse_pin, parse_topology
@@ -106,7 +106,7 @@ def _warn_if_incomplete(model: Model) -> None:
     with contextlib.suppress(InvalidError):  # a config that cannot be followed tells nothing
         plan = blueprint(model.config or {}, model.views)
         wanted = [name for name in (plan.tensors if plan else ()) if "layers." in name and name.endswith(".weight")]
-        present = model.views.keys() | unstack_experts(stack_experts(model.views)).keys()
+        present = model.views.keys() | separate_experts(model.views).keys()
         absent = [name for name in wanted if name not in present]
         if 0 < 2 * len(absent) < len(wanted):
             lacks = f"{len(absent):,} of the weights that config.json calls for, such as {quoted(absent[0])}"

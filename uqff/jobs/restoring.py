@@ -14,7 +14,7 @@ from uqff.jobs.keeping import quantized_types
 from uqff.jobs.sources import plain
 from uqff.models.architectures import architecture, is_tied
 from uqff.models.blueprint import blueprint
-from uqff.models.experts import stack_experts, unstack_experts
+from uqff.models.experts import separate_experts
 from uqff.models.layout import fuse_glm4, head_and_embedding, mended, split_rope_halves, stepped
 from uqff.models.naming import is_unnamed, name_records, require_names
 from uqff.quant.codec import Shape
@@ -66,7 +66,7 @@ def _with_side_files(model: Model, original: Model) -> Model:
 
 
 def _by_checkpoint_name(model: Model) -> dict[str, View]:
-    return unstack_experts(stack_experts(stepped(model, fuse_glm4).views))  # stacking takes fused experts apart
+    return separate_experts(stepped(model, fuse_glm4).views)
 
 
 def _missing(model: Model) -> dict[str, Shape]:

@@ -20,7 +20,7 @@ from uqff.jobs.plan import Outputs
 from uqff.jobs.restoring import whole_source
 from uqff.models.architectures import is_tied, named
 from uqff.models.blueprint import RecordOrder, blueprint
-from uqff.models.experts import stack_experts, unstack_experts
+from uqff.models.experts import separate_experts
 from uqff.models.gguf.rope import fold_rope_tensors
 from uqff.models.layout import head_and_embedding, set_tied, split_rope_halves, stepped
 from uqff.models.policy import Arrangement, portable_dense
@@ -53,7 +53,7 @@ def as_records(model: Model) -> Arrangement:
     """Divide a model into records, in their order, and a residual. No weight changes its type."""
     model = stepped(model, split_rope_halves, fold_rope_tensors)  # old engines know neither trace of a GGUF
     order, config = _order(model), keeping.export_config(model) or {}
-    views = dict(model.views) if _has_records(model) else unstack_experts(stack_experts(model.views))
+    views = dict(model.views) if _has_records(model) else separate_experts(model.views)
     head, embedding = head_and_embedding(views)
     set_tied(config, head is None or is_tied(config))
     if embedding is None and head is not None and is_tied(config):

@@ -11,9 +11,9 @@ from uqff.errors import InvalidError
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _NUMBERED = dict(zip(PROJECTIONS, ("w1", "w3", "w2"), strict=True))  # Mixtral's names: w3 is up, and w2 is down
-_PROJECTION_OF = {name: projection for projection, number in _NUMBERED.items() for name in (projection, number)}
+PROJECTION_OF = {name: projection for projection, number in _NUMBERED.items() for name in (projection, number)}
 
-_SEPARATE = re.compile(rf"(.+\.experts)\.(0|[1-9][0-9]{{0,8}})\.({'|'.join(_PROJECTION_OF)})\.(weight|bias)", re.S)
+_SEPARATE = re.compile(rf"(.+\.experts)\.(0|[1-9][0-9]{{0,8}})\.({'|'.join(PROJECTION_OF)})\.(weight|bias)", re.S)
 STACKED = re.compile(rf"(.+\.experts)\.({'|'.join(PROJECTIONS)})\.(weight|bias)", re.S)
 
 
@@ -48,7 +48,7 @@ def stack_experts(views: Mapping[str, View]) -> dict[str, View]:
     for name, view in views.items():
         if match := _SEPARATE.fullmatch(name):
             block, number, projection, role = match.groups()
-            groups[block, f"{_PROJECTION_OF[projection]}.{role}"][int(number)] = view
+            groups[block, f"{PROJECTION_OF[projection]}.{role}"][int(number)] = view
             counts[block] = max(counts[block], int(number) + 1)
         else:
             result[name] = view
@@ -82,3 +82,8 @@ def unstack_experts(views: Mapping[str, View]) -> dict[str, View]:
         leaf = _NUMBERED[projection] if block.endswith("block_sparse_moe.experts") else projection
         result |= {f"{block}.{number}.{leaf}.{role}": item(view, number) for number in range(view.shape[0])}
     return result
+
+
+def separate_experts(views: Mapping[str, View]) -> dict[str, View]:
+    """One tensor for each expert, from any form. Stacking them first takes fused ones apart."""
+    return unstack_experts(stack_experts(views))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from uqff.errors import InvalidError, MalformedError, quoted
+from uqff.errors import InvalidError, MalformedError, quoted, warn
 from uqff.quant.codec import Codec, Family
 from uqff.quant.dense import GGML_DENSE, Dense
 from uqff.quant.names import codec_named, type_name
@@ -80,4 +80,6 @@ def parse_topology(content: bytes, file: str) -> list[Pin]:
         ranked = [_topology_pin(selector, layer_codec(type)) for selector, type in _topology_entries(content, file)]
     except ValueError as error:
         raise InvalidError("topology-valid", str(error), file=file) from None
+    if not ranked:
+        warn(f"{file} sets no type, so it changes nothing")
     return [pin for _, pin in sorted(ranked, key=lambda pair: pair[0])]

@@ -12,18 +12,18 @@ from uqff.jobs.compare import with_separate_experts
 from uqff.jobs.verify.subject import Subject
 from uqff.models.architectures import adds_one, class_name
 from uqff.models.blueprint import blueprint
+from uqff.models.experts import PROJECTION_OF
 from uqff.models.gguf.layout import misfit_tensors
 from uqff.quant.codec import Shape
 
 _EXPERT = re.compile(r"(.+\.experts)\.\d+\.(\w+)\.(weight|bias)", re.S)
-_NUMBERED = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _BLOCK = re.compile(r"(?<=layers\.)\d+")
 
 
 def stored_name(model: Model, name: str) -> str:
     """What the files call a tensor of the Hugging Face layout. UQFF 1.x has one for all experts."""
     if (match := _EXPERT.fullmatch(name)) and model.format == "uqff" and model.version and model.version[0]:
-        return name if name in model.views else f"{match[1]}.{_NUMBERED.get(match[2], match[2])}.{match[3]}"
+        return name if name in model.views else f"{match[1]}.{PROJECTION_OF.get(match[2], match[2])}.{match[3]}"
     return name
 
 

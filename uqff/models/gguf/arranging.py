@@ -14,7 +14,7 @@ from uqff.errors import UnsupportedError, located
 from uqff.formats.gguf.schemas import Metadata
 from uqff.formats.gguf.writing import obstacle
 from uqff.models.architectures import architecture, class_name, is_tied
-from uqff.models.experts import stack_experts, unstack_experts
+from uqff.models.experts import separate_experts, stack_experts
 from uqff.models.gguf.dialects import ANY_NAMES, Dialect, dialect_of_config, dialect_of_gguf, wrong_setting
 from uqff.models.gguf.rope import rope_of_config
 from uqff.models.gguf.settings import model_keys
@@ -55,7 +55,7 @@ def arrange_checkpoint(model: Model, typed: Typing) -> Arranged:
         if class_name(config).endswith("Model"):
             raise wrong_setting("architectures", class_name(config), "would run it as a model that has a head")
         c, expected, known = dialect.sizes(config), expected_shapes(config, model.views), architecture(config)
-        views = unstack_experts(stack_experts(model.views))  # stacking takes fused experts apart
+        views = separate_experts(model.views)
         for error in misfits(views, expected, "tensors-complete", "config.json calls"):
             raise error
         rope = rope_of_config(dialect, c)
