@@ -4,6 +4,7 @@ The weights are SmolLM2's `down_proj` matrices, as float32. Each time is the bes
 the peer's. The exit status is 1 if a goal is missed.
 """
 
+import argparse
 import contextlib
 import json
 import mmap
@@ -200,7 +201,10 @@ class Bench:
         return [name, *self.speed(codec, goal, seconds), *self.error(codec, goal, parts), *self.decoding(codec, goal)]
 
 
-def main(names: list[str]) -> int:
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("types", nargs="*", help="by default all")
+    names = parser.parse_args().types
     print(f"Kernels: {kernels.variant()}. Speeds in million weights a second; relative RMSE; goals in brackets.\n")
     head = ["Type", "Encode", "Peer", "Times", "RMSE", "Engine", "ggml", "Saved", "Decode / fill", "In used memory"]
     print("|", " | ".join(head), "|\n" + "|---" * len(head) + "|")
@@ -213,4 +217,4 @@ def main(names: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())
