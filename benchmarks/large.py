@@ -122,11 +122,21 @@ def resume(work: Path, scale: float) -> Iterator[Line]:
     yield f"{text}, ratio {rest / full:.2f} (target: 0.33); same bytes: {same}", same and rest < full / 3
 
 
+def _warm(folder: Path) -> None:
+    """Bring a model into the page cache. A small one would be there anyway, and a large one should start level."""
+    buffer = bytearray(1 << 22)
+    for path in folder.iterdir():
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
 def scaling(work: Path, scale: float) -> Iterator[Line]:
     first: dict[str, float] = {}
     for label, make, gigabytes in (("checkpoint", _llama, 1), ("checkpoint", _llama, 10), ("tensor", _one_tensor, 2)):
         size = make(work / "in", gigabytes * GB * scale) / GB
         for type in TYPES:
+            _warm(work / "in")
             run = measure(_quantize(work / "in", type, work / "out"))
             shutil.rmtree(work / "out")
             growth = run.seconds / size / first.setdefault(type, run.seconds / size)

@@ -139,6 +139,7 @@ def refreshed(page: str) -> str:
 
 
 if __name__ == "__main__":
-    for path in Path(__file__).parent.glob("*.md"):
+    spec = Path(__file__).parent
+    for path in (*spec.glob("*.md"), spec.parent / "docs/limits.md"):
         if (new := refreshed(old := path.read_text("utf-8"))) != old:
             path.write_text(new, "utf-8", newline="\n")

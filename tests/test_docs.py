@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import runpy
 import shlex
 
 import pytest
@@ -48,3 +49,8 @@ def test_the_readmes_first_command_can_run_twice(cli, tmp_path):
     (tmp_path / "fixtures").symlink_to(FIXTURES)
     with contextlib.chdir(tmp_path):
         assert [cli(*arguments).status for arguments in commands * 2] == [0] * 4
+
+
+def test_the_table_of_limits_is_fresh():
+    text = (ROOT / "docs/limits.md").read_text()
+    assert runpy.run_path(str(ROOT / "spec/tables.py"))["refreshed"](text) == text, "run python spec/tables.py"
