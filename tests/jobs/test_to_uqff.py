@@ -272,3 +272,15 @@ def test_a_checkpoint_becomes_dense_layers(tmp_path):
 def test_options_that_the_engine_could_not_run_are_refused(options, tmp_path):
     with pytest.raises(ValueError, match="choose"):
         uqff.convert(MIXED, tmp_path, "uqff", **options)
+
+
+def test_a_fused_glm4_layer_that_the_engine_cannot_cut_needs_a_fallback(tmp_path):
+    uqff.make_model(tmp_path / "dense", "glm4", layers=1)
+    arrays, fused = uqff.load(tmp_path / "dense"), "model.layers.0.mlp.gate_up_proj.weight"
+    (tmp_path / "dense/model.safetensors").unlink()
+    uqff.save(tmp_path / "dense/residual.safetensors", {name: array for name, array in arrays.items() if name != fused})
+    uqff.save(tmp_path / "dense/fp8-0.uqff", {fused: uqff.encode(arrays[fused], "fp8")})
+    with pytest.raises(uqff.UnsupportedError, match=r"cuts this layer in two.*--fallback"):
+        uqff.convert(tmp_path / "dense", tmp_path / "out", "uqff")
+    result = uqff.convert(tmp_path / "dense", tmp_path / "out", "uqff", fallback="hqq8")
+    assert [(entry.name, entry.type) for entry in result.recoded] == [(fused, "q8_0")]

@@ -1,6 +1,7 @@
 """`convert --to uqff`: any model as a 1.2 export, with its quantized bytes as they are."""
 
 from dataclasses import replace
+from functools import partial
 
 from uqff.core.model import Model
 from uqff.core.recode import recoded
@@ -18,7 +19,7 @@ from uqff.jobs.sources import carried_metadata
 from uqff.models.architectures import is_tied
 from uqff.models.experts import STACKED, stack_experts
 from uqff.models.layout import UNTIED, fuse_glm4, head_and_embedding, set_tied, stepped
-from uqff.models.policy import Arrangement, arrange, portable_dense
+from uqff.models.policy import Arrangement, arrange, fitted, is_sliced, portable_dense
 from uqff.quant.codec import Family
 from uqff.quant.dense import Dense
 from uqff.quant.dtypes import F32
@@ -67,8 +68,11 @@ def _weight(work: Conversion, name: str, weight: View) -> View:
             cause = f"the engine cannot run {weight.codec.name} experts"
         elif weight.codec.family == Family.AFQ and work.recipe.fallback is not None:
             cause = f"the engine cannot run {weight.codec.name} experts on a CPU"
+    fit = partial(fitted, sliced=is_sliced(name.removesuffix(".weight"), work.model.config))
+    if cause is None and len(weight.shape) == 2:
+        cause = fit(weight, weight.codec)[1]
     if cause is not None:
-        return keeping.fall_back(work, name, weight, cause)
+        return keeping.fall_back(work, name, weight, cause, fit)
     if not weight.is_dense or not weight.dtype.is_float:
         return weight
     if work.recipe.dtype is not None:
