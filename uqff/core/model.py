@@ -37,6 +37,11 @@ class Model:
     layers: frozenset[str] = field(default_factory=frozenset)  # the keys that UQFF shards hold, without ".weight"
 
     @property
+    def has_records(self) -> bool:
+        """Whether it is UQFF 0.x."""
+        return self.version is not None and self.version[0] == 0
+
+    @property
     def metadata(self) -> dict[str, Any]:
         merged: dict[str, Any] = {}
         disputed = set()

@@ -10,7 +10,7 @@ from uqff.errors import InvalidError
 from uqff.quant.codec import Codec, Importance
 from uqff.quant.dense import DATA, Dense, convert
 from uqff.quant.dtypes import DTYPES, F32
-from uqff.quant.floats import peak
+from uqff.quant.floats import peak, spans
 from uqff.storage.buffers import Bytes, allocate
 
 
@@ -86,7 +86,7 @@ class Encoded(View):
     def _whole_peak(self) -> float:
         with self._lock:
             if self._peak is None:
-                ranges = ((at, min(at + UNIT, self.size)) for at in range(0, self.size, UNIT))
+                ranges = spans(self.size, UNIT)
                 peaks = [peak(self.base.read_values(*bounds, self._dtype), self._dtype) for bounds in ranges]
                 if not all(map(math.isfinite, peaks)):
                     raise not_finite()

@@ -10,9 +10,8 @@ from uqff.records.families import Slot
 from uqff.storage.folder import Folder
 
 
-def missing_shard(folder: Folder, name: str, count: int | None = None, detail: str = "") -> InvalidError:
-    whole = "the model" if count is None else f"the model's {count} shards"
-    message = f"this shard of {whole} is missing{detail}; download all of them into one folder"
+def missing_shard(folder: Folder, name: str, count: int) -> InvalidError:
+    message = f"this shard of the model's {count} shards is missing; download all of them into one folder"
     return InvalidError("shards-complete", message, file=folder.path(name))
 
 

@@ -13,8 +13,8 @@ from uqff.errors import UnsupportedError, located
 from uqff.formats.safetensors.patching import patch, torn_header
 from uqff.formats.safetensors.reading import FRAME_NBYTES, parse_header, read_container
 from uqff.formats.safetensors.writing import SPARE_NBYTES, framed, header_json
-from uqff.jobs.execute import staged_name
 from uqff.jobs.fill import fill
+from uqff.jobs.plan import staged_name
 from uqff.jobs.saving import check_text, checked_metadata
 from uqff.jobs.workers import Progress, thread_count
 from uqff.quant.dense import DATA

@@ -18,8 +18,6 @@ from uqff.jobs.plan import Inputs, Outputs, R, Recipe, fingerprint, staged_name
 from uqff.jobs.workers import Progress, thread_count
 from uqff.storage.staging import Staging
 
-__all__ = ["Running", "execute", "staged_name"]
-
 log = logging.getLogger("uqff")
 
 _USUAL_FILE = "model.safetensors"

@@ -21,6 +21,7 @@ from uqff.jobs.plan import Outputs
 from uqff.models.architectures import is_tied
 from uqff.models.layout import ROPE_LAYOUT
 from uqff.quant.dtypes import F32
+from uqff.quant.floats import spans
 from uqff.storage.folder import Folder, LocalFolder
 
 
@@ -52,7 +53,7 @@ def check_export_folder(output: Path) -> None:
 
 def _same_values(ours: View, theirs: View) -> bool:
     dtype = ours.dtype if ours.dtype == theirs.dtype else F32  # the engine widens its residual
-    ranges = ((at, min(at + UNIT, ours.size)) for at in range(0, ours.size, UNIT))
+    ranges = spans(ours.size, UNIT)
     return ours.shape == theirs.shape and all(
         np.array_equal(ours.read_values(*bounds, dtype), theirs.read_values(*bounds, dtype)) for bounds in ranges
     )

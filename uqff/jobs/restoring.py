@@ -1,6 +1,6 @@
 """The source of a conversion made whole: what its files lack is named, or taken from the original checkpoint."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,9 +13,9 @@ from uqff.jobs.convert import Conversion
 from uqff.jobs.keeping import quantized_types
 from uqff.jobs.sources import plain
 from uqff.models.architectures import architecture, is_tied
-from uqff.models.blueprint import blueprint
+from uqff.models.blueprint import Blueprint, blueprint
 from uqff.models.experts import separate_experts
-from uqff.models.layout import fuse_glm4, head_and_embedding, mended, split_rope_halves, stepped
+from uqff.models.layout import fuse_glm4, head_and_embedding, hf_layout, mended, split_rope_halves, stepped
 from uqff.models.naming import is_unnamed, name_records, require_names
 from uqff.quant.codec import Shape
 from uqff.quant.dtypes import F32
@@ -49,6 +49,12 @@ def whole_source(work: Conversion, *, zero_biases: bool = False) -> Model:
     return _without(model, missing, original, zero_biases)
 
 
+def whole_checkpoint(work: Conversion) -> Model:
+    """Any source in Hugging Face's layout, for a target that needs every bias."""
+    model = whole_source(work, zero_biases=True)
+    return hf_layout(model) if model.format == "uqff" else model
+
+
 def _with_side_files(model: Model, original: Model) -> Model:
     """Files from mistral.rs 0.3.1 came with neither config nor tokenizer."""
     own = model.assets
@@ -69,10 +75,15 @@ def _by_checkpoint_name(model: Model) -> dict[str, View]:
     return separate_experts(stepped(model, fuse_glm4).views)
 
 
+def blueprint_of(model: Model, views: Mapping[str, View]) -> Blueprint | None:
+    """What the model's config calls for. The names of `views` tell whether it is an embedding model."""
+    with located(model.folder.path("config.json")):
+        return blueprint(model.config or {}, views, headless=any(name.startswith("layers.") for name in views))
+
+
 def _missing(model: Model) -> dict[str, Shape]:
     present = _by_checkpoint_name(model)
-    with located(model.folder.path("config.json")):
-        plan = blueprint(model.config or {}, present, headless=any(name.startswith("layers.") for name in present))
+    plan = blueprint_of(model, present)
     return {} if plan is None else {name: shape for name, shape in plan.tensors.items() if name not in present}
 
 
@@ -123,7 +134,7 @@ def _without(model: Model, missing: dict[str, Shape], original: Model | None, ze
     head, _ = head_and_embedding(dict(model.views))
     head_serves = head is not None and is_tied(model.config or {})
     needed = [name for name in missing if name not in biases and not (head_serves and "embed_tokens" in name)]
-    if needed and model.version is not None and model.version[0] == 0:
+    if needed and model.has_records:
         raise InvalidError("config-tensors", f"it lacks {_listed(needed)}; {remedy}", file=model.name)
     if needed:  # named layers can be in forms that no blueprint has, so nothing is refused on its word
         warn(f"{model.name} lacks {_listed(needed)}; {remedy}")

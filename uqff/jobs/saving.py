@@ -21,8 +21,8 @@ from uqff.formats.sharding import parse_size
 from uqff.formats.uqff1 import folder as export
 from uqff.formats.uqff1.reading import SHARD_COUNT, VERSION_ENTRIES
 from uqff.formats.uqff1.writing import SHARD_NBYTES, VERSION_METADATA, file_order, layer_entries, version_entries
-from uqff.jobs.execute import staged_name
 from uqff.jobs.fill import fill
+from uqff.jobs.plan import staged_name
 from uqff.jobs.workers import thread_count
 from uqff.quant.codec import Shape
 from uqff.records.families import check_bias

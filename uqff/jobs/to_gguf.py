@@ -2,16 +2,14 @@
 
 import functools
 
-from uqff.core.model import Model
 from uqff.core.recode import recoded
 from uqff.core.view import View
 from uqff.formats.gguf.writing import gguf_files, obstacle
 from uqff.jobs import gguf_types, keeping
 from uqff.jobs.convert import Conversion
 from uqff.jobs.plan import Outputs
-from uqff.jobs.restoring import whole_source
+from uqff.jobs.restoring import whole_checkpoint
 from uqff.models.gguf.arranging import arrange_checkpoint, arrange_gguf
-from uqff.models.layout import hf_layout
 from uqff.models.pins import layer_codec
 from uqff.models.policy import portable_dense
 from uqff.quant.dense import GGML_DENSE, Dense
@@ -40,11 +38,6 @@ def _matrix(work: Conversion, key: str, weight: View) -> View:
     return keeping.changed(work, name, weight, codec, "llama.cpp runs a dense matrix in f32, f16 or bf16")
 
 
-def _checkpoint(work: Conversion) -> Model:
-    model = whole_source(work, zero_biases=True)
-    return hf_layout(model) if model.format == "uqff" else model
-
-
 def plan(work: Conversion) -> Outputs:
     recipe, model = work.recipe, work.model
     gguf_types.check_output(recipe.output)
@@ -54,7 +47,7 @@ def plan(work: Conversion) -> Outputs:
         gguf_types.check_choice(layer_codec(recipe.fallback))
     typed = functools.partial(_matrix, work)
     if model.format != "gguf":
-        arranged = arrange_checkpoint(_checkpoint(work), typed)
+        arranged = arrange_checkpoint(whole_checkpoint(work), typed)
     elif work.original is None:
         arranged = arrange_gguf(model, typed)
     else:

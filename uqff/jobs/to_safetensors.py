@@ -17,9 +17,8 @@ from uqff.formats.uqff1.writing import RESIDUAL
 from uqff.jobs.convert import Conversion
 from uqff.jobs.export import present_names, side_files
 from uqff.jobs.plan import Outputs
-from uqff.jobs.restoring import whole_source
+from uqff.jobs.restoring import whole_checkpoint
 from uqff.jobs.sources import carried_metadata
-from uqff.models.layout import hf_layout
 from uqff.models.prequantized import without_quantization
 from uqff.quant.dense import Dense
 from uqff.quant.dtypes import BF16, DType
@@ -45,8 +44,7 @@ def _decoded_config(config: Config, dtype: DType) -> Config:
 
 
 def _cast(conversion: Conversion, dtype: DType) -> Model:
-    model = whole_source(conversion, zero_biases=True)
-    model = hf_layout(model) if model.format == "uqff" else model
+    model = whole_checkpoint(conversion)
     views = {name: recoded(view, Dense(dtype)) if view.dtype.is_float else view for name, view in model.views.items()}
     return replace(model, views=views, config=None if model.config is None else _decoded_config(model.config, dtype))
 

@@ -7,7 +7,7 @@ from uqff.core.arrange import half
 from uqff.core.model import Model
 from uqff.core.recode import recoded
 from uqff.core.view import View
-from uqff.errors import InvalidError, UnsupportedError, located
+from uqff.errors import InvalidError, UnsupportedError
 from uqff.formats.safetensors.writing import Entry, lay_out, reference_order
 from uqff.formats.uqff0_writing import record_files
 from uqff.formats.uqff1.folder import SUFFIX, stem_of
@@ -17,9 +17,9 @@ from uqff.jobs import keeping
 from uqff.jobs.convert import Conversion
 from uqff.jobs.export import check_export_folder, present_names, side_files
 from uqff.jobs.plan import Outputs
-from uqff.jobs.restoring import whole_source
+from uqff.jobs.restoring import blueprint_of, whole_source
 from uqff.models.architectures import is_tied, named
-from uqff.models.blueprint import RecordOrder, blueprint
+from uqff.models.blueprint import RecordOrder
 from uqff.models.experts import separate_experts
 from uqff.models.gguf.rope import fold_rope_tensors
 from uqff.models.layout import head_and_embedding, set_tied, split_rope_halves, stepped
@@ -30,22 +30,15 @@ from uqff.quant.dense import Dense
 from uqff.quant.dtypes import F16, DType
 
 
-def _has_records(model: Model) -> bool:
-    return model.version is not None and model.version[0] == 0
-
-
 def _order(model: Model) -> RecordOrder:
-    with located(model.folder.path("config.json")):
-        plan = blueprint(
-            model.config or {}, model.views, headless=any(name.startswith("layers.") for name in model.views)
-        )
+    plan = blueprint_of(model, model.views)
     if plan is None or not plan.record_orders:
         name = named(model.config or {})
         cause = f"the layer order of {name} is unknown" if model.config else "it has no config.json"
         raise UnsupportedError(
             "records-named", f"{cause}, so records cannot be numbered; use --to uqff", file=model.name
         )
-    own = (order for order in plan.record_orders if _has_records(model) and dict(order).keys() == model.layers)
+    own = (order for order in plan.record_orders if model.has_records and dict(order).keys() == model.layers)
     return next(own, plan.record_orders[0])
 
 
@@ -53,7 +46,7 @@ def as_records(model: Model) -> Arrangement:
     """Divide a model into records, in their order, and a residual. No weight changes its type."""
     model = stepped(model, split_rope_halves, fold_rope_tensors)  # old engines know neither trace of a GGUF
     order, config = _order(model), keeping.export_config(model) or {}
-    views = dict(model.views) if _has_records(model) else separate_experts(model.views)
+    views = dict(model.views) if model.has_records else separate_experts(model.views)
     head, embedding = head_and_embedding(views)
     set_tied(config, head is None or is_tied(config))
     if embedding is None and head is not None and is_tied(config):
@@ -91,7 +84,7 @@ def plan_records(output: Path, model: Model, arranged: Arrangement, max_shard_si
     if other := next((name for name in present if name == REPORT or stem_of(name) != stem), None):
         message = "it belongs to another export, whose residual would be replaced; write to a folder of its own"
         raise FileExistsError(errno.EEXIST, message, str(output / other))
-    shards = record_files(stem, records, model.version if _has_records(model) else None, max_shard_size)
+    shards = record_files(stem, records, model.version if model.has_records else None, max_shard_size)
     residual = lay_out(RESIDUAL, reference_order(Entry.of_view(*pair) for pair in arranged.residual.items()))
     stale = sorted(set(present) - {shard.name for shard in shards})
     return Outputs([*shards, residual, *side_files(arranged.config, model.assets())], stale)
@@ -101,7 +94,7 @@ def _record(work: Conversion, key: str, weight: View, bias: View | None) -> Laye
     name, dtype = f"{key}.weight", work.recipe.dtype
     if cause := keeping.obstacle(weight):
         weight = keeping.fall_back(work, name, weight, cause)
-    elif _has_records(work.model) and dtype is None:
+    elif work.model.has_records and dtype is None:
         return LayerViews(weight, bias)
     if weight.is_dense:
         codec = Dense(dtype or portable_dense(weight).dtype)

@@ -8,8 +8,8 @@ from uqff import limits
 from uqff.core.arrange import Transposed, half, item, stacked
 from uqff.core.view import View
 from uqff.errors import InvalidError
+from uqff.models.modules import PROJECTIONS
 
-PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _NUMBERED = dict(zip(PROJECTIONS, ("w1", "w3", "w2"), strict=True))  # Mixtral's names: w3 is up, and w2 is down
 PROJECTION_OF = {name: projection for projection, number in _NUMBERED.items() for name in (projection, number)}
 

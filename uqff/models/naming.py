@@ -50,7 +50,7 @@ def name_records(model: Model, findings: Findings) -> Model:
 
 
 def is_unnamed(model: Model) -> bool:
-    return model.version is not None and model.version[0] == 0 and "0" in model.layers
+    return model.has_records and "0" in model.layers
 
 
 def require_names(model: Model) -> None:
