@@ -39,8 +39,13 @@ def test_the_parts_of_a_real_model_open_as_one():
 def test_a_whole_file_and_parts_of_the_same_stem_are_two_models(tmp_path):
     uqff.convert(PARTS[0], tmp_path / "m.gguf")
     uqff.convert(PARTS[0], tmp_path / "m.gguf", max_shard_size="200kB")
-    with pytest.raises(uqff.InvalidError, match="several models"):
+    first, *rest = sorted(path.name for path in tmp_path.glob("m-*.gguf"))
+    with pytest.raises(uqff.InvalidError, match="several models") as caught:
         uqff.open(tmp_path)
+    for variant, count in (("m.gguf", 1), (first, 1 + len(rest))):
+        assert f"'{variant}'" in str(caught.value)
+        with uqff.open(tmp_path, variant=variant) as model:
+            assert len(model.files) == count
 
 
 @pytest.mark.parametrize("order", "<>")

@@ -3,7 +3,7 @@
 import errno
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -112,6 +112,12 @@ def _matching(sets: list[ShardSet], variant: str) -> list[ShardSet]:
     return exact or [s for s in sets if re.search(rf"[-._]{re.escape(wanted)}$", s.variant.lower())]
 
 
+def _labels(sets: list[ShardSet]) -> list[str]:
+    """What chooses each set: its variant, or one of its files where two share that."""
+    counts = Counter(s.variant.lower() for s in sets)
+    return [s.variant if counts[s.variant.lower()] == 1 else s.index or next(iter(s.names), s.variant) for s in sets]
+
+
 def _are_ranks(folder: Folder, sets: list[ShardSet]) -> bool:
     """Whether what look like several models are the files of one distributed checkpoint, which may have any names."""
     if any(s.index or s.kind not in ("safetensors", "dcp") for s in sets):
@@ -137,7 +143,7 @@ def choose_set(folder: Folder, variant: str | None, findings: Findings) -> Shard
         return ShardSet("dcp", "dcp", tuple(name for s in chosen for name in s.names))
     if len(chosen) != 1:
         cause = "several models" if chosen else f"no model {quoted(variant)}"
-        offer = quoted([s.variant for s in chosen or sets], 400)
+        offer = quoted(_labels(chosen or sets), 400)
         message = f"the folder holds {cause}; name a file in it, or choose with --variant (variant=) from {offer}"
         raise InvalidError("folder-one-model", message, file=folder.name)
     return chosen[0]
