@@ -10,6 +10,7 @@ from pathlib import Path
 from uqff import limits
 from uqff.core.plan import OutputFile, PartOf
 from uqff.errors import UnsupportedError, located
+from uqff.formats.gguf.header import is_gguf
 from uqff.formats.safetensors.patching import patch, torn_header
 from uqff.formats.safetensors.reading import FRAME_NBYTES, parse_header, read_container
 from uqff.formats.safetensors.writing import SPARE_NBYTES, framed, header_json
@@ -103,7 +104,7 @@ def edit(
         _mend(fd, file)
         stage.keep = stage.adopt(None)
         source = stack.enter_context(contextlib.closing(LocalFolder(str(file.parent), mapped=False))).open(file.name)
-        if source.read_bytes(0, min(source.size, 4)) == b"GGUF":
+        if is_gguf(source):
             raise UnsupportedError("format-known", "it is a GGUF file; only safetensors and UQFF files can be edited")
         start = read_container(source).payload_offset
         old = source.read(0, start)

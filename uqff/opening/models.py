@@ -8,6 +8,7 @@ from uqff.core.model import Model
 from uqff.errors import Findings, InvalidError
 from uqff.formats import uqff0
 from uqff.formats.assets import assets_of, read_config
+from uqff.formats.gguf.header import is_gguf
 from uqff.formats.safetensors.shards import check_index, read_index
 from uqff.formats.shardset import merge, read_containers
 from uqff.opening import dcp, exports
@@ -88,8 +89,7 @@ def _by_content(folder: Folder, files: ShardSet, given: str | None) -> ShardSet:
     name = given or next(iter(files.names), None)
     if files.index or name is None or not folder.has(name):
         return files
-    source = folder.open(name)
-    if source.read_bytes(0, min(source.size, 4)) == b"GGUF":
+    if is_gguf(folder.open(name)):
         return files if files.kind == "gguf" else replace(files, kind="gguf", names=(name,))
     return replace(files, kind="safetensors") if files.kind == "gguf" else files
 

@@ -154,6 +154,10 @@ class _Parser:
         return TensorInfo(name, shape, info.type, info.offset)
 
 
+def is_gguf(source: Source) -> bool:
+    return source.read_bytes(0, min(source.size, len(MAGIC))) == MAGIC
+
+
 def read_header(source: Source) -> Header:
     stream = Prefix(source)
     stream.fetch(min(source.size, 64))
