@@ -36,6 +36,18 @@ def unpack(path):
     return {name: (e["dtype"], e["shape"], content[slice(*spans[name])]) for name, e in header.items()}, metadata
 
 
+def flip(folder, entry):
+    """Flip the lowest bit of an entry's first byte, and return the file."""
+    for path in [*folder.glob("*.uqff"), *folder.glob("*.safetensors")]:
+        content = bytearray(path.read_bytes())
+        start = 8 + struct.unpack_from("<Q", content)[0]
+        if found := json.loads(content[8:start]).get(entry):
+            content[start + found["data_offsets"][0]] ^= 1
+            path.write_bytes(content)
+            return path
+    raise KeyError(entry)
+
+
 def f32(array):
     """An entry for `pack`."""
     array = np.asarray(array, "<f4")

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -86,6 +87,9 @@ def main(folder):
             ray.init(address=cluster.address)
             uqff.convert("source", "converted", "safetensors", dtype="f16", max_shard_size=SHARD, ray="auto", threads=4)
             ends["still connected"] = ray.is_initialized()
+            with warnings.catch_warnings(record=True, action="always", category=uqff.UqffWarning) as caught:
+                uqff.quantize("flipped", "warned", "q8_0", ray="auto")
+            ends["flipped bit"] = [str(warning.message) for warning in caught]
             ends["bad weights"] = failure("broken", "unwritten")
             # Each process has a /proc/self of its own, so these paths lead the workers elsewhere.
             ends["source not shared"] = failure("/proc/self/cwd/source", folder / "unread")

@@ -12,7 +12,7 @@ import pytest
 import uqff
 from tests.interop.ray_runs import SHARD
 from tests.peers import need, program, unshare
-from tests.support import ROOT, copy, hashes
+from tests.support import ROOT, TINY, copy, flip, hashes
 
 pytestmark = pytest.mark.peer
 
@@ -25,6 +25,8 @@ def folder(tmp_path_factory):
     with open(copy(folder / "source", folder / "broken") / "model.safetensors", "r+b") as file:
         file.seek(-2, os.SEEK_END)
         file.write(b"\xc0\x7f")  # NaN in BF16
+    uqff.convert(TINY, folder / "flipped", "safetensors")
+    flip(folder / "flipped", "lm_head.weight")
     with tempfile.TemporaryDirectory() as home:  # short, as Ray's sockets lie under it
         with open(f"{home}/ray_bootstrap_config.yaml", "w") as file:
             file.write("max_workers: 0\n")
@@ -73,6 +75,10 @@ def test_convert_runs_over_the_callers_connection(folder, ends, tmp_path):
 )
 def test_a_workers_fault_is_a_clear_error(ends, case, message):
     assert re.match(f"{message}.*on the Ray worker", ends[case]), ends[case]
+
+
+def test_the_driver_gives_a_workers_warning(ends):
+    assert sum("['lm_head.weight'] differ from their digests" in message for message in ends["flipped bit"]) == 1
 
 
 def test_an_address_where_nothing_listens_is_one_line(folder, ends):

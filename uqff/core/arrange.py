@@ -7,18 +7,19 @@ import bisect
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from uqff.core.recode import decoded, recoded
-from uqff.core.view import UNIT, View, join
+from uqff.core.view import UNIT, Derived, View, join
 from uqff.quant.codec import Shape
 from uqff.quant.dense import DATA, Dense
 from uqff.quant.dtypes import F32
 from uqff.storage.buffers import Bytes, allocate
+from uqff.storage.source import Span
 
 Indices: TypeAlias = NDArray[np.int64]
 
@@ -36,14 +37,14 @@ def can_join(views: Sequence[View]) -> bool:
     )
 
 
-class Rows(View):
+class Rows(Derived):
     """Row `i` is row `pick(i)` of `base`, both seen as matrices whose rows hold `width` values."""
 
-    __slots__ = ("base", "pick", "row_blocks")
+    __slots__ = ("pick", "row_blocks")
 
     def __init__(self, base: View, shape: Shape, width: int, pick: Callable[[Indices], Indices]) -> None:
-        self.base = base if rows_move(base, width) else recoded(base, Dense(F32))
-        super().__init__(shape, self.base.codec, base.file, base.name)
+        base = base if rows_move(base, width) else recoded(base, Dense(F32))
+        super().__init__(base, shape, base.codec)
         self.pick, self.row_blocks = pick, width // self.codec.block_size
 
     def read_blocks(self, start: int, stop: int) -> dict[str, Bytes]:
@@ -103,6 +104,9 @@ class Concat(View):
         super().__init__(shape, self.views[0].codec, views[0].file, views[0].name)
         self.starts = [0, *itertools.accumulate(view.block_count for view in self.views)]
 
+    def payloads(self) -> Iterable[Span]:
+        return (span for view in self.views for span in view.payloads())
+
     def read_blocks(self, start: int, stop: int) -> dict[str, Bytes]:
         if start == stop:
             return self.views[0].read_blocks(0, 0)
@@ -137,14 +141,14 @@ _PANELS = _Panels()
 _PANEL_UNITS = 8
 
 
-class Transposed(View):
+class Transposed(Derived):
     """The last two axes swapped."""
 
-    __slots__ = ("_token", "base")
+    __slots__ = ("_token",)
 
     def __init__(self, base: View) -> None:
-        self.base, self._token = decoded(base), object()
-        super().__init__((*base.shape[:-2], base.shape[-1], base.shape[-2]), self.base.codec, base.file, base.name)
+        base, self._token = decoded(base), object()
+        super().__init__(base, (*base.shape[:-2], base.shape[-1], base.shape[-2]), base.codec)
 
     def _read_rows(self, matrix: int, first: int, last: int) -> Bytes:
         height, width = self.base.shape[-2:]

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 from uqff.core.view import View
 from uqff.storage.buffers import Bytes, as_bytes
+from uqff.storage.source import Span
 
 
 class PartOf(NamedTuple):
@@ -16,6 +17,7 @@ class PartOf(NamedTuple):
 
 
 Piece: TypeAlias = bytes | PartOf
+Hashed: TypeAlias = str | Span  # an entry of the output, or a payload of a source
 
 
 def piece_nbytes(piece: Piece) -> int:
@@ -44,7 +46,8 @@ class OutputFile:
     constants: list[tuple[int, bytes]] = field(default_factory=list)
     hashed: dict[str, tuple[int, int]] = field(default_factory=dict)  # offsets and lengths whose SHA-256 `header` takes
     header: Callable[[Mapping[str, str]], bytes] = lambda _: b""  # written last, at offset 0
-    review: Callable[[Mapping[str, str]], None] = lambda _: None  # is shown the digests once they are known
+    hashed_sources: dict[Span, View] = field(default_factory=dict)  # each after the placed view that reads it
+    review: Callable[[Mapping[Hashed, str]], list[str]] = lambda _: []  # gives warnings, from all those digests
 
     @classmethod
     def of_bytes(cls, name: str, content: bytes) -> "OutputFile":

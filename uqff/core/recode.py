@@ -5,7 +5,7 @@ import threading
 
 import numpy as np
 
-from uqff.core.view import UNIT, WORKING_DTYPES, View
+from uqff.core.view import UNIT, WORKING_DTYPES, Derived, View
 from uqff.errors import InvalidError
 from uqff.quant.codec import Codec, Importance
 from uqff.quant.dense import DATA, Dense, convert
@@ -29,14 +29,13 @@ def not_finite() -> InvalidError:
     return InvalidError("values-finite", "it holds NaN or infinite values")
 
 
-class Cast(View):
+class Cast(Derived):
     """Dense values of another dtype. A value that the new dtype cannot hold is an error."""
 
-    __slots__ = ("base",)
+    __slots__ = ()
 
     def __init__(self, base: View, codec: Dense) -> None:
-        super().__init__(base.shape, codec, base.file, base.name)
-        self.base = base
+        super().__init__(base, base.shape, codec)
 
     def read_blocks(self, start: int, stop: int) -> dict[str, Bytes]:
         start, stop = start * self.codec.block_size, stop * self.codec.block_size
@@ -53,14 +52,13 @@ class Cast(View):
         return {DATA: result}
 
 
-class Finite(View):
+class Finite(Derived):
     """The same dense floats, refusing NaN and infinity as the quantizers do."""
 
-    __slots__ = ("base",)
+    __slots__ = ()
 
     def __init__(self, base: View) -> None:
-        super().__init__(base.shape, base.codec, base.file, base.name)
-        self.base = base
+        super().__init__(base, base.shape, base.codec)
 
     def read_blocks(self, start: int, stop: int) -> dict[str, Bytes]:
         parts = self.base.read_blocks(start, stop)
@@ -70,14 +68,13 @@ class Finite(View):
         return parts
 
 
-class Encoded(View):
+class Encoded(Derived):
     """A tensor that is quantized as it is read. `importance` has one weight for each column."""
 
-    __slots__ = ("_dtype", "_lock", "_peak", "base", "importance")
+    __slots__ = ("_dtype", "_lock", "_peak", "importance")
 
     def __init__(self, base: View, codec: Codec, importance: Importance | None = None) -> None:
-        super().__init__(base.shape, codec, base.file, base.name)
-        self.base = base
+        super().__init__(base, base.shape, codec)
         self.importance = importance if uses_importance(codec, base) else None
         self._dtype = base.dtype if base.dtype in WORKING_DTYPES else F32
         self._peak: float | None = None

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -61,6 +61,10 @@ class View(ABC):
 
     def located(self) -> AbstractContextManager[None]:
         return located(self.file, self.name)
+
+    def payloads(self) -> Iterable[Span]:
+        """The whole payloads that its values come from."""
+        return ()
 
     def units(self) -> range:
         """The first block of each unit of work. The range's step is a whole unit's length."""
@@ -130,6 +134,19 @@ class View(ABC):
         return parts | {MAIN: parts[MAIN].reshape(self.parts[MAIN].lanes, -1)[lane]}
 
 
+class Derived(View):
+    """A view of one other."""
+
+    __slots__ = ("base",)
+
+    def __init__(self, base: View, shape: Shape, codec: Codec) -> None:
+        super().__init__(shape, codec, base.file, base.name)
+        self.base = base
+
+    def payloads(self) -> Iterable[Span]:
+        return self.base.payloads()
+
+
 class Stored(View):
     """A tensor whose parts lie in sources as they are."""
 
@@ -148,6 +165,9 @@ class Stored(View):
     @property
     def main(self) -> Span:
         return next(iter(self.spans.values()))
+
+    def payloads(self) -> Iterable[Span]:
+        return self.spans.values()
 
     def _read(self, name: str, runs: list[tuple[int, int]]) -> Bytes:
         source, base, _ = self.spans[name]

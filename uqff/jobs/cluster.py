@@ -16,7 +16,7 @@ from typing import Any
 
 from uqff._version import __version__
 from uqff.core.plan import OutputFile
-from uqff.errors import InvalidError
+from uqff.errors import InvalidError, UqffWarning, warn
 from uqff.extras import require
 from uqff.jobs.fill import fill
 from uqff.jobs.plan import Inputs, Recipe, staged_name
@@ -61,7 +61,8 @@ class Job:
     threads: int
     resumable: bool
 
-    def run(self, name: str) -> None:
+    def run(self, name: str) -> list[str]:
+        """Fill one file, and return the warnings that this gave."""
         if not self.witness.exists():
             raise FileNotFoundError(errno.ENOENT, f"it is not shared; {_SHARE}", str(self.witness.parent.parent))
         with contextlib.ExitStack() as held:
@@ -78,19 +79,21 @@ class Job:
             file = next((file for file in outputs.files if staged_name(file, self.mark) == name), None)
             if file is None:
                 raise OSError(errno.EIO, "the worker plans other files than the driver; install the same packages")
-            fill(file, self.witness.parent / name, threads=self.threads, resumable=self.resumable)
+            with warnings.catch_warnings(record=True, action="always", category=UqffWarning) as caught:
+                fill(file, self.witness.parent / name, threads=self.threads, resumable=self.resumable)
             for source in inputs.sources:
                 source.check_unchanged()
+        return [str(warning.message) for warning in caught]
 
 
 def _identities(inputs: Inputs) -> list[tuple[str, str | None]]:
     return [(source.name, source.shared_identity) for source in inputs.sources]
 
 
-def _task() -> Callable[[str, bytes, str], tuple[str, str, Exception | None]]:
+def _task() -> Callable[[str, bytes, str], tuple[str, str, Exception | list[str]]]:
     """Ray sends a nested function by value. So it runs, and can say what is wrong, where this package is not."""
 
-    def uqff_fill(version: str, job: bytes, name: str) -> tuple[str, str, Exception | None]:
+    def uqff_fill(version: str, job: bytes, name: str) -> tuple[str, str, Exception | list[str]]:
         import ray
 
         where = ray.get_runtime_context().get_node_id(), socket.gethostname()
@@ -102,10 +105,9 @@ def _task() -> Callable[[str, bytes, str], tuple[str, str, Exception | None]]:
             has = "no uqff" if found is None else f"uqff {found}"
             return *where, OSError(f"a worker has {has}, and the driver {version}; install that on every node")
         try:
-            pickle.loads(job).run(name)
+            return *where, pickle.loads(job).run(name)
         except Exception as error:  # returned, as Ray would wrap it in a class and a message of its own
             return *where, error
-        return *where, None
 
     return uqff_fill
 
@@ -149,13 +151,15 @@ def _gather(ray: Any, pending: dict[Any, OutputFile], report: Callable[[int], ob
         for task in ray.wait(list(pending), timeout=0.25)[0]:
             file = pending.pop(task)
             try:
-                node, host, error = ray.get(task)
+                node, host, outcome = ray.get(task)
             except ray.exceptions.RayError as lost:
                 cause = " ".join(str(lost).split())[:300]
                 raise OSError(errno.EIO, f"Ray gave up its task ({type(lost).__name__}: {cause})", file.name) from None
-            if error is not None:
-                error.add_note(f"This happened on the Ray worker {host}.")
-                raise error
+            if isinstance(outcome, Exception):
+                outcome.add_note(f"This happened on the Ray worker {host}.")
+                raise outcome
+            for message in outcome:
+                warn(message)
             done += file.nbytes
             nodes.add(node)
         report(done)

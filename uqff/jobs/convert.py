@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 from uqff.core.model import Model
 from uqff.formats.sharding import parse_size
-from uqff.jobs.carried_digests import watch_copies
 from uqff.jobs.execute import Running, execute
 from uqff.jobs.plan import Dropped, Inputs, Outputs, Recipe, WrittenFile
+from uqff.jobs.source_digests import watch_sources
 from uqff.jobs.workers import Progress
 from uqff.models.pins import layer_codec
 from uqff.opening.models import Reading
@@ -65,7 +65,7 @@ class ConvertRecipe(Recipe[ConvertResult]):
         model = inputs.model(self.source, self.reading)
         work = Conversion(self, model, None if self.original is None else inputs.model(self.original))
         outputs: Outputs = importlib.import_module(f"uqff.jobs.{_TARGETS[self.to]}").plan(work)
-        watch_copies(model, outputs.files)
+        watch_sources(outputs.files, model, work.original)
         return outputs, ConvertResult(
             str(self.output),
             self.to,

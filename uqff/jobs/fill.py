@@ -5,6 +5,7 @@ A journal beside the file counts the units, in their fixed order, whose bytes ar
 
 import bisect
 import contextlib
+import errno
 import hashlib
 import io
 import itertools
@@ -16,12 +17,14 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from uqff.core.plan import OutputFile
+from uqff.core.plan import Hashed, OutputFile
 from uqff.core.view import View
+from uqff.errors import warn
 from uqff.jobs.workers import Crew
 from uqff.storage import disk
-from uqff.storage.buffers import allocate
+from uqff.storage.buffers import Bytes, allocate
 from uqff.storage.journal import Journal
+from uqff.storage.source import Span
 
 SYNC_SECONDS = 0.25  # also keeps the disk busy while the processors are, instead of after them
 _SEALED = 2**64 - 1
@@ -36,29 +39,40 @@ def _unit_nbytes(file: OutputFile, view: View, start: int) -> int:
     return sum(parts[part].step * parts[part].lanes * blocks for part, _ in file.placements[view])
 
 
-def _hash_order(file: OutputFile) -> list[tuple[int, str]]:
-    """Each hashed entry, after the count of units that must be written before it is whole."""
-    places, count = [], 0
-    for view, placed in file.placements.items() if file.hashed else ():
+def _hash_order(file: OutputFile) -> list[tuple[int, Hashed]]:
+    """What is hashed, after the count of units that must be written before it is whole, or has been read."""
+    places, counts, count = [], {}, 0
+    for view, placed in file.placements.items() if file.hashed or file.hashed_sources else ():
         count, parts = count + len(view.units()), view.parts
+        counts[view] = count
         places += [(offset, offset + parts[part].nbytes, count) for part, offset in placed]
     places.sort()
     starts, stops = [place[0] for place in places], [place[1] for place in places]
-    order = []
+    order: list[tuple[int, Hashed]] = [(counts[view], span) for span, view in file.hashed_sources.items()]
     for name, (offset, nbytes) in file.hashed.items():
         within = places[bisect.bisect_right(stops, offset) : bisect.bisect_left(starts, offset + nbytes)]
         order.append((max((place[2] for place in within), default=0), name))
-    return sorted(order)
+    return sorted(order, key=lambda entry: entry[0])
+
+
+def _sha256(read_into: Callable[[int, Bytes], None], nbytes: int) -> str:
+    digest, buffer = hashlib.sha256(), allocate(min(nbytes, 1 << 20))
+    for at in range(0, nbytes, 1 << 20):
+        read_into(at, chunk := buffer[: nbytes - at])
+        digest.update(chunk.data)
+    return digest.hexdigest()
+
+
+def sha256_of(span: Span) -> str:
+    return _sha256(partial(span.source.read_within, span), span.nbytes)
 
 
 def sha256_at(fd: int, offset: int, nbytes: int) -> str:
-    digest, buffer = hashlib.sha256(), allocate(min(nbytes, 1 << 20))
-    for at in range(0, nbytes, 1 << 20):
-        chunk = buffer[: nbytes - at]
+    def read_into(at: int, chunk: Bytes) -> None:
         if disk.read_at(fd, chunk, offset + at) < chunk.size:
-            raise OSError("a staged file was cut short while it was being written")
-        digest.update(chunk.data)
-    return digest.hexdigest()
+            raise OSError(errno.EIO, "a staged file was cut short while it was being written")
+
+    return _sha256(read_into, nbytes)
 
 
 class _Filler:
@@ -66,11 +80,12 @@ class _Filler:
 
     def __init__(self, file: OutputFile, fd: int, journal: Journal | None) -> None:
         self.file, self.fd, self.journal = file, fd, journal
-        self._places = {name: place for place, name in enumerate(file.hashed)}
+        keys: list[Hashed] = [*file.hashed, *file.hashed_sources]
+        self._places = {key: place for place, key in enumerate(keys)}
         self._written = self._marked = journal.count if journal else 0  # units, from the first up to a gap
         self._past_gap: set[int] = set()
         noted = journal.digests if journal else {}
-        self._digests = {name: noted[place] for name, place in self._places.items() if place in noted}
+        self._digests = {key: noted[place] for key, place in self._places.items() if place in noted}
         self._unhashed = deque(entry for entry in _hash_order(file) if entry[1] not in self._digests)
         self._unmarked: dict[int, str] = {}
         self._lock = threading.Lock()
@@ -89,10 +104,10 @@ class _Filler:
                 self._written += 1
         return _unit_nbytes(self.file, view, start)
 
-    def _hash(self, name: str) -> int:
-        digest = sha256_at(self.fd, *self.file.hashed[name])
+    def _hash(self, key: Hashed) -> int:
+        digest = sha256_at(self.fd, *self.file.hashed[key]) if isinstance(key, str) else sha256_of(key)
         with self._lock:
-            self._digests[name] = self._unmarked[self._places[name]] = digest
+            self._digests[key] = self._unmarked[self._places[key]] = digest
         return 0
 
     def _hashes(self) -> Iterator[Callable[[], int]]:
@@ -136,9 +151,9 @@ class _Filler:
             with contextlib.suppress(OSError):
                 self._mark()
             raise
-        digests = {name: self._digests[name] for name in self.file.hashed}
-        self.file.review(digests)
-        disk.write_at(self.fd, self.file.header(digests), 0)
+        disk.write_at(self.fd, self.file.header({name: self._digests[name] for name in self.file.hashed}), 0)
+        for message in self.file.review(self._digests):
+            warn(message)
 
 
 def _call(task: Callable[[], int]) -> int:
@@ -177,6 +192,7 @@ def fill(
                 if journal is not None:
                     journal.write(_SEALED, {})
     except OSError as error:
-        error.filename = error.filename or (str(path) if error.errno else None)
+        if error.errno:  # without one, setting any file name would hide the message
+            error.filename = error.filename or str(path)
         raise
     report(file.nbytes)

@@ -21,6 +21,7 @@ from uqff.jobs.choosing import Chooser, QuantizedLayer, checked
 from uqff.jobs.execute import Running, execute
 from uqff.jobs.export import Variant, plan_export, side_files
 from uqff.jobs.plan import Dropped, Inputs, Outputs, Recipe, WrittenFile
+from uqff.jobs.source_digests import watch_sources
 from uqff.jobs.sources import carried_metadata, plain
 from uqff.jobs.workers import Progress
 from uqff.models.architectures import architecture, named
@@ -77,6 +78,7 @@ class QuantizeRecipe(Recipe[QuantizeResult]):
             message = "it has no matrix of floats named *.weight, so there is nothing to quantize"
             raise InvalidError("source-has-layers", message, file=model.name)
         chooser.warn_of_surprises()
+        watch_sources(outputs.files, stored)
         return outputs, QuantizeResult(
             str(self.output),
             outputs.written,

@@ -1,18 +1,19 @@
 """Checkpoints that are quantized already. FP8 ones are decoded with their scales; all others are refused by name."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from uqff.core.model import Config, Model
-from uqff.core.view import View
+from uqff.core.view import Derived, View
 from uqff.errors import InvalidError, UnsupportedError, quoted
 from uqff.models.architectures import text_config
 from uqff.quant.dense import DATA, Dense
 from uqff.quant.dtypes import F32
 from uqff.storage.buffers import Bytes
+from uqff.storage.source import Span
 
 QUANTIZATION = "quantization_config"
 _FP8_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")
@@ -30,14 +31,17 @@ _ANY_FOREIGN = re.compile("|".join(_FOREIGN))
 _ACTIVATION_SCALE = re.compile(r"[._](input|activation|output|[kqv]|kv|prob)_scale(_ub)?$")
 
 
-class Scaled(View):
+class Scaled(Derived):
     """FP8 values times a scale for each block of `block` rows and columns."""
 
-    __slots__ = ("base", "block", "scales")
+    __slots__ = ("block", "scales")
 
     def __init__(self, base: View, scales: View, block: tuple[int, int]) -> None:
-        super().__init__(base.shape, Dense(F32), base.file, base.name)
-        self.base, self.scales, self.block = base, scales, block
+        super().__init__(base, base.shape, Dense(F32))
+        self.scales, self.block = scales, block
+
+    def payloads(self) -> Iterable[Span]:
+        return *self.base.payloads(), *self.scales.payloads()
 
     def read_blocks(self, start: int, stop: int) -> dict[str, Bytes]:
         if start == stop:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from uqff.core.view import Stored, View
+from uqff.core.view import Derived, Stored, View
 from uqff.errors import InvalidError, UnsupportedError
 from uqff.quant.codec import MAIN, Codec, Shape
 from uqff.quant.dense import GGML_DENSE, Dense
@@ -92,12 +92,11 @@ def stored_view(name: str, shape: Shape, code: int, source: Source, offset: int,
     return Stored(shape, codec, dict.fromkeys(codec.parts(shape), span), name)
 
 
-class _PackedMxfp4(View):
-    __slots__ = ("base",)
+class _PackedMxfp4(Derived):
+    __slots__ = ()
 
     def __init__(self, base: View) -> None:
-        super().__init__(base.shape, _MXFP4, base.file, base.name)
-        self.base = base
+        super().__init__(base, base.shape, _MXFP4)
 
     def read_blocks(self, start: int, stop: int) -> dict[str, Bytes]:
         parts, out = self.base.read_blocks(start, stop), allocate((stop - start) * _MXFP4.block_nbytes)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from uqff.core.arrange import rope_permuted
-from uqff.core.view import View
+from uqff.core.view import Derived, View
 from uqff.errors import InvalidError
 from uqff.models.blueprint import blueprint
 from uqff.models.gguf.dialects import Dialect
@@ -19,14 +19,14 @@ from uqff.storage.buffers import Bytes
 _QK = re.compile(r".*\.self_attn\.([qk])_proj\.(weight|bias)")
 
 
-class Shifted(View):
+class Shifted(Derived):
     """Float32 values plus a constant."""
 
-    __slots__ = ("base", "shift")
+    __slots__ = ("shift",)
 
     def __init__(self, base: View, shift: int) -> None:
-        super().__init__(base.shape, Dense(F32), base.file, base.name)
-        self.base, self.shift = base, shift
+        super().__init__(base, base.shape, Dense(F32))
+        self.shift = shift
 
     def read_blocks(self, start: int, stop: int) -> dict[str, Bytes]:
         with np.errstate(all="ignore"):

@@ -1,0 +1,74 @@
+"""A job that reads a payload whose digest no longer matches says so, whatever it makes of that payload."""
+
+import re
+
+import pytest
+
+import uqff
+from tests.support import TINY, flip
+from uqff.jobs import fill
+
+UP, Q = "model.layers.1.mlp.up_proj.weight", "model.layers.0.self_attn.q_proj.weight"
+
+JOBS = {
+    "copy": lambda source, out: uqff.convert(source, out, "uqff", max_shard_size="300KB"),
+    "records": lambda source, out: uqff.convert(source, out, "uqff-0"),
+    "decode": lambda source, out: uqff.convert(source, out, "safetensors", dtype="f32", max_shard_size="300KB"),
+    "gguf": lambda source, out: uqff.convert(source, out, "gguf"),
+    "quantize": lambda source, out: uqff.quantize(source, out, "q4_0,q5_0"),
+}
+
+pytestmark = pytest.mark.filterwarnings("ignore:.* is quantized already")
+
+
+def assert_named(job, file, entry):
+    with pytest.warns(uqff.UqffWarning) as caught:
+        job()
+    (message,) = [str(warning.message) for warning in caught if "digests" in str(warning.message)]
+    assert re.match(re.escape(f"{file}: ['{entry}'] differ from their digests"), message)
+
+
+@pytest.mark.parametrize("entry", [UP, Q, "model.norm.weight"])  # GGUF moves the rows of Q, and widens norms
+@pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)
+def test_no_job_passes_over_a_flipped_bit(tmp_path, job, entry):
+    uqff.quantize(TINY, source := tmp_path / "source", "q4k")
+    job(source, tmp_path / "sound")
+    assert_named(lambda: job(source, tmp_path / "damaged"), flip(source, entry), entry)
+
+
+@pytest.mark.parametrize(
+    ("type", "part"),
+    [("afq4", ".scales"), ("afq4", ".biases"), ("hqq4", ".zeros"), ("fp8", ".dequant_w_scale"), ("mxfp4", ".scales")],
+)
+def test_scales_count_as_well(tmp_path, type, part):
+    uqff.quantize(TINY, source := tmp_path / "source", type)
+    assert_named(lambda: JOBS["decode"](source, tmp_path / "out"), flip(source, UP + part), UP + part)
+
+
+def test_one_expert_of_a_stack_is_named(tmp_path):
+    entry = "model.layers.1.mlp.experts.1.up_proj.weight"
+    uqff.make_model(tmp_path / "made", "qwen3_moe")
+    uqff.convert(tmp_path / "made", source := tmp_path / "source", "safetensors")
+    assert_named(lambda: JOBS["quantize"](source, tmp_path / "out"), flip(source, entry), entry)
+
+
+def test_a_resumed_job_tells_what_the_interrupted_one_found(tmp_path, monkeypatch):
+    uqff.quantize(TINY, source := tmp_path / "source", "q4k")
+    file, sha256_of, hashed = flip(source, UP), fill.sha256_of, []
+    with uqff.open(source) as model:
+        flipped = str(file), model[UP].offset
+
+    def fail_once_past_it(span):
+        hashed.append((span.source.name, span.offset))
+        if hashed[-2:-1] == [flipped]:
+            raise OSError("the disk is gone")
+        return sha256_of(span)
+
+    def job():
+        uqff.convert(source, tmp_path / "out.gguf", threads=1)
+
+    monkeypatch.setattr(fill, "sha256_of", fail_once_past_it)
+    with pytest.raises(OSError, match="the disk is gone"):
+        job()
+    assert_named(job, file, UP)
+    assert hashed.count(flipped) == 1
