@@ -1,10 +1,14 @@
 """Start-up times, and how time and memory grow with the number of tensors and the size of the header."""
 
+import gc
 import sys
 import tempfile
+import timeit
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import safetensors
 
 import uqff
 from benchmarks.common import Run, measure, smollm2
@@ -28,8 +32,26 @@ def _model(folder: Path, format: str, blocks: int) -> Path:
     return folder / "model.gguf"
 
 
+def _seconds(call: Callable[[Path], object], path: Path) -> float:
+    """Timed within this process, as starting one varies by more than the smaller files take."""
+    return min(timeit.repeat(lambda: call(path), "gc.enable()", repeat=3, number=1, globals={"gc": gc}))
+
+
+def _list(path: Path) -> int:
+    with uqff.open(path) as model:
+        return sum(tensor.nbytes for tensor in model.values())
+
+
+def _peer_metadata(path: Path) -> object:
+    return safetensors.safe_open(path, "numpy").metadata()
+
+
+def _opening(path: Path) -> Run:
+    return Run(_seconds(_list, path), _best("-c", _OPEN, path, repeats=1).peak_mib)
+
+
 def _growth(label: str, paths: list[Path]) -> None:
-    floor, usual, tenfold = (_best("-c", _OPEN, path) for path in paths)
+    floor, usual, tenfold = map(_opening, paths)
     seconds, mib = (
         [getattr(r, key) - getattr(floor, key) for r in (usual, tenfold)] for key in ("seconds", "peak_mib")
     )
@@ -56,6 +78,8 @@ def main() -> None:
             metadata = {f"{number:08}": "x" * 86 for number in range(int(path.stem))}
             uqff.save(path, {"t": np.zeros(1)}, metadata=metadata)
         _growth("a header of 8 to 80 MB", paths)
+        usual, tenfold = (_seconds(_peer_metadata, path) for path in paths[1:])
+        print(f"the same in safetensors: {usual:.2f} to {tenfold:.2f} s ({tenfold / usual:.1f} times)")
 
 
 if __name__ == "__main__":
