@@ -1,6 +1,7 @@
 """Types chosen for single layers, by `--pin` and by the engine's topology files."""
 
 import re
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from uqff.quant.names import codec_named, type_name
 
 _BLOCK = re.compile(r"(?:^|\.)(?:layers|h)\.([0-9]{1,9})(?:\.|$)")
 _RANGE = re.compile(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?")
+_NAMED_CLASS = re.compile(r"\[:\^?[a-z]+:\]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,9 +30,16 @@ def layer_codec(name: object) -> Codec:
 
 
 def _compiled(pattern: str) -> re.Pattern[str]:
+    """The engine knows named classes and operations on sets. Python would take those for plain characters."""
+    advice = "list the characters, as in [0-9]"
+    if named := _NAMED_CLASS.search(pattern):
+        raise ValueError(f"{quoted(pattern)} is no regular expression here, as it has {quoted(named[0])}; {advice}")
     try:
-        return re.compile(pattern)
-    except (re.error, OverflowError, RecursionError) as error:
+        with warnings.catch_warnings(action="error"):
+            return re.compile(pattern)
+    except FutureWarning as doubt:
+        raise ValueError(f"{quoted(pattern)} is no regular expression here ({doubt}); {advice}") from None
+    except (re.error, OverflowError, RecursionError, DeprecationWarning) as error:
         raise ValueError(f"{quoted(pattern)} is no regular expression: {error}") from None
 
 
