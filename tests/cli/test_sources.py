@@ -6,16 +6,16 @@ import sys
 import pytest
 
 from tests.support import TINY
-from uqff.cli.options import SOURCE
+from uqff.cli.options import source
 
 
 @pytest.mark.parametrize("name", ["org/name", "Org-1/name.v2@refs/pr/3"])
 def test_a_bare_name_is_on_the_hub_unless_its_folder_exists(tmp_path, monkeypatch, capsys, name):
     monkeypatch.chdir(tmp_path)
-    assert SOURCE(name) == f"hf://{name}"
+    assert source(name) == f"hf://{name}"
     assert "Hugging Face Hub" in capsys.readouterr().err
     (tmp_path / name.partition("/")[0]).mkdir()
-    assert SOURCE(name) == name
+    assert source(name) == name
     assert not capsys.readouterr().err
 
 

@@ -23,14 +23,14 @@ def _dtype(context: click.Context, parameter: click.Parameter, value: str | None
 
 
 @click.command("convert", short_help="Move a model between UQFF, safetensors and GGUF.")
-@click.argument("source", type=options.SOURCE)
+@click.argument("source", type=options.source)
 @options.output("A folder, or a .gguf or .safetensors file.")
 @click.option(
     "--to", type=click.Choice(["uqff", "uqff-0", "safetensors", "gguf"]), help="The format.  [default: by OUT]"
 )
 @click.option("--dtype", metavar="DTYPE", callback=_dtype, help="Store dense floats as bf16, f16 or f32.")
 @click.option("--fallback", metavar="TYPE", help="Re-encode to this type what the format cannot hold or run.")
-@click.option("--original", type=options.SOURCE, metavar="CHECKPOINT", help="Take missing tensors from this model.")
+@click.option("--original", type=options.source, metavar="CHECKPOINT", help="Take missing tensors from this model.")
 @options.writing
 @options.reading
 @options.as_json

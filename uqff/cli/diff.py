@@ -61,8 +61,8 @@ def _show(result: "DiffResult", everything: bool) -> None:
 
 
 @click.command("diff", short_help="Compare the values of two models, in any formats.")
-@click.argument("a", type=options.SOURCE)
-@click.argument("b", type=options.SOURCE)
+@click.argument("a", type=options.source)
+@click.argument("b", type=options.source)
 @click.option("--max-error", type=float, metavar="X", help="Accept a relative RMSE up to X in each tensor.")
 @click.option("--plot", metavar="FILE", help="Draw the heat map into a .png, .svg or .pdf file.")
 @click.option("--tensors", is_flag=True, help="List every tensor, not just the worst.")

@@ -7,8 +7,7 @@ import sys
 import click
 
 from uqff.cli.output import say
-from uqff.errors import shown
-from uqff.jobs.diff.grid import Grid
+from uqff.jobs.diff.grid import Grid, shortened
 
 _COLOURS = (229, 221, 214, 202, 160)  # yellow to red, of the 256
 _BARS, _ASCII_BARS = "▁▂▄▆█", "_:+*#"
@@ -44,8 +43,7 @@ def _legend(grid: Grid, bars: str) -> str:
 
 
 def show_heat_map(grid: Grid) -> None:
-    bars, labels = _bars(), [shown(module) for module in grid.modules]
-    labels = [label if len(label) <= _LABEL_WIDTH else f"...{label[3 - _LABEL_WIDTH :]}" for label in labels]
+    bars, labels = _bars(), [shortened(module, _LABEL_WIDTH) for module in grid.modules]
     numbers = ["-" if block is None else str(block) for block in grid.blocks]
     title = "Module, by block"
     margin, width = max(map(len, [title, *labels])) + 1, max(2, *map(len, numbers))

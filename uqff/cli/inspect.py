@@ -55,7 +55,7 @@ def _show(summary: "Summary", with_tensors: bool) -> None:
 
 
 @click.command("inspect", short_help="Show what a model holds, from its headers alone.")
-@click.argument("source", type=options.SOURCE)
+@click.argument("source", type=options.source)
 @click.option("--tensors", is_flag=True, help="List every tensor.")
 @options.as_json
 @options.reading

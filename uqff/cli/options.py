@@ -24,9 +24,6 @@ def source(text: str) -> str:
     return f"hf://{text}"
 
 
-SOURCE = source
-
-
 def _all(*options: Callable[[F], F]) -> Callable[[F], F]:
     def apply(function: F) -> F:
         for option in reversed(options):

@@ -38,7 +38,7 @@ def _show(result: "QuantizeResult", dry_run: bool, seconds: float) -> None:
 
 
 @click.command("quantize", short_help="Quantize a checkpoint to UQFF or GGUF.")
-@click.argument("source", type=options.SOURCE)
+@click.argument("source", type=options.source)
 @click.option("-t", "--type", "--isq", "types", required=True, multiple=True, metavar="TYPE[,TYPE]", help="See above.")
 @options.output("A folder, or a file that ends in .gguf.")
 @click.option("--to", type=click.Choice(["uqff", "gguf"]), help="The format.  [default: by OUT]")

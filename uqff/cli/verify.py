@@ -23,9 +23,9 @@ def _show(result: "VerifyResult", quick: bool) -> None:
 
 
 @click.command("verify", short_help="List all that is wrong with a model.")
-@click.argument("source", type=options.SOURCE)
+@click.argument("source", type=options.source)
 @click.option("--quick", is_flag=True, help="Read headers only.")
-@click.option("--original", type=options.SOURCE, metavar="CHECKPOINT", help="Hold the model to what it was made from.")
+@click.option("--original", type=options.source, metavar="CHECKPOINT", help="Hold the model to what it was made from.")
 @options.as_json
 @options.reading
 @options.threads

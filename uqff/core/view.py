@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -243,3 +243,12 @@ def join(chunks: list[Bytes]) -> Bytes:
     if len(chunks) == 1:
         return chunks[0]
     return np.concatenate(chunks) if chunks else allocate(0)
+
+
+class Outline(View):
+    """A shape and a type, for a tensor whose values have passed, are lost or are yet to come."""
+
+    __slots__ = ()
+
+    def read_blocks(self, start: int, stop: int) -> NoReturn:
+        raise TypeError("an outline has no values")

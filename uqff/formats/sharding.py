@@ -38,3 +38,8 @@ def split(items: Iterable[T], nbytes: Callable[[T], int], limit: int) -> list[li
         used += nbytes(item)
     limits.SHARD_COUNT.check(len(shards))
     return shards
+
+
+def natural(name: str) -> list[str]:
+    """Sorts block 2 before block 10, so that a shard holds neighbouring blocks."""
+    return [part.zfill(20) for part in re.split(r"([0-9]+)", name)]

@@ -22,6 +22,7 @@ from uqff.quant.dense import DATA
 from uqff.quant.dtypes import U8
 from uqff.records.families import Slot
 from uqff.storage import disk
+from uqff.storage.buffers import padded
 from uqff.storage.folder import LocalFolder
 from uqff.storage.source import Source, Span
 from uqff.storage.staging import Staging
@@ -61,7 +62,7 @@ def _changes(given: Mapping[str, str] | Iterable[str], unset: Iterable[str]) -> 
 def _rewrite(source: Source, start: int, header: bytes, file: Path, stage: Staging, progress: Progress | None) -> int:
     """Copy the payloads behind a larger header, and return where they now start."""
     length = min(len(header) + SPARE_NBYTES, max(len(header), limits.HEADER_NBYTES.maximum - 64))
-    moved = -(-(FRAME_NBYTES + length) // 64) * 64
+    moved = padded(FRAME_NBYTES + length, 64)
     front, nbytes = framed(header, moved), source.size - start
     output = OutputFile(file.name, moved, header=lambda _: front)
     output.append(PartOf(Slot(U8, (nbytes,), Span(source, start, nbytes)).view(), DATA))

@@ -7,12 +7,12 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from uqff import limits
 from uqff.core.plan import OutputFile
 from uqff.core.tensor import view_of
-from uqff.core.view import View
+from uqff.core.view import Outline, View
 from uqff.errors import UqffError, located
 from uqff.formats.safetensors import shards
 from uqff.formats.safetensors.reading import METADATA, read_container
@@ -29,15 +29,6 @@ from uqff.records.families import check_bias
 from uqff.storage import disk
 from uqff.storage.folder import LocalFolder
 from uqff.storage.staging import COMMIT, Staging
-
-
-class Outline(View):
-    """A shape and a type, for a tensor whose values have passed or are yet to come."""
-
-    __slots__ = ()
-
-    def read_blocks(self, start: int, stop: int) -> NoReturn:
-        raise TypeError("an outline has no values")
 
 
 def check_text(text: object, what: str) -> None:

@@ -1,7 +1,6 @@
 """`convert --to safetensors`: consolidate, reshard, merge, realign, cast and decode."""
 
 import errno
-import re
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +10,7 @@ from uqff.core.plan import OutputFile
 from uqff.core.recode import recoded
 from uqff.formats.safetensors import shards
 from uqff.formats.safetensors.writing import Entry, foreign, lay_out, reference_order
-from uqff.formats.sharding import split
+from uqff.formats.sharding import natural, split
 from uqff.formats.uqff1.folder import DISPLACING
 from uqff.formats.uqff1.writing import RESIDUAL
 from uqff.jobs.convert import Conversion
@@ -57,11 +56,6 @@ def _index_metadata(model: Model) -> dict[str, object]:
     return {key: value for key, value in found.items() if key != "total_size"}
 
 
-def _natural(name: str) -> list[str]:
-    """Sorts block 2 before block 10, so that a shard holds neighbouring blocks."""
-    return [part.zfill(20) for part in re.split(r"([0-9]+)", name)]
-
-
 def _check_output(output: Path, name: str, present: list[str]) -> None:
     if output.suffix.lower() in (".gguf", ".uqff"):
         raise ValueError(f"safetensors go into a folder or a .safetensors file, not {output.name}")
@@ -81,7 +75,7 @@ def plan(conversion: Conversion) -> Outputs:
         model = _cast(conversion, recipe.dtype or BF16)
     indexed = _index_metadata(model)
     metadata = {"format": "pt", **foreign(indexed), **carried_metadata(model)}
-    entries = [Entry.of_view(key, model.views[key]) for key in sorted(model.views, key=_natural)]
+    entries = [Entry.of_view(key, model.views[key]) for key in sorted(model.views, key=natural)]
     groups = split(entries, lambda entry: entry.nbytes, recipe.max_shard_size or sys.maxsize)
     held = dict(zip(shards.shard_names(name, len(groups)), groups, strict=True))
     files = [lay_out(shard, reference_order(group), metadata, stamped=True) for shard, group in held.items()]

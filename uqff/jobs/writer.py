@@ -10,11 +10,11 @@ from typing import Any, Self
 
 from uqff import limits
 from uqff.core.plan import PartOf, stream_pieces
-from uqff.core.view import View
+from uqff.core.view import Outline, View
 from uqff.errors import located
 from uqff.formats.safetensors.streaming import GrowingFile, header_cost
 from uqff.formats.safetensors.writing import Entry
-from uqff.jobs.saving import Outline, destination, fill_all, named_view, staged
+from uqff.jobs.saving import destination, fill_all, named_view, staged
 from uqff.quant.codec import Shape
 from uqff.quant.dense import DATA, Dense
 from uqff.quant.dtypes import dtype_of

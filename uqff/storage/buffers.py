@@ -29,3 +29,7 @@ def aligned_copy(data: Bytes) -> Bytes:
 def as_bytes(buffer: Any) -> Bytes:
     """View any contiguous bytes-like object without copying it."""
     return np.frombuffer(buffer, np.uint8)
+
+
+def padded(nbytes: int, alignment: int) -> int:
+    return nbytes + -nbytes % alignment

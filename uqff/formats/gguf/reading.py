@@ -9,7 +9,8 @@ from uqff.core.view import Stored
 from uqff.errors import Findings, InvalidError, MalformedError, located, quoted
 from uqff.formats.gguf.header import Header, read_header
 from uqff.formats.gguf.payloads import stored_view
-from uqff.formats.gguf.schemas import ALIGNMENT, DEFAULT_ALIGNMENT, Items, Metadata, padded
+from uqff.formats.gguf.schemas import ALIGNMENT, DEFAULT_ALIGNMENT, Items, Metadata
+from uqff.storage.buffers import padded
 from uqff.storage.source import Source
 
 MAX_NAME_NBYTES, MAX_RANK = 63, 4  # llama.cpp's

@@ -69,7 +69,3 @@ class Metadata(dict[str, Any]):
 
     def put_array(self, key: str, type: str, values: Iterable[Any]) -> None:
         self.put(key, "array", Items(type, values))
-
-
-def padded(nbytes: int, alignment: int) -> int:
-    return nbytes + -nbytes % alignment

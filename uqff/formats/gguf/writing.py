@@ -18,6 +18,7 @@ from uqff.formats.gguf.splits import SUFFIX, part_name
 from uqff.formats.safetensors.writing import PRODUCER
 from uqff.formats.sharding import split
 from uqff.quant.codec import Codec
+from uqff.storage.buffers import padded
 
 VERSION = 3
 FILE_TYPE = "general.file_type"
@@ -66,13 +67,13 @@ def lay_out(name: str, metadata: s.Metadata, views: Mapping[str, View]) -> Outpu
             raise UnsupportedError("type-known", f"GGUF has no type {view.codec.name}", file=name, tensor=key)
         info = {"name": key.encode(), "rank": len(view.shape), "dims": view.shape[::-1], "type": code, "offset": offset}
         pieces.append(_SCHEMAS.tensor_info.build(info))
-        offset += s.padded(view.nbytes, s.DEFAULT_ALIGNMENT)
+        offset += padded(view.nbytes, s.DEFAULT_ALIGNMENT)
     header = b"".join(pieces)
     limits.HEADER_NBYTES.check(len(header), file=name)
-    file = OutputFile(name, s.padded(len(header), s.DEFAULT_ALIGNMENT), header=lambda _: header)
+    file = OutputFile(name, padded(len(header), s.DEFAULT_ALIGNMENT), header=lambda _: header)
     for view in map(as_stored, views.values()):
         file.append(PartOf(view, *view.parts))
-        file.nbytes = s.padded(file.nbytes, s.DEFAULT_ALIGNMENT)
+        file.nbytes = padded(file.nbytes, s.DEFAULT_ALIGNMENT)
     return file
 
 

@@ -17,6 +17,7 @@ from uqff.formats.safetensors.reading import Container
 from uqff.formats.safetensors.tiling import Box, Cell, NoTilingError, common, flat_boxes, show, tile
 from uqff.quant.codec import Shape
 from uqff.quant.dense import DATA, Dense
+from uqff.quant.floats import spans
 from uqff.records.families import Slot
 from uqff.storage.buffers import Bytes, allocate
 from uqff.storage.source import Span
@@ -105,7 +106,7 @@ class Joined(View):
 
 
 def _same_bytes(one: Span, other: Span) -> bool:
-    runs = ((at, min(UNIT, one.nbytes - at)) for at in range(0, one.nbytes, UNIT))
+    runs = ((start, stop - start) for start, stop in spans(one.nbytes, UNIT))
     return all(
         np.array_equal(one.source.read(one.offset + at, nbytes), other.source.read(other.offset + at, nbytes))
         for at, nbytes in runs
@@ -146,7 +147,7 @@ def _in_blocks(pieces: list[Piece], shape: Shape, size: int) -> tuple[list[Piece
 
 def _join(name: str, folder: str, found: Sequence[Piece], tilings: dict[tuple[Shape, tuple[Box, ...]], Cell]) -> View:
     _check_alike(found)
-    shape = tuple(max(stop for _, stop in spans) for spans in zip(*(piece.box for piece in found), strict=True))
+    shape = tuple(max(stop for _, stop in axis) for axis in zip(*(piece.box for piece in found), strict=True))
     limits.check_shape(shape)
     pieces, size = _distinct(found), Dense(found[0].slot.dtype).block_size
     if 0 in shape or (len(pieces) == 1 and pieces[0].slot.shape == shape):

@@ -24,7 +24,7 @@ from uqff.formats.safetensors.writing import (
     stamp,
 )
 from uqff.storage import disk
-from uqff.storage.buffers import Bytes, allocate
+from uqff.storage.buffers import Bytes, allocate, padded
 
 SMALL_NBYTES = 8 << 20  # a file up to this size waits whole, and so needs no room kept
 WAITING_NBYTES = 32 << 20  # in memory; further payloads wait in a second file
@@ -54,10 +54,6 @@ def header_cost(entry: Entry, stamped: bool) -> int:
     """At most what an entry adds to a header. A digest's name is escaped twice, which at worst doubles it."""
     name = len(compact(entry.name).encode())
     return name + len(compact(describe(entry.dtype, entry.shape, 10**13, 0))) + 2 + stamped * (2 * name + 70)
-
-
-def _round_up(nbytes: int, multiple: int) -> int:
-    return -(-nbytes // multiple) * multiple
 
 
 class GrowingFile:
@@ -109,7 +105,7 @@ class GrowingFile:
             disk.write_runs(self._spill, waiting, runs())
         else:
             room = min(2 * sizes.header + self._metadata_nbytes + ROOM_NBYTES, limits.HEADER_NBYTES.maximum // 2)
-            self._start = self._start or _round_up(room, _BLOCK_NBYTES)
+            self._start = self._start or padded(room, _BLOCK_NBYTES)
             disk.write_runs(self.path, self._start + sizes.placed, runs())
             sizes = sizes._replace(placed=sizes.placed + nbytes)
         self._added.append(_Added(entry._replace(pieces=()), nbytes, digest.hexdigest(), waiting))
@@ -126,9 +122,9 @@ class GrowingFile:
     def _place_header(self) -> None:
         needed = FRAME_NBYTES + len(self._header(self._metadata)) + self._stamped * SPARE_NBYTES
         if not self.sizes.placed:
-            self._start = _round_up(needed, 64 if self._stamped else 8)
+            self._start = padded(needed, 64 if self._stamped else 8)
         elif needed > self._start:
-            more = _round_up(needed - self._start, _BLOCK_NBYTES)
+            more = padded(needed - self._start, _BLOCK_NBYTES)
             disk.insert_front(self.path, more)
             self._start += more
 

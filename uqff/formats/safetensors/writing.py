@@ -13,6 +13,7 @@ from uqff.formats.safetensors.reading import FRAME_NBYTES, METADATA, Frame
 from uqff.quant.codec import Shape
 from uqff.quant.dense import DATA
 from uqff.quant.dtypes import DTYPES, DType
+from uqff.storage.buffers import padded
 
 PRODUCER, DIGESTS = "uqff.producer", "uqff.digests"
 SPARE_NBYTES = 4096  # of header, so that `edit` need not move the payload
@@ -91,7 +92,7 @@ def lay_out(
         return header_json(index, stamp(metadata, digests) if stamped else metadata)
 
     spare, multiple = (SPARE_NBYTES, 64) if stamped else (0, 8)
-    start = -(-(FRAME_NBYTES + len(text(dict.fromkeys(index, "0" * 64))) + spare) // multiple) * multiple
+    start = padded(FRAME_NBYTES + len(text(dict.fromkeys(index, "0" * 64))) + spare, multiple)
     limits.HEADER_NBYTES.check(start - FRAME_NBYTES, file=name)
     file = OutputFile(name, start, header=lambda digests: framed(text(digests), start))
     for entry in entries:

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from uqff.errors import shown
 from uqff.jobs.diff.result import TensorDiff
 
 MAX_MODULES, MAX_BLOCKS, _FEW_MODULES = 60, 256, 24
@@ -67,3 +68,8 @@ def grid_of(tensors: Iterable[TensorDiff]) -> Grid:
         high * margin,
         len(modules) < len(by_module) or len(blocks) < len(by_block),
     )
+
+
+def shortened(text: str, limit: int) -> str:
+    text = shown(text)
+    return text if len(text) <= limit else f"...{text[3 - limit :]}"

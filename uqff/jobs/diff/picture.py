@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from uqff import extras
-from uqff.errors import shown
-from uqff.jobs.diff.grid import Grid, grid_of
+from uqff.jobs.diff.grid import Grid, grid_of, shortened
 from uqff.jobs.diff.result import DiffResult
 from uqff.storage import disk
 
@@ -37,11 +36,6 @@ def check_drawable(path: str | os.PathLike[str]) -> None:
     _matplotlib("figure")
 
 
-def _label(text: str, limit: int) -> str:
-    text = shown(text)
-    return text if len(text) <= limit else f"...{text[3 - limit :]}"
-
-
 def _figure(result: DiffResult, grid: Grid) -> Any:
     colors, ticker = _matplotlib("colors"), _matplotlib("ticker")
     palette = _matplotlib("cm").YlOrRd
@@ -60,11 +54,11 @@ def _figure(result: DiffResult, grid: Grid) -> Any:
     stride = -(-columns // 80)
     numbers = ["none" if block is None else str(block) for block in grid.blocks]
     axes.set_xticks(np.arange(len(numbers))[::-stride] + 0.5, numbers[::-stride])
-    axes.set_yticks(np.arange(len(grid.modules)) + 0.5, [_label(module, 60) for module in grid.modules])
+    axes.set_yticks(np.arange(len(grid.modules)) + 0.5, [shortened(module, 60) for module in grid.modules])
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
     axes.set_xlabel("block" + " (the worst modules and blocks only)" * grid.is_cut)
-    axes.set_title(f"A: {_label(result.a, 70)}\nB: {_label(result.b, 70)}", loc="left", fontsize=9)
+    axes.set_title(f"A: {shortened(result.a, 70)}\nB: {shortened(result.b, 70)}", loc="left", fontsize=9)
 
     scale = _matplotlib("cm").ScalarMappable(colors.LogNorm(grid.low, grid.high), palette)
     bar = figure.colorbar(scale, cax=figure.add_axes((1 + 0.2 / width, 0, 0.18 / width, 1)))

@@ -141,7 +141,7 @@ def check_export(subject: Subject) -> None:
         _check_report(subject)
         return
     _check_residual(subject)
-    if model.version[0] == 0:
+    if model.has_records:
         message = "mistral.rs 0.8.4 and later refuse UQFF 0.x; uqff convert --to uqff upgrades it"
         subject.findings.warn("engine-runs", message, file=model.files[0].path)
     else:

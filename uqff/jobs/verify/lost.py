@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from uqff.core.view import View
+from uqff.core.view import Outline
 from uqff.errors import Findings, UqffError
 from uqff.formats.shardset import read_containers
 from uqff.formats.uqff1.writing import layer_entries, version_entries
@@ -14,7 +14,6 @@ from uqff.quant.codec import Family
 from uqff.quant.dense import GGML_DENSE, Dense
 from uqff.quant.dtypes import F16
 from uqff.quant.types import TYPES
-from uqff.storage.buffers import Bytes
 from uqff.storage.folder import Folder
 
 # A report does not give the dtype of an Unquant layer or of AFQ's scales, so the narrowest is assumed.
@@ -23,13 +22,6 @@ _CODECS = {
     **{dtype.name: Dense(dtype, Family.GGML) for dtype in GGML_DENSE.values()},
     "unquant": Dense(F16),
 }
-
-
-class _Lost(View):
-    """A shape and a type, which are all that sizes follow from."""
-
-    def read_blocks(self, start: int, stop: int) -> dict[str, Bytes]:
-        raise TypeError("a lost tensor has no bytes")
 
 
 def note_lost(findings: Findings, lost: Collection[str], witness: str, amount: str) -> None:
@@ -54,7 +46,7 @@ def _entries(detail: Any) -> Iterator[tuple[str, int]]:
     logical = (*shape[:-1], round(shape[-1] * packing))
     if not codec.misfit(logical):
         with contextlib.suppress(UqffError):
-            yield from ((entry.name, entry.nbytes) for entry in layer_entries(key, _Lost(logical, codec)))
+            yield from ((entry.name, entry.nbytes) for entry in layer_entries(key, Outline(logical, codec)))
 
 
 def note_reported_bytes(findings: Findings, folder: Folder, output: Mapping[str, Any]) -> None:

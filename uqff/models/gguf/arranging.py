@@ -13,6 +13,7 @@ from uqff.core.view import ArrayView, View
 from uqff.errors import UnsupportedError, located
 from uqff.formats.gguf.schemas import Metadata
 from uqff.formats.gguf.writing import obstacle
+from uqff.formats.sharding import natural
 from uqff.models.architectures import architecture, class_name, is_tied
 from uqff.models.experts import separate_experts, stack_experts
 from uqff.models.gguf.dialects import ANY_NAMES, Dialect, dialect_of_config, dialect_of_gguf, wrong_setting
@@ -66,7 +67,7 @@ def arrange_checkpoint(model: Model, typed: Typing) -> Arranged:
             tied = name.endswith("lm_head.weight") and is_tied(config)
             arranged.dropped[name] = "tied to the embedding" if tied else f"no part of a {dialect.name} in GGUF"
         stacks = stack_experts({name: views[name] for name in expected})
-        for name in sorted(stacks, key=lambda name: [part.zfill(9) for part in re.split(r"([0-9]+)", name)]):
+        for name in sorted(stacks, key=natural):
             (source_key, _, role), view = name.rpartition("."), stacks[name]
             key = dialect.names.to_gguf(source_key.removeprefix(known.prefix if known else "")) or source_key
             _check_holdable(dialect, key, role, name)
