@@ -13,7 +13,15 @@ kernels = Extension(
     sources=sorted(glob("uqff/quant/kernels/*.c")),
     depends=sorted(glob("uqff/quant/kernels/*.h")),
     # A fused multiply-add rounds once where numpy rounds twice, and would change the bytes.
-    extra_compile_args=["-std=gnu11", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-Wall", "-Wextra"],
+    extra_compile_args=[
+        "-std=gnu11",
+        "-O3",
+        "-g0",
+        "-ffp-contract=off",
+        "-fvisibility=hidden",
+        "-Wall",
+        "-Wextra",
+    ],
     define_macros=[("Py_LIMITED_API", "0x030B0000")] if STABLE_ABI else [],
     py_limited_api=STABLE_ABI,
     optional=True,

@@ -16,7 +16,9 @@ class Library:
     def __init__(self) -> None:
         program = shutil.which("llama-quantize")
         if program is None:
-            raise FileNotFoundError("llama-quantize is not on the PATH; install conda-forge's llama.cpp")
+            raise FileNotFoundError(
+                "llama-quantize is not on the PATH; install conda-forge's llama.cpp"
+            )
         folder = Path(program).resolve().parent
         found = [*folder.glob("libggml-base.*"), *folder.parent.glob("lib/libggml-base.*")]
         if not found:

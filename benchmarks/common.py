@@ -39,7 +39,9 @@ def measure(command: Sequence[object], env: Mapping[str, str] | None = None) -> 
     """Run a command to its end, and return its wall time and peak RSS."""
     start = time.perf_counter()
     launch = [sys.executable, "-S", "-c", _LAUNCHER, *map(str, command)]
-    done = subprocess.run(launch, env={**os.environ, **(env or {})}, capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        launch, env={**os.environ, **(env or {})}, capture_output=True, text=True, check=False
+    )
     seconds = time.perf_counter() - start
     if done.returncode:
         raise RuntimeError(f"{command} failed:\n{done.stderr[-2000:]}")

@@ -37,7 +37,10 @@ with uqff.Writer(sys.argv[1], max_shard_size="2GB") as writer:
 
 
 def race(
-    theirs: Callable[[], object], mine: Callable[[], object], turns: int, reset: Callable[[], object] = lambda: None
+    theirs: Callable[[], object],
+    mine: Callable[[], object],
+    turns: int,
+    reset: Callable[[], object] = lambda: None,
 ) -> tuple[float, float]:
     best = [float("inf")] * 2
     for _ in range(turns):
@@ -74,36 +77,61 @@ def touch(arrays: Iterable[NDArray[Any]]) -> float:
 
 def large_file(folder: Path, mib: int, turns: int) -> None:
     path, rng = folder / "large.safetensors", np.random.default_rng(0)
-    tensors = {f"layers.{number}.weight": rng.random((1024, 1024), np.float32) for number in range(mib // 4)}
+    tensors = {
+        f"layers.{number}.weight": rng.random((1024, 1024), np.float32)
+        for number in range(mib // 4)
+    }
     saves = (lambda: reference.save_file(tensors, path), lambda: ours.save_file(tensors, path))
     show("save_file, neither syncing", race(*saves, turns, lambda: path.unlink(missing_ok=True)))
     tensors.clear()
     if touch(_theirs(path)) != touch(_ours(path)):
         raise RuntimeError("the two readers disagree")
     show(
-        "open, hold and touch every tensor", race(lambda: touch([*_theirs(path)]), lambda: touch([*_ours(path)]), turns)
+        "open, hold and touch every tensor",
+        race(lambda: touch([*_theirs(path)]), lambda: touch([*_ours(path)]), turns),
     )
     # The package's best case: each copy reuses the memory of the one before, which is still in the cache.
-    show("open, touch and drop each in turn", race(lambda: touch(_theirs(path)), lambda: touch(_ours(path)), turns))
+    show(
+        "open, touch and drop each in turn",
+        race(lambda: touch(_theirs(path)), lambda: touch(_ours(path)), turns),
+    )
     show("load_file", race(lambda: reference.load_file(path), lambda: ours.load_file(path), turns))
     for module in ("safetensors", "uqff.safetensors"):
         peak = measure([sys.executable, "-c", _LOAD.format(module), path]).peak_mib
-        print(f"load_file, peak of the process     {module} {peak:,.0f} MiB, {peak / mib:.2f}x the payload")
+        print(
+            f"load_file, peak of the process     {module} {peak:,.0f} MiB, {peak / mib:.2f}x the payload"
+        )
     path.unlink()
 
 
 def many_tensors(folder: Path, turns: int) -> None:
     path = folder / "many.safetensors"
-    reference.save_file({f"layers.{n}.weight": np.zeros((1 + n % 7, 4), np.float32) for n in range(100_000)}, path)
-    show("open 100,000 tensors", race(lambda: safetensors.safe_open(path, "numpy"), lambda: uqff.open(path), turns))
+    reference.save_file(
+        {f"layers.{n}.weight": np.zeros((1 + n % 7, 4), np.float32) for n in range(100_000)}, path
+    )
+    show(
+        "open 100,000 tensors",
+        race(lambda: safetensors.safe_open(path, "numpy"), lambda: uqff.open(path), turns),
+    )
     names = (lambda: safetensors.safe_open(path, "numpy").keys(), lambda: list(uqff.open(path)))
     show("open 100,000 tensors, and list", race(*names, turns))
 
 
 def streaming(folder: Path, mib: int) -> None:
-    run = measure([sys.executable, "-c", _STREAM, folder / "stream.safetensors", mib // CHUNK_MIB, CHUNK_MIB * MIB])
+    run = measure(
+        [
+            sys.executable,
+            "-c",
+            _STREAM,
+            folder / "stream.safetensors",
+            mib // CHUNK_MIB,
+            CHUNK_MIB * MIB,
+        ]
+    )
     beyond = run.peak_mib - CHUNK_MIB
-    print(f"Writer, {mib:,} MiB in {run.seconds:.1f} s: the process peaks {beyond:.0f} MiB beyond the chunk in hand")
+    print(
+        f"Writer, {mib:,} MiB in {run.seconds:.1f} s: the process peaks {beyond:.0f} MiB beyond the chunk in hand"
+    )
 
 
 def main() -> None:

@@ -32,7 +32,9 @@ import uqff
 from benchmarks.common import smollm2
 from uqff.storage.buffers import Array
 
-_CALIBRATION_MODULES = "argparse asyncio calendar difflib email.message http.client logging mailbox smtplib statistics"
+_CALIBRATION_MODULES = (
+    "argparse asyncio calendar difflib email.message http.client logging mailbox smtplib statistics"
+)
 _ENGINE = """
 import sys, mistralrs
 source, type, output = sys.argv[1:]
@@ -42,13 +44,18 @@ mistralrs.Runner(mistralrs.Which.Plain(model_id=source, write_uqff=output), in_s
 
 def _distinct(texts: list[str]) -> str:
     """The texts as one, without the paragraphs that they repeat."""
-    return "\n\n".join(dict.fromkeys(paragraph for text in texts for paragraph in text.split("\n\n")))
+    return "\n\n".join(
+        dict.fromkeys(paragraph for text in texts for paragraph in text.split("\n\n"))
+    )
 
 
 def _calibration_text() -> str:
     modules = [importlib.import_module(name) for name in _CALIBRATION_MODULES.split()]
     owners = [
-        item for module in modules for item in (module, *vars(module).values()) if callable(item) or item is module
+        item
+        for module in modules
+        for item in (module, *vars(module).values())
+        if callable(item) or item is module
     ]
     paragraphs = _distinct([inspect.getdoc(owner) or "" for owner in owners]).split("\n\n")
     # Mixed, since only the start is used.
@@ -57,7 +64,9 @@ def _calibration_text() -> str:
 
 def _run(*command: object) -> None:
     env = {"RUST_LOG": "off", "HF_HUB_OFFLINE": "1", **os.environ}
-    done = subprocess.run(list(map(str, command)), env=env, capture_output=True, text=True, errors="replace")
+    done = subprocess.run(
+        list(map(str, command)), env=env, capture_output=True, text=True, errors="replace"
+    )
     if done.returncode:
         raise RuntimeError(f"{command[0]} failed:\n{done.stderr[-2000:]}")
 
@@ -84,14 +93,21 @@ class Bench:
 
     @cached_property
     def model(self) -> Any:
-        return transformers.AutoModelForCausalLM.from_pretrained(self.source, dtype=torch.float32).eval()
+        return transformers.AutoModelForCausalLM.from_pretrained(
+            self.source, dtype=torch.float32
+        ).eval()
 
     @cached_property
     def reference(self) -> tuple[Any, Any]:
         """The two factors of the reference logits, the last hidden states and the head, which take far less room."""
 
         def make(path: Path) -> None:
-            np.save(path, torch.cat([self.model.model(ids[None]).last_hidden_state for ids in self.windows]).numpy())
+            np.save(
+                path,
+                torch.cat(
+                    [self.model.model(ids[None]).last_hidden_state for ids in self.windows]
+                ).numpy(),
+            )
 
         hidden = np.load(_cached(self.work / f"reference-{self.key}.npy", make))
         return torch.from_numpy(hidden), self.model.lm_head.weight.clone()
@@ -103,7 +119,20 @@ class Bench:
             uqff.convert(self.source, model, to="gguf", force=True)
             text.write_text(_calibration_text(), "utf-8")
             chunks = max(1, self.calibration_tokens // 512)
-            _run("llama-imatrix", "-m", model, "-f", text, "-o", path, "-c", 512, "--chunks", chunks, "--no-ppl")
+            _run(
+                "llama-imatrix",
+                "-m",
+                model,
+                "-f",
+                text,
+                "-o",
+                path,
+                "-c",
+                512,
+                "--chunks",
+                chunks,
+                "--no-ppl",
+            )
             model.unlink()
 
         return _cached(self.work / f"imatrix-{self.calibration_tokens}.gguf", make)
@@ -131,7 +160,10 @@ class Bench:
             self.model.load_state_dict(weights)
             means = []
             for ids, states in zip(self.windows, hidden, strict=True):
-                p, q = (logits.log_softmax(-1) for logits in (states @ head.T, self.model(ids[None]).logits[0]))
+                p, q = (
+                    logits.log_softmax(-1)
+                    for logits in (states @ head.T, self.model(ids[None]).logits[0])
+                )
                 means.append(float((p.exp() * (p - q)).sum(-1).mean()))
             np.save(path, means)
 
@@ -149,8 +181,12 @@ def _change(after: Array, before: Array) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--work", type=Path, required=True, help="a folder to keep results in between runs")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--work", type=Path, required=True, help="a folder to keep results in between runs"
+    )
     parser.add_argument("--types", default="q2k,q4k,q6k,afq4,mxfp4")
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--window", type=int, default=256, help="tokens that are run together")
@@ -161,11 +197,26 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     torch.set_grad_enabled(False)
     bench = Bench(options.work, options.tokens, options.window, options.calibration_tokens)
-    print(f"{bench.windows.numel():,} tokens in {len(bench.windows)} windows; ± is one paired standard error\n")
-    print("| Type | Engine | Ours | Against the engine | With an imatrix | Against ours |\n|---|" + "--:|" * 5)
+    print(
+        f"{bench.windows.numel():,} tokens in {len(bench.windows)} windows; ± is one paired standard error\n"
+    )
+    print(
+        "| Type | Engine | Ours | Against the engine | With an imatrix | Against ours |\n|---|"
+        + "--:|" * 5
+    )
     for type in options.types.split(","):
-        engine, ours = bench.divergence(bench.engine(type)), bench.divergence(bench.ours(type, None))
-        cells = [type, f"{engine.mean():#.3g}", f"{ours.mean():#.3g}", _change(ours, engine), "", ""]
+        engine, ours = (
+            bench.divergence(bench.engine(type)),
+            bench.divergence(bench.ours(type, None)),
+        )
+        cells = [
+            type,
+            f"{engine.mean():#.3g}",
+            f"{ours.mean():#.3g}",
+            _change(ours, engine),
+            "",
+            "",
+        ]
         if not options.no_imatrix:
             guided = bench.divergence(bench.ours(type, bench.imatrix))
             cells[-2:] = f"{guided.mean():#.3g}", _change(guided, ours)

@@ -44,7 +44,9 @@ def opening(scratch: Path, options: Any) -> None:
         with uqff.open(path) as model:
             assert len(model.metadata["tokenizer.ggml.tokens"]) == _VOCABULARY
 
-    rounds = [(_seconds(ours), _seconds(lambda: gguf.GGUFReader(path))) for _ in range(options.repeats)]
+    rounds = [
+        (_seconds(ours), _seconds(lambda: gguf.GGUFReader(path))) for _ in range(options.repeats)
+    ]
     mine, theirs = map(min, zip(*rounds, strict=True))
     print(
         f"open, {_VOCABULARY:,} tokens and as many merges: {mine:.3f} s, "
@@ -78,7 +80,17 @@ def quantizing(scratch: Path, options: Any) -> None:
     # The same types on both sides, and llama-quantize is spared the conversion that it needs first.
     types = ("--pure", "--token-embedding-type", "q6_K", "--output-tensor-type", "q6_K")
     commands = [
-        [*_UQFF, "quantize", source, "-t", "q4k", "-o", out / "q4k.gguf", "--threads", options.threads],
+        [
+            *_UQFF,
+            "quantize",
+            source,
+            "-t",
+            "q4k",
+            "-o",
+            out / "q4k.gguf",
+            "--threads",
+            options.threads,
+        ],
         ["llama-quantize", *types, dense, out / "q4k.gguf", "Q4_K_S", options.threads],
     ]
     ours, theirs = _best(commands, out, options.repeats)
@@ -92,12 +104,21 @@ def quantizing(scratch: Path, options: Any) -> None:
 def converting(scratch: Path, options: Any) -> None:
     export, file, out = scratch / "export", scratch / "q4k.gguf", scratch / "out"
     layers = _layers(options.gigabytes * 1e9, 2048, 4.5)
-    uqff.make_model(export, format="uqff", type="q4k", hidden_size=2048, intermediate_size=8192, layers=layers)
+    uqff.make_model(
+        export, format="uqff", type="q4k", hidden_size=2048, intermediate_size=8192, layers=layers
+    )
     uqff.convert(export, file)
-    ways = {"UQFF to GGUF": (export, "gguf"), "GGUF to UQFF": (file, "uqff"), "GGUF to GGUF": (file, "gguf")}
+    ways = {
+        "UQFF to GGUF": (export, "gguf"),
+        "GGUF to UQFF": (file, "uqff"),
+        "GGUF to GGUF": (file, "gguf"),
+    }
     commands = [
         ["sh", "-c", 'cp --reflink=never "$0" "$1" && sync "$1"', file, out / "copy"],
-        *([*_UQFF, "convert", a, "-o", out, "--to", to, "--threads", options.threads] for a, to in ways.values()),
+        *(
+            [*_UQFF, "convert", a, "-o", out, "--to", to, "--threads", options.threads]
+            for a, to in ways.values()
+        ),
     ]
     copying, *runs = _best(commands, out, options.repeats)
     for way, run in zip(ways, runs, strict=True):
@@ -110,7 +131,9 @@ def converting(scratch: Path, options: Any) -> None:
 
 def main() -> None:
     benchmarks = {"open": opening, "quantize": quantizing, "convert": converting}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("names", nargs="*", help=f"of {', '.join(benchmarks)}; by default all")
     parser.add_argument("--gigabytes", type=float, default=1, help="of the source")
     parser.add_argument("--threads", type=int, default=2)

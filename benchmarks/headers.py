@@ -25,7 +25,9 @@ def _best(*arguments: object, repeats: int = 3) -> Run:
 def _model(folder: Path, format: str, blocks: int) -> Path:
     """A Llama of narrow blocks, each with nine tensors."""
     stored = "safetensors" if format == "gguf" else format
-    uqff.make_model(folder, "llama", stored, hidden_size=32, intermediate_size=32, heads=2, layers=blocks)
+    uqff.make_model(
+        folder, "llama", stored, hidden_size=32, intermediate_size=32, heads=2, layers=blocks
+    )
     if format != "gguf":
         return folder
     uqff.convert(folder, folder / "model.gguf")
@@ -34,7 +36,9 @@ def _model(folder: Path, format: str, blocks: int) -> Path:
 
 def _seconds(call: Callable[[Path], object], path: Path) -> float:
     """Timed within this process, as starting one varies by more than the smaller files take."""
-    return min(timeit.repeat(lambda: call(path), "gc.enable()", repeat=3, number=1, globals={"gc": gc}))
+    return min(
+        timeit.repeat(lambda: call(path), "gc.enable()", repeat=3, number=1, globals={"gc": gc})
+    )
 
 
 def _list(path: Path) -> int:
@@ -53,7 +57,8 @@ def _opening(path: Path) -> Run:
 def _growth(label: str, paths: list[Path]) -> None:
     floor, usual, tenfold = map(_opening, paths)
     seconds, mib = (
-        [getattr(r, key) - getattr(floor, key) for r in (usual, tenfold)] for key in ("seconds", "peak_mib")
+        [getattr(r, key) - getattr(floor, key) for r in (usual, tenfold)]
+        for key in ("seconds", "peak_mib")
     )
     print(
         f"{label}: {seconds[0]:.2f} to {seconds[1]:.2f} s ({seconds[1] / seconds[0]:.1f} times), "
@@ -68,10 +73,14 @@ def main() -> None:
         work = Path(scratch)
         uqff.quantize(smollm2(), work / "export", "q4k")
         for label, source in (("SmolLM2", smollm2()), ("its q4k export", work / "export")):
-            print(f"uqff inspect of {label}: {_best('-m', 'uqff', 'inspect', source, repeats=7).seconds:.2f} s")
+            print(
+                f"uqff inspect of {label}: {_best('-m', 'uqff', 'inspect', source, repeats=7).seconds:.2f} s"
+            )
         print("Opening, beyond what the smallest file takes:")
         for format in _FORMATS:
-            paths = [_model(work / f"{format}-{blocks}", format, blocks) for blocks in (1, 1000, 10_000)]
+            paths = [
+                _model(work / f"{format}-{blocks}", format, blocks) for blocks in (1, 1000, 10_000)
+            ]
             _growth(f"{format}, 9,000 to 90,000 tensors", paths)
         paths = [work / f"{keys}.safetensors" for keys in (1, 80_000, 800_000)]
         for path in paths:
@@ -79,7 +88,9 @@ def main() -> None:
             uqff.save(path, {"t": np.zeros(1)}, metadata=metadata)
         _growth("a header of 8 to 80 MB", paths)
         usual, tenfold = (_seconds(_peer_metadata, path) for path in paths[1:])
-        print(f"the same in safetensors: {usual:.2f} to {tenfold:.2f} s ({tenfold / usual:.1f} times)")
+        print(
+            f"the same in safetensors: {usual:.2f} to {tenfold:.2f} s ({tenfold / usual:.1f} times)"
+        )
 
 
 if __name__ == "__main__":

@@ -37,7 +37,9 @@ DECODING_GOAL = 1.25
 
 @dataclass(frozen=True)
 class Goal:
-    peer: str | None = None  # the ggml type whose encoder sets the pace, or "engine" for the engine's whole job
+    peer: str | None = (
+        None  # the ggml type whose encoder sets the pace, or "engine" for the engine's whole job
+    )
     speedup: float = 0
     saving: float | None = 0  # of the peers' lowest RMSE; None asks for the engine's very bytes
     fast_decoding: bool = True
@@ -47,7 +49,10 @@ GOALS = {
     **{name: Goal(name, 1.5, None) for name in ("q4_0", "q4_1", "q5_0", "q5_1")},
     "q8_0": Goal("q8_0", 4, None),
     **{name: Goal(saving=None) for name in ("q8_1", "q8k")},
-    **{name: Goal(name, times) for name, times in {"q2k": 15, "q3k": 4, "q4k": 15, "q5k": 15, "q6k": 8}.items()},
+    **{
+        name: Goal(name, times)
+        for name, times in {"q2k": 15, "q3k": 4, "q4k": 15, "q5k": 15, "q6k": 8}.items()
+    },
     **{f"afq{bits}": Goal("q4k", 10, 0.05) for bits in (2, 3, 4, 6, 8)},
     "mxfp4": Goal("mxfp4", 2, 0.3),
     "f8q8": Goal("mxfp4", 2, 0.7, fast_decoding=False),
@@ -69,23 +74,39 @@ def write_excerpt(source: Path, folder: Path) -> tuple[dict[str, Array], int]:
     }
     small = json.loads((TOKENIZER / "config.json").read_text())
     excerpt = {"model.norm.weight": tensors["model.norm.weight"]}
-    excerpt["model.embed_tokens.weight"] = tensors["model.embed_tokens.weight"][: small["vocab_size"]]
+    excerpt["model.embed_tokens.weight"] = tensors["model.embed_tokens.weight"][
+        : small["vocab_size"]
+    ]
     for new, old in enumerate(LAYERS):
         prefix = f"model.layers.{old}."
-        excerpt |= {name.replace(prefix, f"model.layers.{new}."): t for name, t in tensors.items() if prefix in name}
+        excerpt |= {
+            name.replace(prefix, f"model.layers.{new}."): t
+            for name, t in tensors.items()
+            if prefix in name
+        }
     folder.mkdir()
     safetensors.numpy.save_file(excerpt, folder / "model.safetensors")
     config = json.loads((source / "config.json").read_text())
-    config |= {"num_hidden_layers": len(LAYERS), "vocab_size": small["vocab_size"], "torch_dtype": "float32"}
+    config |= {
+        "num_hidden_layers": len(LAYERS),
+        "vocab_size": small["vocab_size"],
+        "torch_dtype": "float32",
+    }
     (folder / "config.json").write_text(json.dumps(config))
     for path in TOKENIZER.glob("tokenizer*.json"):
         shutil.copy(path, folder)
-    return {name: t for name, t in tensors.items() if "down_proj" in name}, sum(t.size for t in excerpt.values())
+    return {name: t for name, t in tensors.items() if "down_proj" in name}, sum(
+        t.size for t in excerpt.values()
+    )
 
 
-def engine_export(source: Path, codec: Codec, shape: tuple[int, ...]) -> tuple[list[dict[str, Bytes]], float]:
+def engine_export(
+    source: Path, codec: Codec, shape: tuple[int, ...]
+) -> tuple[list[dict[str, Bytes]], float]:
     """The engine's parts for each `down_proj`, and the seconds that its whole job took."""
-    os.environ.update(RUST_LOG="off", RAYON_NUM_THREADS="1", CANDLE_NUM_THREADS="1")  # read on import
+    os.environ.update(
+        RUST_LOG="off", RAYON_NUM_THREADS="1", CANDLE_NUM_THREADS="1"
+    )  # read on import
     import mistralrs
 
     with tempfile.TemporaryDirectory() as folder:
@@ -95,7 +116,10 @@ def engine_export(source: Path, codec: Codec, shape: tuple[int, ...]) -> tuple[l
         seconds = time.perf_counter() - start
         entries = read_tensors(Path(folder, "model-0.uqff"))
     keys = [f"model.layers.{index}.mlp.down_proj.weight" for index in range(len(LAYERS))]
-    return [{p: entries[key if p == MAIN else f"{key}.{p}"][1] for p in codec.parts(shape)} for key in keys], seconds
+    return [
+        {p: entries[key if p == MAIN else f"{key}.{p}"][1] for p in codec.parts(shape)}
+        for key in keys
+    ], seconds
 
 
 def race(rounds: int, *runners: Callable[[], object]) -> list[float]:
@@ -150,11 +174,15 @@ class Bench:
         runners: list[Callable[[], object]] = [lambda: self.encode(codec)]
         if peer := goal.peer if goal.peer in _ggml.CODES else None:
             runners.append(lambda: [self.ggml.quantize(peer, weight) for weight in self.weights])
-        ours, *others = (self.size / seconds / 1e6 for seconds in race(7 if goal.speedup > 4 else 40, *runners))
+        ours, *others = (
+            self.size / seconds / 1e6 for seconds in race(7 if goal.speedup > 4 else 40, *runners)
+        )
         if goal.peer is None:
             return [f"{ours:.0f}", "", ""]
         theirs = others[0] if others else self.excerpt_size / engine_seconds / 1e6
-        ratio = self.judge(codec.name, f"{ours / theirs:.1f} ({goal.speedup})", ours / theirs >= goal.speedup)
+        ratio = self.judge(
+            codec.name, f"{ours / theirs:.1f} ({goal.speedup})", ours / theirs >= goal.speedup
+        )
         return [f"{ours:.0f}", f"{theirs:.1f} {goal.peer}", ratio]
 
     def error(self, codec: Codec, goal: Goal, engine_parts: list[dict[str, Bytes]]) -> list[str]:
@@ -166,11 +194,17 @@ class Bench:
         ggml = None
         if name in _ggml.CODES:
             ggml = rmse(
-                [self.ggml.dequantize(name, self.ggml.quantize(name, w), shape) for w in self.weights], self.weights
+                [
+                    self.ggml.dequantize(name, self.ggml.quantize(name, w), shape)
+                    for w in self.weights
+                ],
+                self.weights,
             )
         if goal.saving is None:
             same = all(
-                np.array_equal(a[key], b[key]) for a, b in zip(our_parts, engine_parts, strict=True) for key in b
+                np.array_equal(a[key], b[key])
+                for a, b in zip(our_parts, engine_parts, strict=True)
+                for key in b
             )
             verdict = self.judge(name, "same bytes" if same else "other bytes", same)
         else:
@@ -198,15 +232,33 @@ class Bench:
     def row(self, name: str) -> list[str]:
         codec, goal = TYPES[name], GOALS[name]
         parts, seconds = engine_export(self.excerpt, codec, self.weights[0].shape)
-        return [name, *self.speed(codec, goal, seconds), *self.error(codec, goal, parts), *self.decoding(codec, goal)]
+        return [
+            name,
+            *self.speed(codec, goal, seconds),
+            *self.error(codec, goal, parts),
+            *self.decoding(codec, goal),
+        ]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("types", nargs="*", help="by default all")
     names = parser.parse_args().types
-    print(f"Kernels: {kernels.variant()}. Speeds in million weights a second; relative RMSE; goals in brackets.\n")
-    head = ["Type", "Encode", "Peer", "Times", "RMSE", "Engine", "ggml", "Saved", "Decode / fill", "In used memory"]
+    print(
+        f"Kernels: {kernels.variant()}. Speeds in million weights a second; relative RMSE; goals in brackets.\n"
+    )
+    head = [
+        "Type",
+        "Encode",
+        "Peer",
+        "Times",
+        "RMSE",
+        "Engine",
+        "ggml",
+        "Saved",
+        "Decode / fill",
+        "In used memory",
+    ]
     print("|", " | ".join(head), "|\n" + "|---" * len(head) + "|")
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(Path(folder, "excerpt"))

@@ -25,7 +25,7 @@ import numpy as np
 
 import uqff
 from benchmarks.common import measure, smollm2
-from uqff.formats.sharding import split
+from uqff.formats.shard_sizes import split_by_size
 from uqff.models.blueprint import blueprint
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -42,13 +42,19 @@ def _nbytes(shape: tuple[int, ...]) -> int:
 
 def _write(folder: Path, shapes: Shapes, *, sparse: bool = False) -> int:
     """BF16 shards of 5 GB that repeat one block of noise, or are all holes. Returns the bytes of the weights."""
-    noise = (np.random.default_rng(0).standard_normal(4_000_037, np.float32) / 50).view(np.uint32) >> 16
+    noise = (np.random.default_rng(0).standard_normal(4_000_037, np.float32) / 50).view(
+        np.uint32
+    ) >> 16
     block = noise.astype("<u2").tobytes()
-    shards, index = split(shapes, lambda name: _nbytes(shapes[name]), 5 * GB), {}
+    shards, index = split_by_size(shapes, lambda name: _nbytes(shapes[name]), 5 * GB), {}
     for number, names in enumerate(shards, 1):
         file_name, header, end = f"model-{number:05}-of-{len(shards):05}.safetensors", {}, 0
         for name in names:
-            header[name] = {"dtype": "BF16", "shape": shapes[name], "data_offsets": [end, end + _nbytes(shapes[name])]}
+            header[name] = {
+                "dtype": "BF16",
+                "shape": shapes[name],
+                "data_offsets": [end, end + _nbytes(shapes[name])],
+            }
             index[name], end = file_name, end + _nbytes(shapes[name])
         text = json.dumps(header).encode()
         with open(folder / file_name, "wb") as file:
@@ -56,7 +62,9 @@ def _write(folder: Path, shapes: Shapes, *, sparse: bool = False) -> int:
             for at in () if sparse else range(0, end, len(block)):
                 file.write(block[: end - at])
             file.truncate(8 + len(text) + end)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
+    (folder / "model.safetensors.index.json").write_text(
+        json.dumps({"metadata": {}, "weight_map": index})
+    )
     return sum(map(_nbytes, shapes.values()))
 
 
@@ -73,7 +81,12 @@ def _describe(folder: Path, architecture: str, **changes: int) -> Shapes:
 
 def _llama(folder: Path, nbytes: float) -> int:
     layers = max(1, round(nbytes / 94e6))
-    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 16, "num_key_value_heads": 8}
+    sizes = {
+        "hidden_size": 2048,
+        "intermediate_size": 5632,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+    }
     return _write(folder, _describe(folder, "llama", num_hidden_layers=layers, **sizes))
 
 
@@ -95,9 +108,16 @@ def _hashes(folder: Path) -> dict[str, str]:
 
 
 def plan(work: Path, scale: float) -> Iterator[Line]:
-    sizes = {"hidden_size": 3584, "moe_intermediate_size": 1536, "num_experts": 256, "vocab_size": 151_936}
+    sizes = {
+        "hidden_size": 3584,
+        "moe_intermediate_size": 1536,
+        "num_experts": 256,
+        "vocab_size": 151_936,
+    }
     heads = {"num_attention_heads": 28, "num_key_value_heads": 4, "head_dim": 128}
-    shapes = _describe(work / "in", "qwen3_moe", num_hidden_layers=max(1, round(118 * scale)), **sizes, **heads)
+    shapes = _describe(
+        work / "in", "qwen3_moe", num_hidden_layers=max(1, round(118 * scale)), **sizes, **heads
+    )
     nbytes = _write(work / "in", shapes, sparse=True)
     run = measure([*_quantize(work / "in", "q4k", work / "out"), "--dry-run"])
     text = f"{nbytes / GB:,.0f} GB in {len(shapes):,} tensors: {run.seconds:.1f} s, {run.peak_mib:.0f} MiB"
@@ -119,7 +139,10 @@ def resume(work: Path, scale: float) -> Iterator[Line]:
         job.kill()
     rest, same = measure(command).seconds, _hashes(work / "out") == _hashes(work / "whole")
     text = f"{nbytes / GB:.1f} GB to one q4k shard: {full:.1f} s whole, {rest:.1f} s after a kill at 90%"
-    yield f"{text}, ratio {rest / full:.2f} (target: 0.33); same bytes: {same}", same and rest < full / 3
+    yield (
+        f"{text}, ratio {rest / full:.2f} (target: 0.33); same bytes: {same}",
+        same and rest < full / 3,
+    )
 
 
 def _warm(folder: Path) -> None:
@@ -133,7 +156,11 @@ def _warm(folder: Path) -> None:
 
 def scaling(work: Path, scale: float) -> Iterator[Line]:
     first: dict[str, float] = {}
-    for label, make, gigabytes in (("checkpoint", _llama, 1), ("checkpoint", _llama, 10), ("tensor", _one_tensor, 2)):
+    for label, make, gigabytes in (
+        ("checkpoint", _llama, 1),
+        ("checkpoint", _llama, 10),
+        ("tensor", _one_tensor, 2),
+    ):
         size = make(work / "in", gigabytes * GB * scale) / GB
         for type in TYPES:
             _warm(work / "in")
@@ -172,27 +199,42 @@ class _Ranges(BaseHTTPRequestHandler):
 
 def remote(work: Path, scale: float) -> Iterator[Line]:
     sizes = {"smollm2": uqff.quantize(smollm2(), work / "smollm2", "q4k").nbytes}
-    sizes |= {"checkpoint": _llama(work / "checkpoint", GB * scale), "tensor": _one_tensor(work / "tensor", GB * scale)}
+    sizes |= {
+        "checkpoint": _llama(work / "checkpoint", GB * scale),
+        "tensor": _one_tensor(work / "tensor", GB * scale),
+    }
     _Ranges.root = work
     with ThreadingHTTPServer(("127.0.0.1", 0), _Ranges) as server:
         server.socket.listen(64)
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        for name, type in [("smollm2", ""), *((name, type) for name in ("checkpoint", "tensor") for type in TYPES)]:
+        for name, type in [
+            ("smollm2", ""),
+            *((name, type) for name in ("checkpoint", "tensor") for type in TYPES),
+        ]:
             url, _Ranges.sent = f"http://127.0.0.1:{server.server_port}/{name}/", []
             run = measure(_quantize(url, type, work / "out") if type else [*UQFF, "inspect", url])
             shutil.rmtree(work / "out", ignore_errors=True)
             share = sum(_Ranges.sent) / sizes[name]
             text = f"{type or 'inspect':7} {sizes[name] / GB:.2f} GB {name:10} {len(_Ranges.sent):5} requests"
-            yield f"{text}, {share:7.2%} of its bytes, {run.peak_mib:.0f} MiB", bool(type) or share < 0.02
+            yield (
+                f"{text}, {share:7.2%} of its bytes, {run.peak_mib:.0f} MiB",
+                bool(type) or share < 0.02,
+            )
         server.shutdown()
 
 
-PARTS: dict[str, Callable[[Path, float], Iterator[Line]]] = {f.__name__: f for f in (plan, resume, scaling, remote)}
+PARTS: dict[str, Callable[[Path, float], Iterator[Line]]] = {
+    f.__name__: f for f in (plan, resume, scaling, remote)
+}
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; all by default")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; all by default"
+    )
     parser.add_argument("--scale", type=float, default=1, help="multiplies every size")
     parser.add_argument("--folder", help="where to put the files, which are removed afterwards")
     options, missed = parser.parse_args(), False

@@ -29,8 +29,12 @@ for name in sys.argv[1:]:
 
 def make(folder: Path, type: str, nbytes: float) -> list[Path]:
     """Write a model of at least this size, and return the files that hold its tensors."""
-    parts = TYPES[type].parts((_BLOCK_VALUES // _HIDDEN, _HIDDEN)).values() if type in TYPES else None
-    layers = math.ceil(nbytes / (sum(part.nbytes for part in parts) if parts else 2 * _BLOCK_VALUES))
+    parts = (
+        TYPES[type].parts((_BLOCK_VALUES // _HIDDEN, _HIDDEN)).values() if type in TYPES else None
+    )
+    layers = math.ceil(
+        nbytes / (sum(part.nbytes for part in parts) if parts else 2 * _BLOCK_VALUES)
+    )
     uqff.make_model(
         folder,
         format="uqff" if type in TYPES else "safetensors",
@@ -43,13 +47,19 @@ def make(folder: Path, type: str, nbytes: float) -> list[Path]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--gigabytes", type=float, default=1)
-    parser.add_argument("--types", default="bf16,q8_0,q4k,afq4", help="bf16 or f16 stands for safetensors")
+    parser.add_argument(
+        "--types", default="bf16,q8_0,q4k,afq4", help="bf16 or f16 stands for safetensors"
+    )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--folder", type=Path, help="where to put the models")
     options = parser.parse_args()
-    print("| Type | GB | SHA-256 s | verify s | Ratio | One thread s | Ratio | Peak MiB | At a quarter the size |")
+    print(
+        "| Type | GB | SHA-256 s | verify s | Ratio | One thread s | Ratio | Peak MiB | At a quarter the size |"
+    )
     print("|---|" + "--:|" * 8)
     with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
         model = Path(scratch) / "model"
@@ -61,8 +71,15 @@ def main() -> None:
             files = make(model, type, options.gigabytes * 1e9)
             commands = [[sys.executable, "-c", _HASH, *files], verify, [*verify, "--threads", 1]]
             rounds = [[measure(command) for command in commands] for _ in range(options.repeats)]
-            hashing, ours, alone = (min(run.seconds for run in runs) for runs in zip(*rounds, strict=True))
-            figures = [sum(file.stat().st_size for file in files) / 1e9, hashing, ours, ours / hashing]
+            hashing, ours, alone = (
+                min(run.seconds for run in runs) for runs in zip(*rounds, strict=True)
+            )
+            figures = [
+                sum(file.stat().st_size for file in files) / 1e9,
+                hashing,
+                ours,
+                ours / hashing,
+            ]
             cells = [f"{figure:.2f}" for figure in (*figures, alone, alone / hashing)]
             peaks = f"{max(runs[1].peak_mib for runs in rounds):.0f} | {small.peak_mib:.0f}"
             print(f"| {type} | {' | '.join(cells)} | {peaks} |", flush=True)

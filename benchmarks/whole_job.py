@@ -35,13 +35,32 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as work:
         source, output = Path(work, "source"), Path(work, "output")
         uqff.make_model(
-            source, hidden_size=1024, intermediate_size=3584, layers=arguments.layers, vocab_size=32_000, heads=16
+            source,
+            hidden_size=1024,
+            intermediate_size=3584,
+            layers=arguments.layers,
+            vocab_size=32_000,
+            heads=16,
         )
-        print(f"source: {(source / 'model.safetensors').stat().st_size / 1e9:.2f} GB; best of {arguments.repeats}")
+        print(
+            f"source: {(source / 'model.safetensors').stat().st_size / 1e9:.2f} GB; best of {arguments.repeats}"
+        )
         for type in arguments.types:
-            command: list[object] = [sys.executable, "-m", "uqff", "quantize", source, "-t", type, "-o", output]
+            command: list[object] = [
+                sys.executable,
+                "-m",
+                "uqff",
+                "quantize",
+                source,
+                "-t",
+                type,
+                "-o",
+                output,
+            ]
             ours = _best(command, output, arguments.repeats)
-            engine = _best([sys.executable, "-c", _ENGINE, source, output, type], output, arguments.repeats)
+            engine = _best(
+                [sys.executable, "-c", _ENGINE, source, output, type], output, arguments.repeats
+            )
             print(
                 f"{type}: uqff {ours.seconds:.2f} s, {ours.peak_mib:.0f} MiB; "
                 f"mistral.rs {engine.seconds:.2f} s, {engine.peak_mib:.0f} MiB; "

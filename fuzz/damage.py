@@ -25,14 +25,19 @@ def small_files(scratch: Path) -> dict[str, tuple[Target, bytes]]:
     for format, case in (("uqff-0", "ggml-q8_0"), ("uqff-1", "lone-file"), ("gguf", "version-3")):
         (files[format],) = cases[f"{format}/valid/{case}"].files.values()
     found = {name: (Target(read_model, list), data) for name, data in files.items()}
-    return found | {name: (parsers[name], parsers[name].seeds()[0]) for name in ("records", "imatrix")}
+    return found | {
+        name: (parsers[name], parsers[name].seeds()[0]) for name in ("records", "imatrix")
+    }
 
 
 def damaged(content: bytes, masks: Iterable[int]) -> Iterator[bytes]:
     """Every truncation, and every byte changed by each mask. Headers and payloads are treated alike."""
     yield from (content[:size] for size in range(len(content)))
     for mask in masks:
-        yield from (content[:at] + bytes([content[at] ^ mask]) + content[at + 1 :] for at in range(len(content)))
+        yield from (
+            content[:at] + bytes([content[at] ^ mask]) + content[at + 1 :]
+            for at in range(len(content))
+        )
 
 
 def main() -> None:
@@ -51,7 +56,10 @@ def main() -> None:
                 outcomes.append(target.attempt(data))
                 slowest = max(slowest, time.perf_counter() - start)
             counts = f"{len(outcomes):,} inputs, {sum(outcomes):,} consistent, the rest refused"
-            print(f"{name}: {len(content):,} bytes, {counts}; the slowest took {slowest:.3f} s", flush=True)
+            print(
+                f"{name}: {len(content):,} bytes, {counts}; the slowest took {slowest:.3f} s",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

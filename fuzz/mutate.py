@@ -10,16 +10,53 @@ _ODD_VALUES = """[null, true, false, 0, 1, 2, 3, -1, 33, 256, 65536, 2147483648,
 1e400, 0.5, -0.0, "", "x", "..", "a/b", "U8", "F4", "F32", "U32", "llama", "gemma3", "qwen3_moe", "phi3", "adjacent",
 "\\u001b[2J", "\\ud800", "\\u00b2", [], [0], [1], [0, 0], [1, 1], [[]], ["x"], [null], {}, {"x": 1}, {"type": []}]"""
 _KEYS = (
-    *("model_type", "architectures", "text_config", "head_dim", "num_key_value_heads", "tie_word_embeddings"),
-    *("rope_scaling", "rope_parameters", "sliding_window", "layer_types", "quantization_config", "quant_method"),
-    *("added_tokens", "chat_template", "bos_token", "eos_token_id", "metadata", "total_size", "__metadata__"),
-    *("uqff.digests", "uqff.shard_count", "DCP_SHARDING_INFO", "weight", "x.weight", "x.weight.format", "x.bias", "0"),
+    *(
+        "model_type",
+        "architectures",
+        "text_config",
+        "head_dim",
+        "num_key_value_heads",
+        "tie_word_embeddings",
+    ),
+    *(
+        "rope_scaling",
+        "rope_parameters",
+        "sliding_window",
+        "layer_types",
+        "quantization_config",
+        "quant_method",
+    ),
+    *(
+        "added_tokens",
+        "chat_template",
+        "bos_token",
+        "eos_token_id",
+        "metadata",
+        "total_size",
+        "__metadata__",
+    ),
+    *(
+        "uqff.digests",
+        "uqff.shard_count",
+        "DCP_SHARDING_INFO",
+        "weight",
+        "x.weight",
+        "x.weight.format",
+        "x.bias",
+        "0",
+    ),
 )
 
 
 def _places(value: Any) -> Iterator[tuple[Any, Any]]:
     # A vocabulary's hundreds of entries would crowd out everything else.
-    keys = list(value) if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else []
+    keys = (
+        list(value)
+        if isinstance(value, dict)
+        else range(len(value))
+        if isinstance(value, list)
+        else []
+    )
     for key in keys if len(keys) < 64 else keys[:3]:
         yield value, key
         yield from _places(value[key])

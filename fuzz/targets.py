@@ -49,7 +49,9 @@ def check_tensor(tensor: uqff.Tensor, file_nbytes: int) -> None:
     assert tensor.numpy().shape == tensor.shape
     assert tensor.offset is None or (tensor.offset <= file_nbytes >= tensor.nbytes)
     if math.prod(tensor.shape):
-        assert tensor[(-1,) * len(tensor.shape)].tobytes() == tensor.numpy().reshape(-1)[-1].tobytes()
+        assert (
+            tensor[(-1,) * len(tensor.shape)].tobytes() == tensor.numpy().reshape(-1)[-1].tobytes()
+        )
 
 
 def read_model(data: bytes) -> None:
@@ -106,7 +108,9 @@ def decode_blocks(data: bytes) -> None:
 @functools.cache
 def _case_files(*folders: str) -> list[bytes]:
     cases = [case for path, case in all_cases().items() if path.split("/")[0] in folders]
-    contents = {data for case in cases for name, data in case.files.items() if not name.endswith(".json")}
+    contents = {
+        data for case in cases for name, data in case.files.items() if not name.endswith(".json")
+    }
     return sorted(data for data in contents if len(data) <= _SMALL)
 
 
@@ -136,15 +140,34 @@ class SideFiles:
     @functools.cached_property
     def files(self) -> list[tuple[Path, bytes]]:
         sizes = {"hidden_size": 32, "intermediate_size": 32, "layers": 1, "heads": 2, "experts": 2}
-        plans = [("mixtral", "sharded"), ("llama", "uqff"), ("deepseek_v3", "uqff-0"), ("qwen3_moe", "dcp")]
+        plans = [
+            ("mixtral", "sharded"),
+            ("llama", "uqff"),
+            ("deepseek_v3", "uqff-0"),
+            ("qwen3_moe", "dcp"),
+        ]
         for architecture, format in plans:
             uqff.make_model(self.scratch / format, architecture, format, **sizes)  # type: ignore[arg-type]
         config = self.scratch / "uqff/config.json"
-        config.write_text(json.dumps(json.loads(config.read_text()) | {"_mistralrs_qk_rope_layout": "adjacent"}))
-        (self.scratch / "sharded/topology.yml").write_text("0-2:\n  isq: q8_0\n'/q_proj/': {isq: afq4, device: cpu}\n")
+        config.write_text(
+            json.dumps(json.loads(config.read_text()) | {"_mistralrs_qk_rope_layout": "adjacent"})
+        )
+        (self.scratch / "sharded/topology.yml").write_text(
+            "0-2:\n  isq: q8_0\n'/q_proj/': {isq: afq4, device: cpu}\n"
+        )
         (self.scratch / "sharded/modules.json").write_text('[{"path": "1_Pooling"}]')
-        patterns = ("*/config.json", "*/*.index.json", "*/uqff_report.json", "sharded/t*", "sharded/modules.json")
-        return [(path, path.read_bytes()) for pattern in patterns for path in sorted(self.scratch.glob(pattern))]
+        patterns = (
+            "*/config.json",
+            "*/*.index.json",
+            "*/uqff_report.json",
+            "sharded/t*",
+            "sharded/modules.json",
+        )
+        return [
+            (path, path.read_bytes())
+            for pattern in patterns
+            for path in sorted(self.scratch.glob(pattern))
+        ]
 
     def seeds(self) -> list[bytes]:
         return [bytes([number]) + content for number, (_, content) in enumerate(self.files)]
@@ -157,7 +180,9 @@ class SideFiles:
             uqff.verify(folder, quick=True)
             topology = path if path.suffix == ".yml" else None
             uqff.quantize(folder, output, "q8_0", topology=topology, dry_run=True)
-            uqff.convert(folder, output, "gguf" if folder.name == "sharded" else "safetensors", dry_run=True)
+            uqff.convert(
+                folder, output, "gguf" if folder.name == "sharded" else "safetensors", dry_run=True
+            )
         finally:
             path.write_bytes(content)
 
@@ -166,11 +191,15 @@ def targets(scratch: Path) -> dict[str, Target]:
     side_files = SideFiles(scratch)
     return {
         "records": Target(read_record, _record_seeds),
-        "safetensors": Target(read_model, lambda: _case_files("safetensors", "dcp", "uqff-0", "uqff-1")),
+        "safetensors": Target(
+            read_model, lambda: _case_files("safetensors", "dcp", "uqff-0", "uqff-1")
+        ),
         "gguf": Target(read_model, lambda: [*_case_files("gguf"), *_gguf_models(scratch)]),
         "imatrix": Target(read_importances, _imatrix_seeds),
         "indexes": Target(side_files.run, side_files.seeds),
-        "decoders": Target(decode_blocks, lambda: [bytes([n]) + bytes(range(256)) for n in range(3 * len(TYPES))]),
+        "decoders": Target(
+            decode_blocks, lambda: [bytes([n]) + bytes(range(256)) for n in range(3 * len(TYPES))]
+        ),
     }
 
 
@@ -178,7 +207,9 @@ def _gguf_models(scratch: Path) -> list[bytes]:
     contents = []
     for architecture in ("llama", "gemma3_text", "qwen3_moe"):
         folder = scratch / f"gguf-{architecture}"
-        uqff.make_model(folder, architecture, hidden_size=32, intermediate_size=32, heads=2, experts=2)
+        uqff.make_model(
+            folder, architecture, hidden_size=32, intermediate_size=32, heads=2, experts=2
+        )
         uqff.quantize(folder, folder / "model.gguf", "q4_0")
         contents.append((folder / "model.gguf").read_bytes())
     return contents

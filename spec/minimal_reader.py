@@ -16,7 +16,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from minimal_values import BITS, F8Q8, GGML, Parts, RefusalError, Tensor, elements, layer, need, parts_of
+from minimal_values import (
+    BITS,
+    F8Q8,
+    GGML,
+    Parts,
+    RefusalError,
+    Tensor,
+    elements,
+    layer,
+    need,
+    parts_of,
+)
 
 FEATURES = "safetensors shards uqff-0 uqff-1 float8 sub-byte ggml unquant hqq fp8 afq f8q8 mxfp4"
 # Every other rule here has the verdict "invalid".
@@ -74,13 +85,22 @@ def read_file(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     header = parse_json(data[8:start])
     metadata = header.pop("__metadata__", None)
     metadata = {} if metadata is None else metadata
-    need(isinstance(metadata, dict) and all(isinstance(text, str) for text in metadata.values()), "metadata-strings")
+    need(
+        isinstance(metadata, dict) and all(isinstance(text, str) for text in metadata.values()),
+        "metadata-strings",
+    )
     for entry in header.values():
         need(isinstance(entry, dict) and isinstance(entry.get("dtype"), str), "entry-fields")
         offsets = entry.get("data_offsets")
-        need(are_sizes(entry.get("shape")) and are_sizes(offsets) and len(offsets) == 2, "entry-fields")
+        need(
+            are_sizes(entry.get("shape")) and are_sizes(offsets) and len(offsets) == 2,
+            "entry-fields",
+        )
         need(entry["dtype"] in BITS, "type-known")
-        need(prod(entry["shape"]) * BITS[entry["dtype"]] == 8 * (offsets[1] - offsets[0]), "entry-size")
+        need(
+            prod(entry["shape"]) * BITS[entry["dtype"]] == 8 * (offsets[1] - offsets[0]),
+            "entry-size",
+        )
     entries, end = {}, 0
     for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
         need(entry["data_offsets"][0] == end, "payloads-tile")
@@ -94,10 +114,16 @@ def read_file(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
 def read_index(path: Path) -> dict[str, str]:
     """The file name of each tensor."""
     index = parse_json(path.read_bytes())
-    need(isinstance(index.get("weight_map"), dict) and isinstance(index.get("metadata"), dict | None), "index-fields")
+    need(
+        isinstance(index.get("weight_map"), dict)
+        and isinstance(index.get("metadata"), dict | None),
+        "index-fields",
+    )
     for name in index["weight_map"].values():
         need(isinstance(name, str), "name-in-folder")
-        outside = re.search(r"^$|^[/\\]|^[A-Za-z]:|[\x00-\x1f\x7f-\x9f]|(^|[/\\])\.\.($|[/\\])", name)
+        outside = re.search(
+            r"^$|^[/\\]|^[A-Za-z]:|[\x00-\x1f\x7f-\x9f]|(^|[/\\])\.\.($|[/\\])", name
+        )
         need(not outside, "name-in-folder")
     return dict(index["weight_map"])
 
@@ -155,10 +181,15 @@ class Record:
         return (major, minor, patch), layer(key, kind, parts, self.tensor() if has_bias else None)
 
 
-def read_records(entries: dict[str, Tensor], warnings: set[str]) -> tuple[Version, dict[str, Tensor]]:
+def read_records(
+    entries: dict[str, Tensor], warnings: set[str]
+) -> tuple[Version, dict[str, Tensor]]:
     """The version and the tensors of a 0.x set."""
     for name, entry in entries.items():
-        need(re.fullmatch("0|[1-9][0-9]*", name) and entry.dtype == "U8" and len(entry.shape) == 1, "record-entry")
+        need(
+            re.fullmatch("0|[1-9][0-9]*", name) and entry.dtype == "U8" and len(entry.shape) == 1,
+            "record-entry",
+        )
     need(set(entries) == set(map(str, range(len(entries)))), "records-contiguous")
     warnings.add("records-named")
     highest: Version = ()
@@ -200,7 +231,9 @@ def read_layers(entries: dict[str, Tensor]) -> tuple[Version, dict[str, Tensor]]
         kind = field(found.pop("format"), "U8")
         forms = parts_of(kind)
         need(set(found) == set(forms), "layer-entries")
-        parts = {name: field(found[name], form) if form else found[name] for name, form in forms.items()}
+        parts = {
+            name: field(found[name], form) if form else found[name] for name, form in forms.items()
+        }
         entries.update(layer(key, kind, parts, entries.get(f"{key}.bias")))
     return version, entries
 
@@ -214,13 +247,19 @@ def stem_of(name: str) -> str:
     return re.sub(r"(-[0-9]{5}-of-[0-9]{5})?\.safetensors(\.index\.json)?$", ".safetensors", name)
 
 
-def find_set(folder: Path, file: str | None, warnings: set[str]) -> tuple[list[str], dict[str, str] | None]:
+def find_set(
+    folder: Path, file: str | None, warnings: set[str]
+) -> tuple[list[str], dict[str, str] | None]:
     """The file names of the model's set, and its index if it has one."""
     names = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
     stems = {stem_of(name) for name in ([file] if file else names)}
     sets = {stem for stem in stems if stem.endswith(".uqff")}
     need(file or sets or "residual.safetensors" not in stems, "shards-complete")
-    sets = sets or stems & {"model.safetensors"} or {stem for stem in stems if file or stem.endswith(".safetensors")}
+    sets = (
+        sets
+        or stems & {"model.safetensors"}
+        or {stem for stem in stems if file or stem.endswith(".safetensors")}
+    )
     need(len(sets) == 1, "folder-one-model")
     stem = sets.pop()
     members = [name for name in names if stem_of(name) == stem]
@@ -235,11 +274,16 @@ def find_set(folder: Path, file: str | None, warnings: set[str]) -> tuple[list[s
     if stem.endswith(".uqff"):
         if file or len(members) == 1:
             entries, metadata = read_file(folder / (name := file or members[0]))
-            is_first = {"0", VERSION_NAMES[0]} & set(entries) and f"{stem.removesuffix('.uqff')}0.uqff" not in names
+            is_first = {"0", VERSION_NAMES[0]} & set(
+                entries
+            ) and f"{stem.removesuffix('.uqff')}0.uqff" not in names
             if metadata.get("uqff.shard_count", "1" if is_first else "") == "1":
                 return [name], None
         return [f"{stem.removesuffix('.uqff')}{n}.uqff" for n in range(len(members))], None
-    count, base = int(members[0].removesuffix(".safetensors")[-5:]), stem.removesuffix(".safetensors")
+    count, base = (
+        int(members[0].removesuffix(".safetensors")[-5:]),
+        stem.removesuffix(".safetensors"),
+    )
     return [f"{base}-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)], None
 
 
@@ -261,7 +305,9 @@ def decode(folder: Path, file: str | None) -> dict[str, object]:
     is_uqff = any(name.endswith(".uqff") for name in names)
     version: Version = ()
     if tensors and all(re.fullmatch("[0-9]+", key) for key in tensors):
-        if is_uqff or re.match(rb"(?s).[\x01-\x09]\x00\x00[\x00-\x06]", next(iter(tensors.values())).data):
+        if is_uqff or re.match(
+            rb"(?s).[\x01-\x09]\x00\x00[\x00-\x06]", next(iter(tensors.values())).data
+        ):
             version, tensors = read_records(tensors, warnings)
     elif is_uqff or any(key in VERSION_NAMES or key.endswith(".weight.format") for key in tensors):
         version, tensors = read_layers(tensors)
@@ -292,7 +338,10 @@ def listed(tensor: Tensor) -> dict[str, object]:
     first = elements(tensor.dtype, tensor.data)[:16]
     if first.dtype.kind == "f":
         form = ">f8" if tensor.dtype == "F64" else ">f4"
-        words = ["nan" if np.isnan(number) else np.array(number, form).tobytes().hex() for number in first]
+        words = [
+            "nan" if np.isnan(number) else np.array(number, form).tobytes().hex()
+            for number in first
+        ]
     else:
         words = [str(number) for number in first]
     return {
@@ -313,7 +362,9 @@ def answer(call: str, *arguments: str) -> tuple[int, dict[str, object]]:
             return 0, decode(Path(arguments[0]), options.get("file"))
     except RefusalError as refusal:
         rule = str(refusal)
-        verdict = next((word for word, rules in VERDICTS.items() if rule in rules.split()), "invalid")
+        verdict = next(
+            (word for word, rules in VERDICTS.items() if rule in rules.split()), "invalid"
+        )
         return 1, {"verdict": verdict, "rule": rule, "message": f"The model breaks {rule}."}
 
 

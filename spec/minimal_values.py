@@ -106,12 +106,16 @@ class Blocks:
 
     def number(self, at: int, dtype: str = "F16", count: int = 1) -> Array:
         """Whole elements, from byte `at` on."""
-        return floats(dtype, self.bytes[:, at : at + count * BITS[dtype] // 8].tobytes()).reshape(-1, count)
+        return floats(dtype, self.bytes[:, at : at + count * BITS[dtype] // 8].tobytes()).reshape(
+            -1, count
+        )
 
     def field(self, at: int, bits: int, width: int, count: int = 0) -> Array:
         """A bit field, with an item for each value unless `count` is given."""
         i, k = np.arange(count or self.size), 8 // bits
-        codes = self.bytes[:, at + i // (width * k) * width + i % width] >> (bits * (i // width % k))
+        codes = self.bytes[:, at + i // (width * k) * width + i % width] >> (
+            bits * (i // width % k)
+        )
         return (codes & ((1 << bits) - 1)).astype(np.float32)
 
     def scaled(self, at: int, groups: Array) -> Array:
@@ -128,12 +132,16 @@ class Blocks:
     def q2k(self) -> Array:
         """The values of q2k."""
         head = self.bytes[:, :16]
-        return np.asarray(self.scaled(80, head & 15) * self.field(16, 2, 32) - self.scaled(82, head >> 4))
+        return np.asarray(
+            self.scaled(80, head & 15) * self.field(16, 2, 32) - self.scaled(82, head >> 4)
+        )
 
     def q3k(self) -> Array:
         """The values of q3k."""
         sc = self.field(96, 4, 8, 16) + 16 * self.field(104, 2, 4, 16) - 32
-        return np.asarray(self.scaled(108, sc) * (self.field(32, 2, 32) + 4 * self.field(0, 1, 32) - 4))
+        return np.asarray(
+            self.scaled(108, sc) * (self.field(32, 2, 32) + 4 * self.field(0, 1, 32) - 4)
+        )
 
     def q6k(self) -> Array:
         """The values of q6k."""
@@ -147,7 +155,12 @@ GGML_BLOCKS: dict[int, tuple[str, int, int, Callable[[Blocks], Array]]] = {
     2: ("q4_0", 32, 18, lambda b: b.number(0) * (b.field(2, 4, 16) - 8)),
     3: ("q4_1", 32, 20, lambda b: b.number(0) * b.field(4, 4, 16) + b.number(2)),
     6: ("q5_0", 32, 22, lambda b: b.number(0) * (b.field(6, 4, 16) + 16 * b.field(2, 1, 1) - 16)),
-    7: ("q5_1", 32, 24, lambda b: b.number(0) * (b.field(8, 4, 16) + 16 * b.field(4, 1, 1)) + b.number(2)),
+    7: (
+        "q5_1",
+        32,
+        24,
+        lambda b: b.number(0) * (b.field(8, 4, 16) + 16 * b.field(4, 1, 1)) + b.number(2),
+    ),
     8: ("q8_0", 32, 34, lambda b: b.number(0) * b.number(2, "I8", 32)),
     9: ("q8_1", 32, 36, lambda b: b.number(0) * b.number(4, "I8", 32)),
     10: ("q2k", 256, 84, Blocks.q2k),
@@ -175,7 +188,9 @@ def hqq_values(words: Array, scales: Array, zeros: Array, bits: int, group: int)
 def f8q8_values(data: bytes, count: int) -> Array:
     """The values of an F8Q8 weight, without those that fill its last block."""
     blocks = Blocks(data, 32, 33)
-    return np.ravel(blocks.number(1, "I8", 32) * (blocks.number(0, "F8_E4M3") / np.float32(416)))[:count]
+    return np.ravel(blocks.number(1, "I8", 32) * (blocks.number(0, "F8_E4M3") / np.float32(416)))[
+        :count
+    ]
 
 
 def mxfp4_values(data: bytes, exponents: bytes) -> Array:
@@ -225,19 +240,28 @@ def ggml(weight: Tensor, dtype: int, shape: list[int]) -> Tensor:
     need(dtype in GGML_BLOCKS, "type-known")
     name, size, length, decoder = GGML_BLOCKS[dtype]
     need(shape and shape[-1] % size == 0, "layer-shape")
-    return decoded(name, shape, decoder(Blocks(payload(weight, prod(shape) // size * length), size, length)))
+    return decoded(
+        name, shape, decoder(Blocks(payload(weight, prod(shape) // size * length), size, length))
+    )
 
 
-def hqq(weight: Tensor, shape: list[int], bits: int, group_size: int, axis: int, **parts: Tensor) -> Tensor:
+def hqq(
+    weight: Tensor, shape: list[int], bits: int, group_size: int, axis: int, **parts: Tensor
+) -> Tensor:
     """Decode kind 2."""
     need(bits in (1, 2, 3, 4, 8) and axis in (0, 1), "type-known")
-    need(group_size and prod(shape) % group_size == 0 and (bits == 3 or group_size * bits % 8 == 0), "layer-shape")
+    need(
+        group_size and prod(shape) % group_size == 0 and (bits == 3 or group_size * bits % 8 == 0),
+        "layer-shape",
+    )
     need(axis == 0, "hqq-axis")
     groups = prod(shape) // group_size
     dtype, rows = ("I32", -(-group_size // 10)) if bits == 3 else ("U8", group_size * bits // 8)
     expect(weight, dtype, [rows, groups])
     pair = scale_pair(parts["scales"], parts["zeros"], [1, groups])
-    return decoded(f"hqq{bits}", shape, hqq_values(elements(dtype, weight.data), *pair, bits, group_size))
+    return decoded(
+        f"hqq{bits}", shape, hqq_values(elements(dtype, weight.data), *pair, bits, group_size)
+    )
 
 
 def fp8(weight: Tensor, dtype: int, **scales: Tensor) -> Tensor:
@@ -281,5 +305,8 @@ def layer(key: str, kind: int, parts: Parts, bias: Tensor | None) -> dict[str, T
     weight = parts["weight"] if kind == UNQUANT else decoders[kind](**parts)
     if bias is None:
         return {f"{key}.weight": weight}
-    need(bias.shape == weight.shape[:-1] or (kind == UNQUANT and bias.shape == weight.shape[:1]), "bias-shape")
+    need(
+        bias.shape == weight.shape[:-1] or (kind == UNQUANT and bias.shape == weight.shape[:1]),
+        "bias-shape",
+    )
     return {f"{key}.weight": weight, f"{key}.bias": bias}

@@ -42,7 +42,9 @@ def _describe(dtype: str, shape: Sequence[int], data: bytes) -> dict[str, Any]:
         "type": dtype,
         "shape": list(map(str, shape)),
         "sha256": hashlib.sha256(data).hexdigest(),
-        "values": " ".join(str(x) if isinstance(x, int) or x != x else struct.pack(form, x).hex() for x in first),
+        "values": " ".join(
+            str(x) if isinstance(x, int) or x != x else struct.pack(form, x).hex() for x in first
+        ),
     }
 
 
@@ -52,14 +54,19 @@ def _decode(folder: str) -> dict[str, Any]:
         metadata = file.metadata() or {}
     # `deserialize` gives the bytes of every dtype, where `get_tensor` fails on the 8-bit floats.
     entries = safetensors.deserialize(path.read_bytes())
-    tensors = {name: _describe(entry["dtype"].lower(), entry["shape"], entry["data"]) for name, entry in entries}
+    tensors = {
+        name: _describe(entry["dtype"].lower(), entry["shape"], entry["data"])
+        for name, entry in entries
+    }
     return {"metadata": metadata, "tensors": tensors}
 
 
 def _encode(request: str, folder: str) -> dict[str, Any]:
     asked = json.loads(Path(request).read_bytes())
     arrays = {
-        name: _array(tensor["dtype"], bytes.fromhex(tensor["data"])).reshape(tuple(map(int, tensor["shape"])))
+        name: _array(tensor["dtype"], bytes.fromhex(tensor["data"])).reshape(
+            tuple(map(int, tensor["shape"]))
+        )
         for name, tensor in asked["tensors"].items()
     }
     safetensors.numpy.save_file(arrays, Path(folder, "model.safetensors"), asked["metadata"])
@@ -71,7 +78,9 @@ def answer(arguments: Sequence[str]) -> tuple[int, str]:
         return 0, json.dumps({"features": FEATURES})
     try:
         result = _decode(arguments[1]) if arguments[0] == "decode" else _encode(*arguments[1:])
-    except safetensors.SafetensorError as error:  # its errors name no rules, so it can reach only the base level
+    except (
+        safetensors.SafetensorError
+    ) as error:  # its errors name no rules, so it can reach only the base level
         return 1, json.dumps({"verdict": "invalid", "message": str(error)})
     return 0, json.dumps({"verdict": "valid", **result})
 

@@ -52,7 +52,9 @@ def _expression(expression: Any) -> str:
 
 
 def _fields(title: str, schema: Any) -> str:
-    return _table([title, "Form"], ([f"`{field.name}`", _form(field.subcon)] for field in schema.subcons))
+    return _table(
+        [title, "Form"], ([f"`{field.name}`", _form(field.subcon)] for field in schema.subcons)
+    )
 
 
 def _common_records() -> str:
@@ -61,7 +63,10 @@ def _common_records() -> str:
         [
             _fields("Version word", schemas.VersionWord),
             _fields("Tensor record", schemas.TensorRecord),
-            _table(["`dtype`", *map(str, codes.values())], [["Elements", *(name.upper() for name in codes)]]),
+            _table(
+                ["`dtype`", *map(str, codes.values())],
+                [["Elements", *(name.upper() for name in codes)]],
+            ),
         ]
     )
 
@@ -80,7 +85,7 @@ def _layer_records() -> str:
         sections += [
             f"### Kind {family.value}: {_kind(family)}",
             _fields("Field", schemas.LAYER_BODIES[family]),
-            f"{what}, in {versions.dotted(version)}:",
+            f"{what}, in {versions.format_version(version)}:",
             "\n".join(["```text", *_dump(layer.fields(version)), "```"]),
         ]
     return "\n\n".join(sections)
@@ -90,7 +95,7 @@ def _versions() -> str:
     def row(version: tuple[int, int, int]) -> list[str]:
         kinds = [_kind(family) for family, since in versions.KIND_SINCE.items() if since == version]
         dtypes = [name.upper() for name, since in versions.DTYPE_SINCE.items() if since == version]
-        return [versions.dotted(version), ", ".join(kinds), ", ".join(dtypes)]
+        return [versions.format_version(version), ", ".join(kinds), ", ".join(dtypes)]
 
     return _table(["Version", "New kinds", "New dtypes"], map(row, versions.VERSIONS))
 
@@ -109,13 +114,19 @@ def _entries() -> str:
 
 def _ggml() -> str:
     rows = [(code, f"`{dtype.name}`", 1, dtype.nbytes(1)) for code, dtype in GGML_DENSE.items()]
-    rows += [(code, f"`{codec.name}`", codec.block_size, codec.block_nbytes) for code, codec in GGML_TYPES.items()]
+    rows += [
+        (code, f"`{codec.name}`", codec.block_size, codec.block_nbytes)
+        for code, codec in GGML_TYPES.items()
+    ]
     return _table(["GGML's `dtype`", "Type", "Block size", "Bytes of a block"], sorted(rows))
 
 
 def _limits() -> str:
     caps = (cap for cap in vars(limits).values() if isinstance(cap, limits.Limit))
-    return _table(["Rule", "Caps", "Maximum"], ([f"`{cap.rule}`", cap.what, f"{cap.maximum:,}"] for cap in caps))
+    return _table(
+        ["Rule", "Caps", "Maximum"],
+        ([f"`{cap.rule}`", cap.what, f"{cap.maximum:,}"] for cap in caps),
+    )
 
 
 def _dtypes() -> str:

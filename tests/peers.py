@@ -44,6 +44,8 @@ def smollm2():
         return Path(folder)
     hub = need("huggingface_hub")
     try:
-        return Path(hub.snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+        return Path(
+            hub.snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        )
     except OSError:
         return _missing(f"the model {SMOLLM2}")

@@ -34,7 +34,11 @@ def write_everything(folder):
             uqff.records.write_layer(stream, layers[f"{name}.weight"], weight[:, 0])
 
     for rank in range(2):
-        uqff.save_dcp(folder / "ranks", {"w": (arrays["bf16"][:, 2 * rank :][:, :2], (0, 2 * rank))}, rank=rank)
+        uqff.save_dcp(
+            folder / "ranks",
+            {"w": (arrays["bf16"][:, 2 * rank :][:, :2], (0, 2 * rank))},
+            rank=rank,
+        )
     uqff.convert(folder / "ranks", folder / "joined.safetensors", dtype="f32")
     uqff.quantize(TINY, folder / "quantized", "q8_0")
     uqff.convert(folder / "quantized", folder / "converted.gguf")

@@ -18,7 +18,11 @@ def pack(entries, metadata=None):
     """A safetensors file from name -> (dtype, shape, bytes), in that order and without padding."""
     header, payload = {} if metadata is None else {"__metadata__": metadata}, b""
     for name, (dtype, shape, data) in entries.items():
-        header[name] = {"dtype": dtype, "shape": list(shape), "data_offsets": [len(payload), len(payload) + len(data)]}
+        header[name] = {
+            "dtype": dtype,
+            "shape": list(shape),
+            "data_offsets": [len(payload), len(payload) + len(data)],
+        }
         payload += data
     text = json.dumps(header).encode()
     return struct.pack("<Q", len(text)) + text + payload
@@ -31,9 +35,12 @@ def unpack(path):
     header = json.loads(content[8:start])
     metadata = header.pop("__metadata__", None)
     spans = {
-        name: (start + entry["data_offsets"][0], start + entry["data_offsets"][1]) for name, entry in header.items()
+        name: (start + entry["data_offsets"][0], start + entry["data_offsets"][1])
+        for name, entry in header.items()
     }
-    return {name: (e["dtype"], e["shape"], content[slice(*spans[name])]) for name, e in header.items()}, metadata
+    return {
+        name: (e["dtype"], e["shape"], content[slice(*spans[name])]) for name, e in header.items()
+    }, metadata
 
 
 def flip(folder, entry):
@@ -59,7 +66,9 @@ def floats(entry):
     dtype, shape, data = entry
     if dtype == "BF16":
         return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32).reshape(shape)
-    return np.frombuffer(data, {"F32": "<f4", "F16": "<f2"}[dtype]).astype(np.float32).reshape(shape)
+    return (
+        np.frombuffer(data, {"F32": "<f4", "F16": "<f2"}[dtype]).astype(np.float32).reshape(shape)
+    )
 
 
 def weights(folder=TINY):
@@ -76,7 +85,10 @@ def relative_rmse(found, expected):
 def hashes(folder):
     """Every file under a folder, hidden ones too, with its SHA-256."""
     files = sorted(path for path in Path(folder).rglob("*") if path.is_file())
-    return {path.relative_to(folder).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
+    return {
+        path.relative_to(folder).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest()
+        for path in files
+    }
 
 
 def copy(folder, target):
@@ -87,5 +99,7 @@ def checkpoint(folder, entries, **config):
     """Write a model folder: these entries, and tiny-llama's side files with these changes to the config."""
     copy(TINY, folder)
     (folder / "model.safetensors").write_bytes(pack(entries))
-    (folder / "config.json").write_text(json.dumps(json.loads((TINY / "config.json").read_text()) | config))
+    (folder / "config.json").write_text(
+        json.dumps(json.loads((TINY / "config.json").read_text()) | config)
+    )
     return folder

@@ -13,13 +13,21 @@ from uqff.cli import cli
 from uqff.conformance.runner import Report
 from uqff.jobs.summary import Summary
 
-MODULES = ("uqff", "uqff.records", "uqff.safetensors", "uqff.safetensors.numpy", "uqff.safetensors.torch")
+MODULES = (
+    "uqff",
+    "uqff.records",
+    "uqff.safetensors",
+    "uqff.safetensors.numpy",
+    "uqff.safetensors.torch",
+)
 PRINTED_ONLY = (Summary, Report)  # the JSON of commands that have no function
 
 
 def signature(function):
     found = inspect.signature(function)
-    parameters = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
+    parameters = [
+        p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"
+    ]
     return str(found.replace(parameters=parameters, return_annotation=found.empty))
 
 
@@ -51,7 +59,10 @@ def members(name, value):
         yield from fields(value)
         for key, member in vars(value).items():
             if not key.startswith("_") and not dataclasses.is_dataclass(value):
-                yield from members(f"{name}.{key}", getattr(value, key) if isinstance(member, classmethod) else member)
+                yield from members(
+                    f"{name}.{key}",
+                    getattr(value, key) if isinstance(member, classmethod) else member,
+                )
     else:
         yield name + (signature(value) if inspect.ismethod(value) else "")
 
@@ -59,7 +70,11 @@ def members(name, value):
 def flags(name, command):
     yield name
     for parameter in command.params:
-        choices = f" {'|'.join(parameter.type.choices)}" if isinstance(parameter.type, click.Choice) else ""
+        choices = (
+            f" {'|'.join(parameter.type.choices)}"
+            if isinstance(parameter.type, click.Choice)
+            else ""
+        )
         for option in parameter.opts:
             yield f"{name} {option.upper() if isinstance(parameter, click.Argument) else option}{choices}"
     for key in command.list_commands(None) if isinstance(command, click.Group) else ():
@@ -70,7 +85,9 @@ def surface():
     lines = {*flags("$ uqff", cli), *(line for kind in PRINTED_ONLY for line in fields(kind))}
     for module in map(importlib.import_module, MODULES):
         lines.update(
-            line for name in module.__all__ for line in members(f"{module.__name__}.{name}", getattr(module, name))
+            line
+            for name in module.__all__
+            for line in members(f"{module.__name__}.{name}", getattr(module, name))
         )
     return sorted(lines)
 

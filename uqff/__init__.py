@@ -9,18 +9,25 @@ from typing import TYPE_CHECKING, Any
 from uqff._version import __version__
 
 if TYPE_CHECKING:
-    from uqff.conformance.model import make_model
     from uqff.core.model import Checkpoint
     from uqff.core.tensor import Tensor, encode
-    from uqff.errors import InvalidError, LimitError, MalformedError, UnsupportedError, UqffError, UqffWarning
+    from uqff.errors import (
+        InvalidError,
+        LimitError,
+        MalformedError,
+        UnsupportedError,
+        UqffError,
+        UqffWarning,
+    )
+    from uqff.execution.writer import Writer
     from uqff.jobs.convert import convert
     from uqff.jobs.diff import diff
     from uqff.jobs.edit import edit
     from uqff.jobs.quantize import quantize
+    from uqff.jobs.read import load, open
     from uqff.jobs.save import save, save_dcp
     from uqff.jobs.verify import verify
-    from uqff.jobs.writer import Writer
-    from uqff.opening.api import load, open
+    from uqff.testing.model import make_model
 
 _HOMES = {
     "Checkpoint": "core.model",
@@ -31,14 +38,14 @@ _HOMES = {
     "UnsupportedError": "errors",
     "UqffError": "errors",
     "UqffWarning": "errors",
-    "Writer": "jobs.writer",
+    "Writer": "execution.writer",
     "convert": "jobs.convert",
     "diff": "jobs.diff",
     "edit": "jobs.edit",
     "encode": "core.tensor",
-    "load": "opening.api",
-    "make_model": "conformance.model",
-    "open": "opening.api",
+    "load": "jobs.read",
+    "make_model": "testing.model",
+    "open": "jobs.read",
     "quantize": "jobs.quantize",
     "save": "jobs.save",
     "save_dcp": "jobs.save",

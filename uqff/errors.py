@@ -11,29 +11,35 @@ from dataclasses import dataclass
 from typing import Literal
 
 
-def quoted(value: object, limit: int = 120) -> str:
+def quote(value: object, limit: int = 120) -> str:
     """Show a value from a file inside a message: on one line, without control characters, and not endless."""
     text = repr(value)
     return text if len(text) <= limit else f"{text[:limit]}... ({len(text)} characters)"
 
 
-def shown(text: object) -> str:
+def escape_unprintable(text: object) -> str:
     """Spell out control characters, direction marks and the like."""
     text = str(text)
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return (
+        text
+        if text.isprintable()
+        else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    )
 
 
 def _locate(message: str, file: str | None, tensor: str | None) -> str:
-    where = [] if file is None else [file if file.isprintable() else quoted(file, 400)]
+    where = [] if file is None else [file if file.isprintable() else quote(file, 400)]
     if tensor is not None:
-        where.append(f"tensor {quoted(tensor)}")
+        where.append(f"tensor {quote(tensor)}")
     return ": ".join([*where, message])
 
 
 class UqffError(Exception):
     """A file, or data meant for one, breaks the rule `rule` of the specification."""
 
-    def __init__(self, rule: str, message: str, *, file: str | None = None, tensor: str | None = None) -> None:
+    def __init__(
+        self, rule: str, message: str, *, file: str | None = None, tensor: str | None = None
+    ) -> None:
         super().__init__(rule, message)
         self.rule = rule
         self.message = message
@@ -60,6 +66,10 @@ class LimitError(UqffError):
     """A size or count is above a limit of the format or of this library."""
 
 
+class ArgumentError(ValueError):
+    """The caller asked for something impossible. Any other `ValueError` is a bug of ours."""
+
+
 class UqffWarning(UserWarning):
     """Something was read or written, but not everything is as the caller may expect."""
 
@@ -69,7 +79,7 @@ def warn(message: str) -> None:
 
 
 @contextmanager
-def located(file: str | None = None, tensor: str | None = None) -> Iterator[None]:
+def locate_errors(file: str | None = None, tensor: str | None = None) -> Iterator[None]:
     """Name the file and tensor in errors from code that knows neither. The innermost name wins."""
     try:
         yield
@@ -107,7 +117,9 @@ class Findings:
         self.errors.append(error)
         self.found.append(Finding(error.rule, "error", error.file, error.tensor, error.message))
 
-    def warn(self, rule: str, message: str, *, file: str | None = None, tensor: str | None = None) -> None:
+    def warn(
+        self, rule: str, message: str, *, file: str | None = None, tensor: str | None = None
+    ) -> None:
         finding = Finding(rule, "warning", file, tensor, message)
         self.found.append(finding)
         if not self.collect:
@@ -124,7 +136,7 @@ class Findings:
     def guard(self, file: str | None = None, tensor: str | None = None) -> Iterator[None]:
         """Mark a part of the input whose failure need not hide the faults of other parts."""
         try:
-            with located(file, tensor):
+            with locate_errors(file, tensor):
                 yield
         except UqffError as error:
             self.fail(error)

@@ -9,5 +9,7 @@ def require(module: str, extra: str, purpose: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        message = f"{purpose} needs {error.name}: in the uqff checkout, run pip install '.[{extra}]'"
+        message = (
+            f"{purpose} needs {error.name}: in the uqff checkout, run pip install '.[{extra}]'"
+        )
         raise ModuleNotFoundError(message, name=error.name) from None

@@ -24,7 +24,9 @@ class Limit:
 
 
 HEADER_NBYTES = Limit("limit-header", "the header's size in bytes", 100_000_000)
-JSON_NBYTES = Limit("limit-side-file", "the size in bytes of a config, index, report or tokenizer file", 256 << 20)
+JSON_NBYTES = Limit(
+    "limit-side-file", "the size in bytes of a config, index, report or tokenizer file", 256 << 20
+)
 NESTING = Limit("limit-nesting", "the depth of nested arrays and objects", 64)
 TENSOR_COUNT = Limit("limit-tensors", "the number of tensors in one file", 2_000_000)
 RANK = Limit("limit-rank", "the number of dimensions", 32)
@@ -34,7 +36,9 @@ GROUP_SIZE = Limit("limit-group", "the HQQ group size", 65_536)
 GGUF_KEYS = Limit("limit-metadata", "the number of keys and nested arrays", 65_536)
 GGUF_ITEMS = Limit("limit-metadata", "the number of values in the header's arrays", 1 << 22)
 DCP_PIECES = Limit("limit-pieces", "the number of pieces in a distributed checkpoint", 8_000_000)
-DCP_PASSES = Limit("limit-pieces", "the number of passes that it takes to fit a tensor's pieces together", 100)
+DCP_PASSES = Limit(
+    "limit-pieces", "the number of passes that it takes to fit a tensor's pieces together", 100
+)
 SHARD_COUNT = Limit("limit-shards", "the number of shards", 99_999)
 
 

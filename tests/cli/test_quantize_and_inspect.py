@@ -12,7 +12,9 @@ ODD = {f"model.layers.{number}.mlp.up_proj.weight": f32(np.ones((2, 96))) for nu
 
 
 def test_quantize_tells_which_layers_fell_back_and_why(cli, tmp_path):
-    status, out, _ = cli("quantize", checkpoint(tmp_path / "m", ODD), "--isq", "Q4_K", "-o", tmp_path / "out")
+    status, out, _ = cli(
+        "quantize", checkpoint(tmp_path / "m", ODD), "--isq", "Q4_K", "-o", tmp_path / "out"
+    )
     assert status == 0
     assert out.splitlines()[:3] == [
         "3 layers fell back from q4k to q4_1 (its row length 96 is no multiple of 256):",
@@ -23,7 +25,9 @@ def test_quantize_tells_which_layers_fell_back_and_why(cli, tmp_path):
 
 def test_a_dry_run_prints_each_layer_and_the_exact_size(cli, tmp_path):
     out = cli("quantize", TINY, "-t", "4", "-t", "8", "-o", tmp_path, "--dry-run").out
-    assert ["lm_head", "[288,", "256]", "q6k", f"{288 * 210:,}"] in [line.split() for line in out.splitlines()]
+    assert ["lm_head", "[288,", "256]", "q6k", f"{288 * 210:,}"] in [
+        line.split() for line in out.splitlines()
+    ]
     result = json.loads(cli("quantize", TINY, "-t", "4,8", "-o", tmp_path, "--json").out)
     total = sum(path.stat().st_size for path in tmp_path.iterdir())
     assert (result["nbytes"], f"({total:,} bytes)" in out) == (total, True)
@@ -38,18 +42,28 @@ def test_a_dry_run_prints_each_layer_and_the_exact_size(cli, tmp_path):
         (["quantize", TINY, "-t", "q4k", "-o", "cut.safetensors/out"], 1, "cut.safetensors"),
         (["quantize", TINY, "-t", "q4k", "-o", "out", "--max-shard-size", "big"], 2, "no size"),
         (["quantize", TINY, "-o", "out"], 2, "uqff quantize --help"),
-        (["quantize", "cut.safetensors", "-t", "q4k", "-o", "out"], 1, "cut.safetensors: the file is cut short"),
+        (
+            ["quantize", "cut.safetensors", "-t", "q4k", "-o", "out"],
+            1,
+            "cut.safetensors: the file is cut short",
+        ),
         (["inspect", "cut.safetensors"], 1, "cut short"),
         (["inspect", TINY / "config.json"], 1, "not a UQFF, safetensors or GGUF file"),
         (["convert", TINY, "-o", "out"], 2, "--to"),
         (["convert", TINY, "-o", "x.safetensors", "--dtype", "wide"], 2, "no dtype"),
         (["convert", TINY, "-o", "x.safetensors", "--dtype", "i8"], 2, "must be a float"),
-        (["convert", TINY, "-o", "x.safetensors", "--dtype", "f8"], 2, "no dtype"),  # not numpy's float64
+        (
+            ["convert", TINY, "-o", "x.safetensors", "--dtype", "f8"],
+            2,
+            "no dtype",
+        ),  # not numpy's float64
         (["quantize", TINY, "-t", "q4k", "-o", ""], 2, "empty"),
         (["nonsense"], 2, "No such command"),
     ],
 )
-def test_bad_input_gets_one_line_and_leaves_nothing(cli, tmp_path, monkeypatch, arguments, status, message):
+def test_bad_input_gets_one_line_and_leaves_nothing(
+    cli, tmp_path, monkeypatch, arguments, status, message
+):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "cut.safetensors").write_bytes((TINY / "model.safetensors").read_bytes()[:-1])
     printed = cli(*arguments)
@@ -58,18 +72,27 @@ def test_bad_input_gets_one_line_and_leaves_nothing(cli, tmp_path, monkeypatch, 
     assert os.listdir() == ["cut.safetensors"]
 
 
-@pytest.mark.parametrize("folder", [REAL / "mistralrs-0.9.5/q4k", REAL / "mistralrs-0.3.2/mixed", TINY])
+@pytest.mark.parametrize(
+    "folder", [REAL / "mistralrs-0.9.5/q4k", REAL / "mistralrs-0.3.2/mixed", TINY]
+)
 def test_inspect_adds_up_to_the_files(cli, folder):
     summary = json.loads(cli("inspect", folder, "--json").out)
     total = sum(path.stat().st_size for path in folder.iterdir() if path.suffix != ".json")
     for shares in ("files", "components", "types"):
         assert sum(share["nbytes"] for share in summary[shares]) == total
-        assert sum(share["parameters"] for share in summary[shares]) == summary["parameters"] == 869_632
+        assert (
+            sum(share["parameters"] for share in summary[shares])
+            == summary["parameters"]
+            == 869_632
+        )
     assert {"name": "model.norm.weight", "shape": [256]}.items() <= summary["tensors"][-1].items()
 
 
 def test_inspect_shows_version_producer_and_bits(cli):
-    lines = [line.split() for line in cli("inspect", REAL / "mistralrs-0.9.5/q4k", "--tensors").out.splitlines()]
+    lines = [
+        line.split()
+        for line in cli("inspect", REAL / "mistralrs-0.9.5/q4k", "--tensors").out.splitlines()
+    ]
     assert ["Format", "UQFF", "1.2.0"] in lines
     assert ["Producer", "mistral.rs", "0.9.5"] in lines
     assert ["q4k", "14", "720,896", "4.50", "405,504"] in [line[:5] for line in lines]
@@ -78,7 +101,9 @@ def test_inspect_shows_version_producer_and_bits(cli):
 
 def test_text_from_a_file_stays_text(cli, tmp_path):
     name = "\x1b[2J[bold red]x[/]\n\u202e{}.weight"
-    (tmp_path / "m.safetensors").write_bytes(pack({name: f32(np.full((1, 7), np.nan))}, {name: name}))
+    (tmp_path / "m.safetensors").write_bytes(
+        pack({name: f32(np.full((1, 7), np.nan))}, {name: name})
+    )
     printed = [
         cli("inspect", tmp_path, "--tensors").out,
         cli("quantize", tmp_path, "-t", "q4k", "-o", tmp_path / "out", "--dry-run").out,
@@ -90,12 +115,25 @@ def test_text_from_a_file_stays_text(cli, tmp_path):
 
 
 def run(*arguments, **options):
-    return subprocess.run([sys.executable, *map(str, arguments)], cwd=ROOT, text=True, check=True, **options)
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)], cwd=ROOT, text=True, check=True, **options
+    )
 
 
 def test_the_slow_path_is_said(tmp_path):
     environment = os.environ | {"UQFF_KERNELS": "numpy"}
-    done = run("-m", "uqff", "quantize", TINY, "-t", "8", "-o", tmp_path, env=environment, capture_output=True)
+    done = run(
+        "-m",
+        "uqff",
+        "quantize",
+        TINY,
+        "-t",
+        "8",
+        "-o",
+        tmp_path,
+        env=environment,
+        capture_output=True,
+    )
     assert "slow numpy path" in done.stderr
 
 
@@ -110,11 +148,22 @@ def test_a_terminal_gets_a_progress_bar(cli, tmp_path, monkeypatch):
     ("code", "absent"),
     [
         ("from uqff.cli import run; run(['--help'])", {"numpy", "construct", "rich"}),
-        ("import uqff; uqff.open('fixtures/real/mistralrs-0.9.5/q4k')['lm_head.weight'][0]", {"click", "rich", "yaml"}),
-        ("import uqff; uqff.quantize('fixtures/tiny-llama', sys.argv[1], 4)", {"ml_dtypes", "torch", "fsspec"}),
+        (
+            "import uqff; uqff.open('fixtures/real/mistralrs-0.9.5/q4k')['lm_head.weight'][0]",
+            {"click", "rich", "yaml"},
+        ),
+        (
+            "import uqff; uqff.quantize('fixtures/tiny-llama', sys.argv[1], 4)",
+            {"ml_dtypes", "torch", "fsspec"},
+        ),
     ],
 )
 def test_nothing_heavy_is_imported_before_it_is_needed(tmp_path, code, absent):
-    done = run("-c", f"import sys; {code}; print(*sys.modules, file=sys.stderr)", tmp_path, capture_output=True)
+    done = run(
+        "-c",
+        f"import sys; {code}; print(*sys.modules, file=sys.stderr)",
+        tmp_path,
+        capture_output=True,
+    )
     assert "uqff" in done.stderr.split()
     assert not absent & set(done.stderr.split())

@@ -55,4 +55,6 @@ import socket
 socket.socket().close()
 assert events
 """
-    subprocess.run([sys.executable, "-c", script, TINY, tmp_path / "out"], check=True, capture_output=True)
+    subprocess.run(
+        [sys.executable, "-c", script, TINY, tmp_path / "out"], check=True, capture_output=True
+    )

@@ -46,7 +46,10 @@ def test_verify_lists_errors_first_and_fails(cli, tmp_path):
 def test_verify_gives_json_for_a_file_that_does_not_open(cli, tmp_path):
     (tmp_path / "a.uqff").write_bytes(b"abc")
     status, out, _ = cli("verify", tmp_path, "--json")
-    assert (status, [finding["rule"] for finding in json.loads(out)["findings"]]) == (1, ["header-in-bounds"])
+    assert (status, [finding["rule"] for finding in json.loads(out)["findings"]]) == (
+        1,
+        ["header-in-bounds"],
+    )
 
 
 @pytest.mark.parametrize(
@@ -70,8 +73,15 @@ def test_diff_lists_the_worst_unless_all_are_asked_for(cli):
 
 @pytest.fixture
 def pair(tmp_path):
-    a = {f"h.{block}.{module}.weight": [1] for block in range(3) for module in ("q", HOSTILE)} | {"head": [1]}
-    b = a | {"h.0.q.weight": [1.01], "h.2.q.weight": [2], f"h.1.{HOSTILE}.weight": [np.nan], "head": [[1]]}
+    a = {f"h.{block}.{module}.weight": [1] for block in range(3) for module in ("q", HOSTILE)} | {
+        "head": [1]
+    }
+    b = a | {
+        "h.0.q.weight": [1.01],
+        "h.2.q.weight": [2],
+        f"h.1.{HOSTILE}.weight": [np.nan],
+        "head": [[1]],
+    }
     return write(tmp_path / "a.safetensors", a), write(tmp_path / "b.safetensors", b)
 
 
@@ -80,13 +90,23 @@ def test_the_heat_map_places_each_error_and_keeps_names_as_text(cli, pair):
     assert "\x1b" not in out
     lines = out[out.index("Module, by block") :].splitlines()
     assert [line[:33].rstrip() for line in lines[1:4]] == [SPELLED, "q", "head"]
-    assert [line[33:] for line in lines[:4]] == ["  0  1  2  -", "  = XX  =", " ▁▁  = ██", "          XX"]
+    assert [line[33:] for line in lines[:4]] == [
+        "  0  1  2  -",
+        "  = XX  =",
+        " ▁▁  = ██",
+        "          XX",
+    ]
 
 
 def test_the_heat_map_wraps_and_falls_back_to_ascii(tmp_path):
-    a, b = (write(tmp_path / f"{n}.safetensors", {f"h.{i}.q": [1 + n * i] for i in range(40)}) for n in (0, 1))
+    a, b = (
+        write(tmp_path / f"{n}.safetensors", {f"h.{i}.q": [1 + n * i] for i in range(40)})
+        for n in (0, 1)
+    )
     env = os.environ | {"PYTHONIOENCODING": "ascii", "COLUMNS": "80"}
-    done = subprocess.run([sys.executable, "-m", "uqff", "diff", a, b], env=env, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "uqff", "diff", a, b], env=env, capture_output=True, text=True
+    )
     rows = [line for line in done.stdout.splitlines() if line.startswith("q ")]
     assert [len(row.split()) - 1 for row in rows] == [21, 19]
     assert rows[-1].endswith("##")
@@ -96,7 +116,10 @@ def test_diff_as_json(cli, pair):
     status, out, _ = cli("diff", *pair, "--json")
     result = json.loads(out, parse_constant=pytest.fail)
     assert (status, result["equal"]) == (1, False)
-    rows = [[row[key] for key in ("status", "relative_rmse", "max_abs_error")] for row in result["tensors"]]
+    rows = [
+        [row[key] for key in ("status", "relative_rmse", "max_abs_error")]
+        for row in result["tensors"]
+    ]
     assert rows[:3] == [["shape", None, None], ["different", None, None], ["different", 1, 1]]
 
 

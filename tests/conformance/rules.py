@@ -22,14 +22,18 @@ def definitions():
     return [
         Definition(rule, path.name, bool(tag))
         for path in sorted(SPEC.glob("*.md"))
-        for rule, tag in re.findall(r"(?m)^- \*\*`([^`]+)`\*\*( \((?:reader|writer)\))?", path.read_text("utf-8"))
+        for rule, tag in re.findall(
+            r"(?m)^- \*\*`([^`]+)`\*\*( \((?:reader|writer)\))?", path.read_text("utf-8")
+        )
     ]
 
 
 def _rule_argument(call, forwarders):
     name = getattr(call.func, "id", None) or getattr(call.func, "attr", None)
     if name == "warn":  # the function of that name, ours or Python's, takes no rule
-        is_method = isinstance(call.func, ast.Attribute) and ast.unparse(call.func.value) != "warnings"
+        is_method = (
+            isinstance(call.func, ast.Attribute) and ast.unparse(call.func.value) != "warnings"
+        )
         return call.args[0] if is_method else None
     position = 0 if name in _RAISERS else forwarders.get(name)
     if position is None:
@@ -50,10 +54,14 @@ def rules_in_source():
             for node in nodes
             if isinstance(node, ast.FunctionDef) and node.name != "__init__"
         }
-        forwarders = {name: names.index("rule") for name, names in parameters.items() if "rule" in names}
+        forwarders = {
+            name: names.index("rule") for name, names in parameters.items() if "rule" in names
+        }
         for node in nodes:
             if isinstance(node, ast.Call) and (argument := _rule_argument(node, forwarders)):
-                rule = argument.value if isinstance(argument, ast.Constant) else ast.unparse(argument)
+                rule = (
+                    argument.value if isinstance(argument, ast.Constant) else ast.unparse(argument)
+                )
                 if rule != "rule" and not rule.endswith(".rule"):
                     found[rule] = f"{path.relative_to(ROOT)}:{node.lineno}"
     return found

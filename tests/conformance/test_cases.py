@@ -13,7 +13,7 @@ from uqff.errors import Findings, UqffError
 from uqff.opening.models import open_model
 from uqff.quant.dtypes import DTYPES
 from uqff.quant.types import TYPES
-from uqff.records.versions import VERSIONS, dotted
+from uqff.records.versions import VERSIONS, format_version
 
 CASES = all_cases()
 SUITE = FIXTURES / "conformance"
@@ -37,30 +37,43 @@ def test_the_generator_uses_none_of_the_library():
     for path in (ROOT / "uqff/conformance/cases").glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             if isinstance(node, ast.Import | ast.ImportFrom):
-                for name in filter(None, [getattr(node, "module", None), *(alias.name for alias in node.names)]):
-                    allowed = name.startswith(("uqff.conformance.cases", "uqff.conformance.listing"))
-                    assert allowed or name.partition(".")[0] != "uqff", f"{path.name} imports {name}"
+                for name in filter(
+                    None, [getattr(node, "module", None), *(alias.name for alias in node.names)]
+                ):
+                    allowed = name.startswith(
+                        ("uqff.conformance.cases", "uqff.conformance.listing")
+                    )
+                    assert allowed or name.partition(".")[0] != "uqff", (
+                        f"{path.name} imports {name}"
+                    )
 
 
 @pytest.mark.parametrize(
     ("group", "types", "versions"),
     [
         ("safetensors", DTYPES, []),
-        ("uqff-0", TYPES, map(dotted, VERSIONS)),
+        ("uqff-0", TYPES, map(format_version, VERSIONS)),
         ("uqff-1", TYPES, ["1.0.0", "1.1.0", "1.2.0"]),
         ("encode", TYPES, []),
     ],
 )
 def test_every_type_and_version_has_a_valid_case(group, types, versions):
     listings = [case.expected for path, case in CASES.items() if path.startswith(f"{group}/valid/")]
-    assert {tensor["type"] for listing in listings for tensor in listing["tensors"].values()} >= set(types)
+    assert {
+        tensor["type"] for listing in listings for tensor in listing["tensors"].values()
+    } >= set(types)
     assert {listing.get("version") for listing in listings} >= set(versions)
 
 
 def test_a_refused_case_has_no_second_fault(tmp_path):
     groups, others = ("safetensors", "shards", "dcp", "uqff-0", "uqff-1"), {}
     for path, case in CASES.items():
-        if case.features[0] in groups and case.verdict != "valid" and not case.options and "at-limit" not in path:
+        if (
+            case.features[0] in groups
+            and case.verdict != "valid"
+            and not case.options
+            and "at-limit" not in path
+        ):
             write_files(case.files, tmp_path / path)
             findings = Findings(collect=True)
             try:
@@ -76,7 +89,11 @@ def test_fixtures_cases_writes_the_suite_and_replaces_only_with_force(cli, tmp_p
     assert cli("fixtures", "cases", "-o", tmp_path).out.startswith(f"Wrote {len(CASES)} cases")
     whole = hashes(tmp_path)
     assert whole.keys() == suite_files().keys()
-    changed, gone, foreign = "safetensors/valid/scalars/case.json", "safetensors/valid/gone/case.json", "shards/notes"
+    changed, gone, foreign = (
+        "safetensors/valid/scalars/case.json",
+        "safetensors/valid/gone/case.json",
+        "shards/notes",
+    )
     write_files(dict.fromkeys((changed, gone, foreign), b"{}"), tmp_path)
     before = hashes(tmp_path)
 

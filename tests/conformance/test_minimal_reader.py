@@ -16,7 +16,9 @@ from uqff.conformance.cases import all_cases
 from uqff.conformance.runner import ProtocolError, process_door, run_case, run_suite
 
 CASES = all_cases()
-SOURCES = {name: (SPEC / f"{name}.py").read_text("utf-8") for name in ("minimal_values", "minimal_reader")}
+SOURCES = {
+    name: (SPEC / f"{name}.py").read_text("utf-8") for name in ("minimal_values", "minimal_reader")
+}
 
 
 def reader(monkeypatch, *edits):
@@ -46,17 +48,25 @@ def test_it_passes_every_case_of_its_features_strictly(monkeypatch):
     assert report.total.strict > 250
 
 
-@pytest.mark.parametrize("export", ["mistralrs-0.3.2/mixed", "mistralrs-0.6.0/afq3", "mistralrs-0.9.5/q4k"])
+@pytest.mark.parametrize(
+    "export", ["mistralrs-0.3.2/mixed", "mistralrs-0.6.0/afq3", "mistralrs-0.9.5/q4k"]
+)
 def test_it_reads_the_engines_files_as_the_library_does(monkeypatch, export):
     """But for the names, which it does not give to records."""
-    listings = (json.loads(door(["decode", str(REAL / export)])[1]) for door in (reader(monkeypatch), adapter.answer))
+    listings = (
+        json.loads(door(["decode", str(REAL / export)])[1])
+        for door in (reader(monkeypatch), adapter.answer)
+    )
     minimal, ours = (sorted(map(json.dumps, listing["tensors"].values())) for listing in listings)
     assert minimal == ours != []
 
 
 def shard(metadata, **numbers):
     """A safetensors file of U32 scalars."""
-    header = {name: {"dtype": "U32", "shape": [], "data_offsets": [4 * i, 4 * i + 4]} for i, name in enumerate(numbers)}
+    header = {
+        name: {"dtype": "U32", "shape": [], "data_offsets": [4 * i, 4 * i + 4]}
+        for i, name in enumerate(numbers)
+    }
     text = json.dumps({"__metadata__": metadata, **header}).encode()
     return struct.pack(f"<Q{len(text)}s{len(numbers)}I", len(text), text, *numbers.values())
 
@@ -70,15 +80,23 @@ INDEX = "model.safetensors.index.json"
     [
         ({INDEX: b'{"weight_map": {"a": 1}}'}, {"rule": "name-in-folder"}),
         ({INDEX: b'{"weight_map": {"a": "\\u0085"}}'}, {"rule": "name-in-folder"}),
-        ({INDEX: b'{"metadata": null, "weight_map": {"a": "x"}}', "x": shard({}, a=1)}, {"verdict": "valid"}),
+        (
+            {INDEX: b'{"metadata": null, "weight_map": {"a": "x"}}', "x": shard({}, a=1)},
+            {"verdict": "valid"},
+        ),
         ({"model-2024.uqff": shard({}, **VERSION)}, {"version": "1.2.0"}),
         (
-            {"m-0.uqff": shard({"a": "1", "b": "1"}, **VERSION), "residual.safetensors": shard({"b": "2", "c": "3"})},
+            {
+                "m-0.uqff": shard({"a": "1", "b": "1"}, **VERSION),
+                "residual.safetensors": shard({"b": "2", "c": "3"}),
+            },
             {"metadata": {"a": "1", "c": "3"}},
         ),
     ],
 )
-def test_it_and_the_library_follow_the_pages_where_no_case_does(monkeypatch, tmp_path, files, expected):
+def test_it_and_the_library_follow_the_pages_where_no_case_does(
+    monkeypatch, tmp_path, files, expected
+):
     for name, data in files.items():
         (tmp_path / name).write_bytes(data)
     for door in (reader(monkeypatch), adapter.answer):
@@ -89,8 +107,14 @@ def test_it_needs_numpy_alone_and_runs_as_a_command():
     nodes = [node for source in SOURCES.values() for node in ast.walk(ast.parse(source))]
     names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    assert {name.partition(".")[0] for name in names} - sys.stdlib_module_names == {"numpy", "minimal_values"}
-    door, path = process_door([sys.executable, "-B", str(SPEC / "minimal_reader.py")]), "uqff-0/valid/biases"
+    assert {name.partition(".")[0] for name in names} - sys.stdlib_module_names == {
+        "numpy",
+        "minimal_values",
+    }
+    door, path = (
+        process_door([sys.executable, "-B", str(SPEC / "minimal_reader.py")]),
+        "uqff-0/valid/biases",
+    )
     assert run_case(door, path, CASES[path]).status == "strict"
 
 
@@ -103,13 +127,24 @@ def test_it_needs_numpy_alone_and_runs_as_a_command():
             id="ignoring byte order",
         ),
         pytest.param(
-            [(f"need({test},", "need(True,") for test in ("major == 0", "version[0] == 1", "version[1] <= 2")],
-            ["uqff-0/unsupported/major-1", "uqff-1/unsupported/major-2", "uqff-1/unsupported/minor-3"],
+            [
+                (f"need({test},", "need(True,")
+                for test in ("major == 0", "version[0] == 1", "version[1] <= 2")
+            ],
+            [
+                "uqff-0/unsupported/major-1",
+                "uqff-1/unsupported/major-2",
+                "uqff-1/unsupported/minor-3",
+            ],
             id="ignoring the version",
         ),
         pytest.param(
             [("need(len(weight.data) == length,", "need(True,")],
-            ["uqff-0/invalid/ggml-block-spare", "uqff-1/invalid/ggml-block-spare", "uqff-1/invalid/ggml-block-missing"],
+            [
+                "uqff-0/invalid/ggml-block-spare",
+                "uqff-1/invalid/ggml-block-spare",
+                "uqff-1/invalid/ggml-block-missing",
+            ],
             id="skipping the length check",
         ),
     ],

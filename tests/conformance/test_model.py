@@ -7,8 +7,8 @@ import pytest
 
 import uqff
 from tests.support import hashes, relative_rmse, unpack, weights
-from uqff.conformance.noise import Noise
 from uqff.quant.dtypes import F32
+from uqff.testing.noise import Noise
 
 SMALL = {"hidden_size": 64, "heads": 2}
 FORMATS = ["safetensors", "sharded", "dcp", "uqff-0", "uqff"]
@@ -35,7 +35,9 @@ def test_every_format_holds_the_same_model_and_only_the_seed_changes_it(format, 
     found, expected = uqff.load(tmp_path / "a", dtype="f32"), weights(tmp_path / "plain")
     assert found.keys() == expected.keys()
     assert result.parameters == sum(array.size for array in expected.values())
-    assert max(relative_rmse(found[name], expected[name]) for name in expected) <= 0.01 * ("uqff" in format)
+    assert max(relative_rmse(found[name], expected[name]) for name in expected) <= 0.01 * (
+        "uqff" in format
+    )
     with uqff.open(tmp_path / "a") as model:
         assert model.format == {"sharded": "safetensors", "uqff-0": "uqff"}.get(format, format)
         assert (len(model.files) == 1) == (format == "safetensors")
@@ -70,7 +72,9 @@ def test_no_tensor_is_ever_whole_in_memory(tmp_path):
 
 
 def test_tensors_and_tokenizer_follow_the_config(tmp_path):
-    uqff.make_model(tmp_path, type="f32", vocab_size=500, config={"mlp_bias": True, "head_dim": 24}, **SMALL)
+    uqff.make_model(
+        tmp_path, type="f32", vocab_size=500, config={"mlp_bias": True, "head_dim": 24}, **SMALL
+    )
     entries = unpack(tmp_path / "model.safetensors")[0]
     assert entries["model.layers.1.mlp.up_proj.bias"][:2] == ("F32", [128])
     assert entries["model.layers.1.self_attn.q_proj.weight"][1] == [48, 64]
@@ -109,7 +113,20 @@ def test_files_are_replaced_only_by_force(format, tmp_path):
 
 
 def test_the_command_is_the_function(cli, tmp_path):
-    options = ["-a", "phi3", "--format", "uqff", "-t", "Q4_0", "--layers", 1, "--seed", 7, "--hidden-size", 64]
+    options = [
+        "-a",
+        "phi3",
+        "--format",
+        "uqff",
+        "-t",
+        "Q4_0",
+        "--layers",
+        1,
+        "--seed",
+        7,
+        "--hidden-size",
+        64,
+    ]
     printed = cli("fixtures", "model", "-o", tmp_path / "a", *options, "--json")
     assert (printed.status, json.loads(printed.out)["type"]) == (0, "q4_0")
     uqff.make_model(tmp_path / "b", "phi3", "uqff", "q4_0", layers=1, seed=7, hidden_size=64)

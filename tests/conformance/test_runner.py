@@ -12,7 +12,11 @@ from uqff.conformance import adapter, cases
 from uqff.conformance.runner import process_door, run_case, run_suite
 
 CASES = cases.all_cases()
-SOUND, FAULTY, WARNED = "uqff-1/valid/ggml-q4k", "uqff-1/unsupported/minor-3", "uqff-0/valid/newer-minor"
+SOUND, FAULTY, WARNED = (
+    "uqff-1/valid/ggml-q4k",
+    "uqff-1/unsupported/minor-3",
+    "uqff-0/valid/newer-minor",
+)
 WRITTEN = "encode/valid/mxfp4-in-1.x"
 
 
@@ -22,7 +26,9 @@ def python(code):
 
 @pytest.fixture
 def few_cases(monkeypatch):
-    monkeypatch.setattr(cases, "all_cases", lambda: {path: CASES[path] for path in (SOUND, FAULTY, WRITTEN)})
+    monkeypatch.setattr(
+        cases, "all_cases", lambda: {path: CASES[path] for path in (SOUND, FAULTY, WRITTEN)}
+    )
 
 
 @pytest.mark.usefixtures("few_cases")
@@ -30,7 +36,14 @@ def test_without_a_command_this_library_goes_through_the_same_door(cli):
     printed = cli("conformance", "--json")
     report = json.loads(printed.out)
     assert (printed.status, report["ok"], report["strict"]) == (0, True, True)
-    assert report["total"] == {"feature": "all", "cases": 3, "passed": 3, "strict": 3, "failed": 0, "skipped": 0}
+    assert report["total"] == {
+        "feature": "all",
+        "cases": 3,
+        "passed": 3,
+        "strict": 3,
+        "failed": 0,
+        "skipped": 0,
+    }
 
 
 @pytest.mark.usefixtures("few_cases")
@@ -43,7 +56,9 @@ sys.exit(sys.argv[1] != 'features')"""
     assert printed.status == 1
     assert ["ggml", "2", "1", "0", "1", "0"] in rows
     assert ["all", "3", "1", "0", "1", "1"] in rows
-    assert printed.out.endswith(f"{SOUND}: refused: '\\x1b[2J'\n1 of 2 cases passed at the base level.\n")
+    assert printed.out.endswith(
+        f"{SOUND}: refused: '\\x1b[2J'\n1 of 2 cases passed at the base level.\n"
+    )
 
 
 @pytest.mark.skipif(not shutil.which("true"), reason="needs the program true")
@@ -53,7 +68,9 @@ def test_the_command_true_fails(cli):
     assert "exit status 0 and no output" in printed.err
 
 
-@pytest.mark.parametrize(("command", "status"), [("no-such-program-here", 1), ("", 2), ("'open", 2)])
+@pytest.mark.parametrize(
+    ("command", "status"), [("no-such-program-here", 1), ("", 2), ("'open", 2)]
+)
 def test_a_command_that_cannot_start_is_one_line(cli, command, status):
     printed = cli("conformance", "--command", command)
     assert (printed.status, printed.out, printed.err.count("\n")) == (status, "", 1)
@@ -69,7 +86,11 @@ def test_declaring_no_features_is_no_pass():
     [
         ("raise RuntimeError('broken')", 30, "exit status 1 and no output: RuntimeError: broken"),
         ("print('refused'); raise SystemExit(1)", 30, "no JSON object"),
-        ('print(\'{"verdict": "unsupported"}\')', 30, "exit status 0 with the verdict 'unsupported'"),
+        (
+            'print(\'{"verdict": "unsupported"}\')',
+            30,
+            "exit status 0 with the verdict 'unsupported'",
+        ),
         ('print(\'{"verdict": "unsupported"}\'); raise SystemExit(3)', 30, "exit status 3"),
         ("import time; time.sleep(60)", 0.2, "no answer within 0.2 seconds"),
     ],
@@ -97,7 +118,11 @@ def altered(change):
         (SOUND, lambda answer: answer["tensors"].clear(), "failed"),
         (SOUND, lambda answer: answer["tensors"].update(spare={}), "failed"),
         (SOUND, lambda answer: answer["tensors"]["layers.0.weight"].update(sha256="0"), "failed"),
-        (SOUND, lambda answer: answer["tensors"]["layers.0.weight"].update(shape=[2, 256]), "failed"),
+        (
+            SOUND,
+            lambda answer: answer["tensors"]["layers.0.weight"].update(shape=[2, 256]),
+            "failed",
+        ),
         (SOUND, lambda answer: answer.update(tensors=None), "failed"),
         (SOUND, lambda answer: answer.update(version="1.1.0"), "failed"),
         (SOUND, lambda answer: answer.update(remark="ignored"), "strict"),
@@ -138,4 +163,7 @@ def test_a_writer_is_judged_by_what_it_wrote(change, reason):
 
 def test_a_writer_that_writes_nothing_fails():
     result = run_case(lambda _: (0, '{"verdict": "valid"}'), WRITTEN, CASES[WRITTEN])
-    assert (result.status, result.reason.partition(":")[0]) == ("failed", "what it wrote cannot be read")
+    assert (result.status, result.reason.partition(":")[0]) == (
+        "failed",
+        "what it wrote cannot be read",
+    )

@@ -21,7 +21,9 @@ REQUIREMENTS = [definition for definition in definitions() if definition.page !=
 
 
 def test_each_rule_is_defined_once():
-    assert [rule for rule, count in Counter(d.rule for d in definitions()).items() if count > 1] == []
+    assert [
+        rule for rule, count in Counter(d.rule for d in definitions()).items() if count > 1
+    ] == []
 
 
 def test_the_source_and_the_specification_have_the_same_rules():
@@ -32,14 +34,22 @@ def test_the_source_and_the_specification_have_the_same_rules():
 
 def test_every_rule_has_a_case():
     """A case must break the rule, or draw its warning. Only a behaviour is shown by a sound file."""
-    broken = {rule for c in CASES.values() for rule in (c.expected.get("rule"), *c.expected.get("warnings", ()))}
+    broken = {
+        rule
+        for c in CASES.values()
+        for rule in (c.expected.get("rule"), *c.expected.get("warnings", ()))
+    }
     shown = {rule for case in CASES.values() if case.verdict == "valid" for rule in case.rules}
-    assert [d.rule for d in REQUIREMENTS if d.rule not in (shown if d.is_behaviour else broken)] == []
+    assert [
+        d.rule for d in REQUIREMENTS if d.rule not in (shown if d.is_behaviour else broken)
+    ] == []
 
 
 def test_every_case_cites_rules_that_exist():
     known = {d.rule for d in definitions()}
-    assert [path for path, case in CASES.items() if not case.rules or not known.issuperset(case.rules)] == []
+    assert [
+        path for path, case in CASES.items() if not case.rules or not known.issuperset(case.rules)
+    ] == []
 
 
 def test_no_case_demands_a_tool_error():
@@ -50,8 +60,14 @@ def test_no_case_demands_a_tool_error():
 def test_a_case_has_the_verdict_that_its_rule_states():
     text = "\n".join(page.read_text("utf-8") for page in PAGES)
     stated = dict(re.findall(r"(?m)^- \*\*`([^`]+)`\*\* \(([^)]+)\)", text))
-    refusals = {path: case for path, case in CASES.items() if case.verdict != "valid" and "verify" not in case.options}
-    assert [path for path, c in refusals.items() if c.verdict not in stated.get(c.rules[0], c.verdict)] == []
+    refusals = {
+        path: case
+        for path, case in CASES.items()
+        if case.verdict != "valid" and "verify" not in case.options
+    }
+    assert [
+        path for path, c in refusals.items() if c.verdict not in stated.get(c.rules[0], c.verdict)
+    ] == []
 
 
 def _expectations(node):
@@ -72,33 +88,60 @@ def test_every_tool_error_is_expected_by_a_test():
 
 
 def test_every_architecture_has_its_record_order_stated():
-    assert [name for name in ARCHITECTURES if f"`{name}`" not in (SPEC / "records.md").read_text("utf-8")] == []
+    assert [
+        name
+        for name in ARCHITECTURES
+        if f"`{name}`" not in (SPEC / "records.md").read_text("utf-8")
+    ] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_has_fresh_tables_and_sound_links(page):
     text = page.read_text("utf-8")
-    assert runpy.run_path(str(SPEC / "tables.py"))["refreshed"](text) == text, "run python spec/tables.py"
-    assert [link for link in re.findall(r"\]\(([\w./-]+)[#)]", text) if not (SPEC / link).exists()] == []
+    assert runpy.run_path(str(SPEC / "tables.py"))["refreshed"](text) == text, (
+        "run python spec/tables.py"
+    )
+    assert [
+        link for link in re.findall(r"\]\(([\w./-]+)[#)]", text) if not (SPEC / link).exists()
+    ] == []
     assert page.name == "README.md" or f"({page.name})" in (SPEC / "README.md").read_text("utf-8")
 
 
 def test_each_hex_example_is_the_record_of_a_committed_case():
-    examples = re.findall(r"(?s)### Kind \d: (\w+).*?```text\n(.*?)```", (SPEC / "records.md").read_text("utf-8"))
+    examples = re.findall(
+        r"(?s)### Kind \d: (\w+).*?```text\n(.*?)```", (SPEC / "records.md").read_text("utf-8")
+    )
     assert len(examples) == 7
     for kind, dump in examples:
-        content = (FIXTURES / f"conformance/uqff-0/valid/example-{kind.lower()}/model-0.uqff").read_bytes()
-        assert content[8 + int.from_bytes(content[:8], "little") :] == bytes.fromhex(re.sub("#.*", "", dump))
+        content = (
+            FIXTURES / f"conformance/uqff-0/valid/example-{kind.lower()}/model-0.uqff"
+        ).read_bytes()
+        assert content[8 + int.from_bytes(content[:8], "little") :] == bytes.fromhex(
+            re.sub("#.*", "", dump)
+        )
 
 
 def test_the_features_are_those_that_the_protocol_lists():
-    table = (SPEC / "conformance.md").read_text("utf-8").partition("| Feature |")[2].partition("\n\n")[0]
-    listed = {name for cell in re.findall(r"(?m)^\|([^|]+)", table) for name in re.findall("`(.+?)`", cell)}
-    assert listed == {feature for case in CASES.values() for feature in case.features} == set(FEATURES)
+    table = (
+        (SPEC / "conformance.md")
+        .read_text("utf-8")
+        .partition("| Feature |")[2]
+        .partition("\n\n")[0]
+    )
+    listed = {
+        name
+        for cell in re.findall(r"(?m)^\|([^|]+)", table)
+        for name in re.findall("`(.+?)`", cell)
+    }
+    assert (
+        listed == {feature for case in CASES.values() for feature in case.features} == set(FEATURES)
+    )
 
 
 def test_every_case_fits_the_schema():
-    validator = jsonschema.Draft202012Validator(json.loads((SPEC / "case.schema.json").read_bytes()))
+    validator = jsonschema.Draft202012Validator(
+        json.loads((SPEC / "case.schema.json").read_bytes())
+    )
     for case in CASES.values():
         validator.validate(json.loads(case.json()))
     assert not validator.is_valid(json.loads(case.json()) | {"rules": []})

@@ -20,7 +20,11 @@ def unit(request, monkeypatch):
 
 
 def assert_same(found, expected):
-    assert (type(found), found.shape, found.dtype) == (type(expected), expected.shape, expected.dtype)
+    assert (type(found), found.shape, found.dtype) == (
+        type(expected),
+        expected.shape,
+        expected.dtype,
+    )
     assert np.array_equal(found, expected)
 
 
@@ -37,7 +41,9 @@ def test_an_index_of_a_quantized_tensor_equals_that_of_its_values(type, index):
     assert_same(tensor[index], tensor.numpy()[index])
 
 
-@pytest.mark.parametrize("index", [3, (0, 0, 0, 0), [0, 1], True, "a", 1.0, np.array([0]), (..., ...)])
+@pytest.mark.parametrize(
+    "index", [3, (0, 0, 0, 0), [0, 1], True, "a", 1.0, np.array([0]), (..., ...)]
+)
 def test_other_indexes_are_index_errors(index):
     with pytest.raises(IndexError):
         uqff.open(pack({"t": f32(VALUES)}))["t"][index]
@@ -51,7 +57,9 @@ class Counted(io.BytesIO):
         return super().read(size)
 
 
-@pytest.mark.parametrize(("index", "rows"), [(7, 1), (slice(10, 20), 10), (slice(None, None, -64), 4), ((5, 3), 1)])
+@pytest.mark.parametrize(
+    ("index", "rows"), [(7, 1), (slice(10, 20), 10), (slice(None, None, -64), 4), ((5, 3), 1)]
+)
 def test_only_the_rows_needed_are_read(index, rows):
     stream = Counted((REAL / "mistralrs-0.9.5/q4k/q4k-0.uqff").read_bytes())
     tensor = uqff.open(stream)["model.layers.0.mlp.up_proj.weight"]

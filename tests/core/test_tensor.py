@@ -25,7 +25,11 @@ def test_the_bytes_do_not_depend_on_the_unit_of_work_or_the_strides(type, monkey
 def test_from_parts_is_the_inverse_of_parts(type):
     tensor = uqff.encode(VALUES, type)
     again = uqff.Tensor.from_parts(tensor.type, tensor.shape, tensor.parts)
-    assert (again.type, again.shape, again.nbytes) == (type, (8, 512), sum(p.nbytes for p in tensor.parts.values()))
+    assert (again.type, again.shape, again.nbytes) == (
+        type,
+        (8, 512),
+        sum(p.nbytes for p in tensor.parts.values()),
+    )
     assert (again.file, again.offset) == (None, None)
     assert np.array_equal(again, tensor)
 
@@ -61,7 +65,10 @@ def test_from_parts_checks_its_arrays(type, shape, parts, message):
 def test_decoding_to_another_dtype_rounds_the_float32_values(type, dtype):
     tensor = uqff.encode(VALUES, type)
     found = tensor.numpy(dtype)
-    assert found.tobytes() == tensor.numpy().astype(ml_dtypes.bfloat16 if dtype == "bf16" else dtype).tobytes()
+    assert (
+        found.tobytes()
+        == tensor.numpy().astype(ml_dtypes.bfloat16 if dtype == "bf16" else dtype).tobytes()
+    )
     assert found.ctypes.data % 64 == 0
 
 
@@ -77,9 +84,14 @@ def test_importance_lowers_the_error_of_the_columns_that_matter(type, monkeypatc
     importance = np.ones((2, 512), np.float32)
     importance[0, :256:16] = importance[1, 261::16] = 1000
     monkeypatch.setattr("uqff.core.view.UNIT", 768)  # units then start within rows
-    plain, guided = (uqff.encode(stack, type, importance=weights).numpy() - stack for weights in (None, importance))
+    plain, guided = (
+        uqff.encode(stack, type, importance=weights).numpy() - stack
+        for weights in (None, importance)
+    )
     for expert, columns in enumerate(importance > 1):
-        assert np.linalg.norm(guided[expert][:, columns]) < 0.7 * np.linalg.norm(plain[expert][:, columns])
+        assert np.linalg.norm(guided[expert][:, columns]) < 0.7 * np.linalg.norm(
+            plain[expert][:, columns]
+        )
 
 
 @pytest.mark.parametrize(
@@ -90,7 +102,11 @@ def test_importance_lowers_the_error_of_the_columns_that_matter(type, monkeypatc
         (lambda: uqff.encode(np.ones((1, 32), int), "q8_0"), TypeError, "only floats"),
         (lambda: uqff.encode(VALUES, "q4k", importance=np.ones(3)), ValueError, "3 weights"),
         (lambda: uqff.encode(VALUES, "q4k", importance=-np.ones(512)), ValueError, "at least 0"),
-        (lambda: uqff.encode(VALUES, "fp8", importance=np.ones(512)), ValueError, "takes no importance"),
+        (
+            lambda: uqff.encode(VALUES, "fp8", importance=np.ones(512)),
+            ValueError,
+            "takes no importance",
+        ),
         (lambda: uqff.encode(VALUES * np.inf, "fp8"), uqff.InvalidError, "NaN or infinite"),
     ],
 )

@@ -18,7 +18,9 @@ from uqff.storage.source import MemorySource
 
 PARTS = sorted((REAL / "llama.cpp-9222").glob("*-of-*.gguf"))
 TOKENS = [f"token {number} é".encode() * (number % 5) for number in range(30_000)] + [b"\xe4\xbd"]
-SMALL = gguf_file({"a": ("array", ("str", ["x", "yz"])), "b": ("u32", 1)}, {"t": tensor("q8_0", (1, 32))})
+SMALL = gguf_file(
+    {"a": ("array", ("str", ["x", "yz"])), "b": ("u32", 1)}, {"t": tensor("q8_0", (1, 32))}
+)
 
 
 def foreign(code, nbytes):
@@ -64,16 +66,27 @@ def test_a_long_header_takes_a_few_reads_and_leaves_most_of_the_payload():
             self.sizes += (size,)
             return super().read(size)
 
-    stream = Counting(gguf_file({"k": ("array", ("str", TOKENS))}, {"t": Packed(24, (1 << 24,), bytes(1 << 24), None)}))
+    stream = Counting(
+        gguf_file(
+            {"k": ("array", ("str", TOKENS))}, {"t": Packed(24, (1 << 24,), bytes(1 << 24), None)}
+        )
+    )
     uqff.open(stream).close()
     assert len(stream.sizes) <= 6
     assert sum(stream.sizes) < 1 << 23
 
 
 def test_keys_keep_their_types_and_bytes_from_gguf_to_gguf(tmp_path):
-    keys = {"a": ("array", ("str", TOKENS[-3:])), "b": ("i8", -1), "c": ("array", ("array", [("f64", [0.1])]))}
+    keys = {
+        "a": ("array", ("str", TOKENS[-3:])),
+        "b": ("i8", -1),
+        "c": ("array", ("array", [("f64", [0.1])])),
+    }
     tensors = {"t": tensor("mxfp4", (2, 32)), "u": tensor("f16", (3,))}
-    uqff.convert(gguf_file(keys, tensors | {"u": swapped(tensors["u"], 2, (0, 2))}, order=">"), tmp_path / "out.gguf")
+    uqff.convert(
+        gguf_file(keys, tensors | {"u": swapped(tensors["u"], 2, (0, 2))}, order=">"),
+        tmp_path / "out.gguf",
+    )
     producer = {"uqff.producer": ("str", f"uqff {uqff.__version__}")}
     assert (tmp_path / "out.gguf").read_bytes() == gguf_file(keys | producer, tensors)
 
@@ -81,16 +94,24 @@ def test_keys_keep_their_types_and_bytes_from_gguf_to_gguf(tmp_path):
 def test_any_range_of_a_translated_tensor_is_right():
     packed = tensor("mxfp4", (3, 64))
     expected = np.reshape(packed.meaning.values, (3, 64))
-    np.testing.assert_array_equal(uqff.open(gguf_file({}, {"t": packed}))["t"][1:, 7:50], expected[1:, 7:50])
+    np.testing.assert_array_equal(
+        uqff.open(gguf_file({}, {"t": packed}))["t"][1:, 7:50], expected[1:, 7:50]
+    )
     packed = tensor("f32", (3, 5))
     found = uqff.open(gguf_file({}, {"t": swapped(packed, 4, (0, 4))}, order=">"))["t"]
-    np.testing.assert_array_equal(found[1:, 2:], np.frombuffer(packed.data, "<f4").reshape(3, 5)[1:, 2:])
+    np.testing.assert_array_equal(
+        found[1:, 2:], np.frombuffer(packed.data, "<f4").reshape(3, 5)[1:, 2:]
+    )
 
 
 def test_a_type_without_a_decoder_fails_only_when_it_is_decoded(monkeypatch):
     monkeypatch.setitem(sys.modules, "gguf", None)
     model = uqff.open(gguf_file({}, {"iq": foreign(23, 136), "plain": tensor("f32", (2,))}))
-    assert (model["iq"].type, model["iq"].parts["blocks"].size, model["plain"].numpy().size) == ("iq4_xs", 136, 2)
+    assert (model["iq"].type, model["iq"].parts["blocks"].size, model["plain"].numpy().size) == (
+        "iq4_xs",
+        136,
+        2,
+    )
     with pytest.raises(ModuleNotFoundError, match=r"iq4_xs.*\[gguf\]"):
         model["iq"].numpy()
     with pytest.raises(uqff.UnsupportedError, match=r"'iq'.*big-endian"):
@@ -116,7 +137,9 @@ def test_any_changed_byte_gives_a_model_or_our_error():
 
 def test_limits():
     def array(count):
-        return gguf_file({"a": ("array", ("u8", []))})[:41] + struct.pack("<Q", count) + bytes(count)
+        return (
+            gguf_file({"a": ("array", ("u8", []))})[:41] + struct.pack("<Q", count) + bytes(count)
+        )
 
     def nested(depth):
         return ("u8", []) if depth == 1 else ("array", [nested(depth - 1)])
@@ -137,7 +160,11 @@ def test_limits():
 
 @pytest.mark.parametrize("flags", [(), ("--json",)])
 def test_inspect_shows_any_value_as_text(cli, tmp_path, flags):
-    keys = {"a": ("str", b"\xff\x1b[2J"), "b": ("f32", float("nan")), "c": ("array", ("str", TOKENS))}
+    keys = {
+        "a": ("str", b"\xff\x1b[2J"),
+        "b": ("f32", float("nan")),
+        "c": ("array", ("str", TOKENS)),
+    }
     (tmp_path / "m.gguf").write_bytes(gguf_file(keys))
     status, out, _ = cli("inspect", tmp_path / "m.gguf", *flags)
     assert status == 0

@@ -41,10 +41,16 @@ def test_both_real_forms_give_the_same_weights(form):
 @pytest.mark.parametrize("type", ["q4k", "q4_0", "mxfp4"])
 def test_a_real_matrix_lowers_the_weighted_error(type, to, tmp_path):
     result = uqff.quantize(TINY, tmp_path / "guided", type, to=to, imatrix=FOLDER / "imatrix.gguf")
-    assert {layer.name for layer in result.layers if not layer.importance} == {"lm_head", "model.embed_tokens"}
+    assert {layer.name for layer in result.layers if not layer.importance} == {
+        "lm_head",
+        "model.embed_tokens",
+    }
     uqff.quantize(TINY, tmp_path / "plain", type, to=to)
     name, importance = f"{DOWN}.weight", real_weights("blk.1.ffn_down.weight")
-    guided, plain = ((uqff.load(tmp_path / at)[name] - weights()[name]) ** 2 @ importance for at in ("guided", "plain"))
+    guided, plain = (
+        (uqff.load(tmp_path / at)[name] - weights()[name]) ** 2 @ importance
+        for at in ("guided", "plain")
+    )
     assert guided.sum() < plain.sum()
 
 
@@ -67,14 +73,18 @@ def test_a_real_matrix_lowers_the_weighted_error(type, to, tmp_path):
 def test_a_layer_finds_its_entry_and_no_other_does(key, name):
     matrix = ImportanceMatrix("m", entries(cimatrix(name, [2.0])))
     assert matrix.for_layer(key).tolist() == [2.0]
-    assert matrix.for_layer(f"vision_tower.vision_model.encoder.{key.removeprefix('model.')}") is None
+    assert (
+        matrix.for_layer(f"vision_tower.vision_model.encoder.{key.removeprefix('model.')}") is None
+    )
     assert matrix.for_layer("model.layers.4.self_attn.v_proj") is None
 
 
 @pytest.mark.parametrize("values", [[1.0] * 128, [1.0] * 255 + [-1.0], [float("nan")] * 256])
 def test_an_entry_that_does_not_fit_is_refused(values, tmp_path):
     with pytest.raises(uqff.InvalidError, match=DOWN) as caught:
-        uqff.quantize(TINY, tmp_path / "out", "q4k", imatrix=legacy([("blk.1.ffn_down.weight", 1, values)]))
+        uqff.quantize(
+            TINY, tmp_path / "out", "q4k", imatrix=legacy([("blk.1.ffn_down.weight", 1, values)])
+        )
     assert caught.value.rule == "imatrix-fits"
 
 

@@ -11,5 +11,8 @@ NOISE = 0.2
 def usual_distance(first, second):
     """The median over prompts of the largest difference. On any one, rounding can tip a router to another expert."""
     prompts = (engine.PROMPT, "a", "hello", "Q", "so it is")
-    pairs = ([engine.log_probabilities(model, prompt=prompt) for model in (first, second)] for prompt in prompts)
+    pairs = (
+        [engine.log_probabilities(model, prompt=prompt) for model in (first, second)]
+        for prompt in prompts
+    )
     return np.median([np.abs(found - expected).max() for found, expected in pairs])

@@ -18,7 +18,9 @@ def runner(folder, *, multimodal=False, isq=None, **options):
     """Load a folder. `options` go to the model's description: `from_uqff`, `write_uqff`, `dtype` and so on."""
     engine = need("mistralrs")
     which = engine.Which.MultimodalPlain if multimodal else engine.Which.Plain
-    return engine.Runner(which=which(model_id=str(folder), **options), in_situ_quant=isq, token_source="none")
+    return engine.Runner(
+        which=which(model_id=str(folder), **options), in_situ_quant=isq, token_source="none"
+    )
 
 
 def load(folder, **options):
@@ -37,14 +39,23 @@ def export(source, output, type, **options):
 def log_probabilities(model, vocabulary=288, prompt=PROMPT):
     """The whole distribution of the first token. Many faults show only when one is generated."""
     request = need("mistralrs").ChatCompletionRequest(
-        model="default", messages=prompt, max_tokens=1, top_k=1, logprobs=True, top_logprobs=vocabulary
+        model="default",
+        messages=prompt,
+        max_tokens=1,
+        top_k=1,
+        logprobs=True,
+        top_logprobs=vocabulary,
     )
     result = np.full(vocabulary, np.nan)
-    for entry in model.send_chat_completion_request(request).choices[0].logprobs.content[0].top_logprobs:
+    for entry in (
+        model.send_chat_completion_request(request).choices[0].logprobs.content[0].top_logprobs
+    ):
         result[entry.token] = entry.logprob
     return result
 
 
 def complete(model, prompt, tokens=8):
-    request = need("mistralrs").CompletionRequest(model="default", prompt=prompt, max_tokens=tokens, top_k=1)
+    request = need("mistralrs").CompletionRequest(
+        model="default", prompt=prompt, max_tokens=tokens, top_k=1
+    )
     return model.send_completion_request(request).choices[0].text

@@ -15,7 +15,9 @@ MIXED_TEXT = (
 
 
 def run(name, *arguments):
-    done = subprocess.run([program(name), *map(str, arguments)], stdin=subprocess.DEVNULL, capture_output=True)
+    done = subprocess.run(
+        [program(name), *map(str, arguments)], stdin=subprocess.DEVNULL, capture_output=True
+    )
     assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
     return done.stdout.decode(errors="replace")
 
@@ -25,14 +27,18 @@ def logits(model, text, context=256):
     results = model.with_name(f"{model.stem}.results")
     exact = ("-fa", "off", "-ctk", "f32", "-ctv", "f32", "-fit", "off", "-t", 1)
     run("llama-results", "-m", model, "-p", text, "-o", results, "-c", context, *exact)
-    found = {tensor.name: np.array(tensor.data) for tensor in need("gguf").GGUFReader(results).tensors}
+    found = {
+        tensor.name: np.array(tensor.data) for tensor in need("gguf").GGUFReader(results).tensors
+    }
     return found["tokens"].tolist(), found["logits"].reshape(found["tokens"].size, -1)
 
 
 def token_ids(model, text):
     file = model.with_name("prompt.txt")
     file.write_bytes(text.encode())
-    return json.loads(run("llama-tokenize", "-m", model, "-f", file, "--ids", "--log-disable", "--no-escape"))
+    return json.loads(
+        run("llama-tokenize", "-m", model, "-f", file, "--ids", "--log-disable", "--no-escape")
+    )
 
 
 def complete(model, prompt):

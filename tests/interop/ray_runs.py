@@ -17,20 +17,28 @@ from unittest import mock
 
 import uqff
 from tests.interop.server import serving
-from uqff.jobs import cluster as driver
+from uqff.execution import cluster as driver
 
 SHARD = "1MB"
 
 
 def check_isolated():
-    links = json.loads(subprocess.run(["ip", "-j", "link", "show", "up"], capture_output=True, check=True).stdout)
+    links = json.loads(
+        subprocess.run(["ip", "-j", "link", "show", "up"], capture_output=True, check=True).stdout
+    )
     assert [link["ifname"] for link in links if link] == ["lo"]
     assert (Path.home() / "ray_bootstrap_config.yaml").read_text() == "max_workers: 0\n"
-    assert os.environ["RAY_USAGE_STATS_ENABLED"] == os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
+    assert (
+        os.environ["RAY_USAGE_STATS_ENABLED"]
+        == os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]
+        == "0"
+    )
 
 
 def command(*arguments):
-    ended = subprocess.run([sys.executable, "-m", "uqff", *arguments], capture_output=True, text=True, check=False)
+    ended = subprocess.run(
+        [sys.executable, "-m", "uqff", *arguments], capture_output=True, text=True, check=False
+    )
     return [ended.returncode, ended.stderr]
 
 
@@ -44,7 +52,11 @@ def failure(source, output):
 
 def unfinished(output):
     sealed = (2**64 - 1).to_bytes(32)
-    return sorted(path.name for path in output.glob(".uqff-staging/*.done") if path.read_bytes()[:32] != sealed)
+    return sorted(
+        path.name
+        for path in output.glob(".uqff-staging/*.done")
+        if path.read_bytes()[:32] != sealed
+    )
 
 
 def lose_a_node(cluster, node):
@@ -77,7 +89,9 @@ def main(folder):
     import ray
     from ray.cluster_utils import Cluster
 
-    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
+    cluster = Cluster(
+        initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False}
+    )
     try:
         second = cluster.add_node(num_cpus=1)
         with contextlib.chdir(folder):  # which is not where the nodes were started
@@ -85,9 +99,19 @@ def main(folder):
             ends = {"quantize": command(*job, "quantized", "--ray", cluster.address)}
             ends["no cluster"] = command(*job, "nowhere", "--ray", "127.0.0.1:1")
             ray.init(address=cluster.address)
-            uqff.convert("source", "converted", "safetensors", dtype="f16", max_shard_size=SHARD, ray="auto", threads=4)
+            uqff.convert(
+                "source",
+                "converted",
+                "safetensors",
+                dtype="f16",
+                max_shard_size=SHARD,
+                ray="auto",
+                threads=4,
+            )
             ends["still connected"] = ray.is_initialized()
-            with warnings.catch_warnings(record=True, action="always", category=uqff.UqffWarning) as caught:
+            with warnings.catch_warnings(
+                record=True, action="always", category=uqff.UqffWarning
+            ) as caught:
                 uqff.quantize("flipped", "warned", "q8_0", ray="auto")
             ends["flipped bit"] = [str(warning.message) for warning in caught]
             ends["bad weights"] = failure("broken", "unwritten")

@@ -54,14 +54,20 @@ class Server(ThreadingHTTPServer):
         self.meddle = lambda exchange: None
 
     def add(self, prefix, folder):
-        self.files |= {f"{prefix}/{path.name}": path.read_bytes() for path in folder.iterdir() if path.is_file()}
+        self.files |= {
+            f"{prefix}/{path.name}": path.read_bytes()
+            for path in folder.iterdir()
+            if path.is_file()
+        }
         return self.url + prefix
 
     def serve(self, exchange):
         if (content := self.files.get(exchange.path)) is None:
             return
         exchange.answer(200, content, ETag=self.version and f'"{self.version}"')
-        if self.ranges and (match := re.fullmatch(r"bytes=(\d+)-(\d+)", exchange.asked.get("Range", ""))):
+        if self.ranges and (
+            match := re.fullmatch(r"bytes=(\d+)-(\d+)", exchange.asked.get("Range", ""))
+        ):
             start, stop = int(match[1]), min(int(match[2]) + 1, len(content))
             exchange.status, exchange.body = 206 if start < stop else 416, content[start:stop]
             exchange.headers["Content-Range"] = f"bytes {start}-{stop - 1}/{len(content)}"

@@ -39,7 +39,9 @@ def in_transformers(folder):
         folder, dtype=torch.float32, output_loading_info=True
     )
     assert not any(notes.values()), notes
-    ids = transformers.PreTrainedTokenizerFast.from_pretrained(folder)(engine.PROMPT, return_tensors="pt").input_ids
+    ids = transformers.PreTrainedTokenizerFast.from_pretrained(folder)(
+        engine.PROMPT, return_tensors="pt"
+    ).input_ids
     with torch.no_grad():
         return model(ids).logits[0, -1].log_softmax(-1).numpy()
 
@@ -64,9 +66,12 @@ def test_glm4_which_the_engine_cannot_export_runs_as_its_source(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("type", "hidden", "stored"), [("hqq8", 128, "q8_0"), ("fp8", 128, "q8_0"), ("f8q8", 80, "bf16")]
+    ("type", "hidden", "stored"),
+    [("hqq8", 128, "q8_0"), ("fp8", 128, "q8_0"), ("f8q8", 80, "bf16")],
 )
-def test_glm4_falls_back_where_the_engine_cannot_cut_its_fused_layer(type, hidden, stored, tmp_path):
+def test_glm4_falls_back_where_the_engine_cannot_cut_its_fused_layer(
+    type, hidden, stored, tmp_path
+):
     uqff.make_model(tmp_path / "source", "glm4", **SMALL | {"hidden_size": hidden}, layers=1)
     result = uqff.quantize(tmp_path / "source", tmp_path / "ours", type)
     assert {layer.name: layer.type for layer in result.layers if layer.reason} == {
@@ -91,7 +96,12 @@ def test_converting_mends_the_engines_export_of_phi(tmp_path):
     source = tmp_path / "source"
     uqff.make_model(source, "phi", **SMALL)
     uqff.quantize(source, tmp_path / "ours", "q8_0")
-    uqff.convert(engine.export(source, tmp_path / "theirs", "q8_0"), tmp_path / "mended", "uqff", original=source)
+    uqff.convert(
+        engine.export(source, tmp_path / "theirs", "q8_0"),
+        tmp_path / "mended",
+        "uqff",
+        original=source,
+    )
     assert distance(run(tmp_path / "mended"), run(tmp_path / "ours")) < 1e-5
 
 
@@ -100,10 +110,15 @@ def test_a_generated_export_runs_and_so_does_an_upgraded_one(name, tmp_path):
     for format in ("safetensors", "uqff", "uqff-0"):
         uqff.make_model(tmp_path / format, name, format, **SMALL)
     uqff.convert(tmp_path / "uqff-0", tmp_path / "upgraded", "uqff")
-    generated, upgraded = (engine.load(tmp_path / folder, **options(name)) for folder in ("uqff", "upgraded"))
+    generated, upgraded = (
+        engine.load(tmp_path / folder, **options(name)) for folder in ("uqff", "upgraded")
+    )
     assert usual_distance(upgraded, generated) < NOISE
     if name != "phi":  # whose checkpoint the engine runs without the head's bias
-        assert usual_distance(generated, engine.runner(tmp_path / "safetensors", **options(name))) < NOISE
+        assert (
+            usual_distance(generated, engine.runner(tmp_path / "safetensors", **options(name)))
+            < NOISE
+        )
 
 
 @pytest.mark.parametrize(
@@ -112,9 +127,13 @@ def test_a_generated_export_runs_and_so_does_an_upgraded_one(name, tmp_path):
     + [("mixtral", type) for type in ("q4k", "afq4", "hqq8", "fp8", "f8q8", "mxfp4", "bf16")],
 )
 def test_a_generated_export_of_each_type_runs_as_its_own_values(name, type, tmp_path):
-    uqff.make_model(tmp_path / "export", name, "uqff", type, layers=1, intermediate_size=256, experts=2)
+    uqff.make_model(
+        tmp_path / "export", name, "uqff", type, layers=1, intermediate_size=256, experts=2
+    )
     uqff.convert(tmp_path / "export", tmp_path / "dense", "safetensors", dtype="f32")
-    assert usual_distance(engine.load(tmp_path / "export"), engine.runner(tmp_path / "dense")) < NOISE
+    assert (
+        usual_distance(engine.load(tmp_path / "export"), engine.runner(tmp_path / "dense")) < NOISE
+    )
 
 
 @pytest.mark.parametrize("format", ["uqff", "uqff-0"])
@@ -123,7 +142,10 @@ def test_transformers_loads_what_comes_back(name, format, tmp_path):
     uqff.make_model(tmp_path / "source", name, **SMALL)
     uqff.make_model(tmp_path / "export", name, format, "bf16", **SMALL)
     uqff.convert(tmp_path / "export", tmp_path / "back", "safetensors")
-    assert unpack(tmp_path / "back/model.safetensors")[0] == unpack(tmp_path / "source/model.safetensors")[0]
+    assert (
+        unpack(tmp_path / "back/model.safetensors")[0]
+        == unpack(tmp_path / "source/model.safetensors")[0]
+    )
     assert np.isfinite(in_transformers(tmp_path / "back")).all()
 
 
@@ -135,7 +157,9 @@ def test_a_gemma_config_written_for_the_engine_serves_both(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "folder", sorted({path.parent for path in REAL.rglob("*.uqff")}), ids=lambda path: f"{path.parent.name}-{path.name}"
+    "folder",
+    sorted({path.parent for path in REAL.rglob("*.uqff")}),
+    ids=lambda path: f"{path.parent.name}-{path.name}",
 )
 def test_transformers_loads_the_engines_files(folder, tmp_path):
     uqff.convert(folder, tmp_path / "dense", "safetensors")

@@ -3,14 +3,16 @@
 import pytest
 
 from tests.peers import need
-from uqff.conformance.configs import Dimensions, make_config
 from uqff.models.architectures import ARCHITECTURES, is_tied
 from uqff.models.blueprint import blueprint
+from uqff.testing.configs import Dimensions, make_config
 
 pytestmark = pytest.mark.peer
 
 # No two sizes are equal, so that a swapped pair shows.
-SIZES = Dimensions(hidden_size=96, intermediate_size=40, layers=4, vocab_size=300, heads=6, kv_heads=2, experts=3)
+SIZES = Dimensions(
+    hidden_size=96, intermediate_size=40, layers=4, vocab_size=300, heads=6, kv_heads=2, experts=3
+)
 SWITCHES = (
     "attention_bias",
     "mlp_bias",
@@ -22,19 +24,35 @@ SWITCHES = (
     "mamba_conv_bias",
     "tie_word_embeddings",
 )
-ODD_SIZES = {"moe_intermediate_size": 28, "shared_expert_intermediate_size": 44, "shared_intermediate_size": 52}
-LATENT = {"q_lora_rank": 20, "kv_lora_rank": 36, "qk_nope_head_dim": 14, "v_head_dim": 22, "n_shared_experts": 2}
+ODD_SIZES = {
+    "moe_intermediate_size": 28,
+    "shared_expert_intermediate_size": 44,
+    "shared_intermediate_size": 52,
+}
+LATENT = {
+    "q_lora_rank": 20,
+    "kv_lora_rank": 36,
+    "qk_nope_head_dim": 14,
+    "v_head_dim": 22,
+    "n_shared_experts": 2,
+}
 
 
 def saved_by_transformers(config):
     torch, transformers = need("torch"), need("transformers")
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(**config)
+        )
     state = model.state_dict()
     if model.lm_head.weight is model.get_input_embeddings().weight:
         del state["lm_head.weight"]
     state = need("transformers.core_model_loading").revert_weight_conversion(model, state)
-    return {name: tuple(tensor.shape) for name, tensor in state.items() if "vision" not in name and ".mm_" not in name}
+    return {
+        name: tuple(tensor.shape)
+        for name, tensor in state.items()
+        if "vision" not in name and ".mm_" not in name
+    }
 
 
 @pytest.mark.parametrize("switches", [True, False, None], ids=["on", "off", "absent"])
@@ -59,7 +77,9 @@ def test_tensors_are_those_of_transformers(name, switches):
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "qwen3_next"])
 def test_dense_blocks_among_sparse_ones(name):
-    config = make_config(name, SIZES, "float32", ODD_SIZES | {"decoder_sparse_step": 2, "mlp_only_layers": [3]})
+    config = make_config(
+        name, SIZES, "float32", ODD_SIZES | {"decoder_sparse_step": 2, "mlp_only_layers": [3]}
+    )
     assert blueprint(config).tensors == saved_by_transformers(config)
 
 

@@ -51,7 +51,10 @@ def test_simple_types_give_ggmls_bytes(name, weight, ggml):
 @pytest.mark.parametrize("name", K_TYPES)
 def test_ggml_reads_our_k_blocks_closer_to_the_source_than_its_own(name, weight, ggml):
     ours, theirs = TYPES[name].encode(pack(weight), F32)[MAIN], ggml.quantize(name, weight)
-    errors = [relative_error(ggml.dequantize(name, blocks, weight.shape), weight) for blocks in (ours, theirs)]
+    errors = [
+        relative_error(ggml.dequantize(name, blocks, weight.shape), weight)
+        for blocks in (ours, theirs)
+    ]
     assert errors[0] < errors[1]
 
 
@@ -67,4 +70,6 @@ def test_ggml_reads_the_same_numbers_from_our_mxfp4(weight, ggml):
     parts = TYPES["mxfp4"].encode(pack(weight), F32)
     codes = np.stack([parts[MAIN] & 15, parts[MAIN] >> 4], axis=1).reshape(-1, 32)
     blocks = np.hstack([parts["scales"][:, None], codes[:, :16] | codes[:, 16:] << 4])
-    assert np.array_equal(ggml.dequantize("mxfp4", blocks, (weight.size,)), decode(TYPES["mxfp4"], parts, weight.size))
+    assert np.array_equal(
+        ggml.dequantize("mxfp4", blocks, (weight.size,)), decode(TYPES["mxfp4"], parts, weight.size)
+    )

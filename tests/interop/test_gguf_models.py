@@ -17,27 +17,53 @@ SAMPLE = REAL / "llama.cpp-9222" / "tiny-llama-Q4_K_M-00001-of-00002.gguf"
 TEXT = "the rain in the north is on the shore, and so he sat there to listen to it"
 SMALL = {"hidden_size": 64, "layers": 4}
 LINEAR = {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}
-YARN = {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}}
+YARN = {
+    "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.5, "high_freq_factor": 6.0}
-LONG = {"type": "longrope", "short_factor": [1 + n / 4 for n in range(8)], "long_factor": [*map(float, range(1, 9))]}
+LONG = {
+    "type": "longrope",
+    "short_factor": [1 + n / 4 for n in range(8)],
+    "long_factor": [*map(float, range(1, 9))],
+}
 NEEDED = {
     "gemma2": {"sliding_window": 8, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0},
     "gemma3_text": {"sliding_window": 8, "rope_local_base_freq": 300.0},
 }
 VARIANTS = {
     **{name: (name, {}) for name in DIALECTS},
-    **{f"{name}-linear": (name, LINEAR) for name, row in DIALECTS.items() if "linear" in row.scalings},
-    **{f"{name}-yarn": (name, YARN | {"head_dim": 16}) for name, row in DIALECTS.items() if "yarn" in row.scalings},
-    "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    **{
+        f"{name}-linear": (name, LINEAR)
+        for name, row in DIALECTS.items()
+        if "linear" in row.scalings
+    },
+    **{
+        f"{name}-yarn": (name, YARN | {"head_dim": 16})
+        for name, row in DIALECTS.items()
+        if "yarn" in row.scalings
+    },
+    "llama-biases": (
+        "llama",
+        {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    ),
     "llama-head": ("llama", {"head_dim": 32, "rope_theta": 500.0}),
     "llama-llama3": ("llama", {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 256}}),
     "mistral-wide-window": ("mistral", {"sliding_window": 4096, "head_dim": 32}),
     "smollm3-untied": ("smollm3", {"tie_word_embeddings": False, "head_dim": 32}),
     "qwen3-head": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
-    "qwen3_moe-head": ("qwen3_moe", {"head_dim": 32, "moe_intermediate_size": 96, "tie_word_embeddings": True}),
+    "qwen3_moe-head": (
+        "qwen3_moe",
+        {"head_dim": 32, "moe_intermediate_size": 96, "tie_word_embeddings": True},
+    ),
     "gemma2-head": ("gemma2", {"head_dim": 32, "query_pre_attn_scalar": 32}),
-    "gemma3-capped": ("gemma3_text", {"final_logit_softcapping": 4.0, "tie_word_embeddings": False}),
-    "gemma3-listed": ("gemma3_text", {"layer_types": ["sliding_attention"] * 3 + ["full_attention"]}),
+    "gemma3-capped": (
+        "gemma3_text",
+        {"final_logit_softcapping": 4.0, "tie_word_embeddings": False},
+    ),
+    "gemma3-listed": (
+        "gemma3_text",
+        {"layer_types": ["sliding_attention"] * 3 + ["full_attention"]},
+    ),
     "phi3-partial": ("phi3", {"partial_rotary_factor": 0.75, "tie_word_embeddings": True}),
     "phi3-longrope": ("phi3", {"rope_scaling": LONG, "original_max_position_embeddings": 1024}),
 }
@@ -56,7 +82,9 @@ def transformers_logits(folder, ids):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_llama_cpp_gives_the_logits_of_transformers_and_so_does_the_way_back(variant, tmp_path):
     name, changes = VARIANTS[variant]
-    uqff.make_model(tmp_path / "source", name, type="f32", config=NEEDED.get(name, {}) | changes, **SMALL)
+    uqff.make_model(
+        tmp_path / "source", name, type="f32", config=NEEDED.get(name, {}) | changes, **SMALL
+    )
     uqff.convert(tmp_path / "source", tmp_path / "model.gguf")
     ids, found = llama_cpp.logits(tmp_path / "model.gguf", TEXT)
     expected = transformers_logits(tmp_path / "source", ids)
@@ -64,13 +92,18 @@ def test_llama_cpp_gives_the_logits_of_transformers_and_so_does_the_way_back(var
     assert relative_rmse(found, expected) < (2e-3 if name.startswith("gemma") else 2e-5)
     uqff.convert(tmp_path / "model.gguf", tmp_path / "back", "safetensors", dtype="f32")
     assert relative_rmse(transformers_logits(tmp_path / "back", ids), expected) < 2e-5
-    assert need("transformers").AutoTokenizer.from_pretrained(tmp_path / "back")(TEXT).input_ids == ids
+    assert (
+        need("transformers").AutoTokenizer.from_pretrained(tmp_path / "back")(TEXT).input_ids == ids
+    )
 
 
 def test_the_text_model_of_a_gemma3_with_vision(tmp_path):
     uqff.make_model(tmp_path / "source", "gemma3", type="f32", **SMALL)
     dropped = uqff.convert(tmp_path / "source", tmp_path / "model.gguf").dropped
-    assert {entry.name.partition(".")[0] for entry in dropped} == {"vision_tower", "multi_modal_projector"}
+    assert {entry.name.partition(".")[0] for entry in dropped} == {
+        "vision_tower",
+        "multi_modal_projector",
+    }
     ids, found = llama_cpp.logits(tmp_path / "model.gguf", TEXT)
     assert relative_rmse(found, transformers_logits(tmp_path / "source", ids)) < 2e-3
 
@@ -95,18 +128,26 @@ def test_the_engine_runs_a_gguf_as_it_runs_the_checkpoint(name, tmp_path):
     uqff.quantize(tmp_path / "source", tmp_path / "direct", "q8_0")
     uqff.quantize(tmp_path / "source", tmp_path / "model.gguf", "q8_0")
     uqff.convert(tmp_path / "model.gguf", tmp_path / "through", "uqff")
-    models = (engine.load(tmp_path / at, multimodal=name == "gemma3_text") for at in ("direct", "through"))
+    models = (
+        engine.load(tmp_path / at, multimodal=name == "gemma3_text") for at in ("direct", "through")
+    )
     direct, through = map(engine.log_probabilities, models)
-    np.testing.assert_allclose(through, direct, atol=0.1 if name == "mixtral" else 1e-4)  # its router is not q8_0 here
+    np.testing.assert_allclose(
+        through, direct, atol=0.1 if name == "mixtral" else 1e-4
+    )  # its router is not q8_0 here
 
 
-@pytest.mark.parametrize("type", ["q2k", "q3k", "q4k", "q5k", "q6k", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "mxfp4"])
+@pytest.mark.parametrize(
+    "type", ["q2k", "q3k", "q4k", "q5k", "q6k", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "mxfp4"]
+)
 def test_llama_cpp_reads_each_type_as_we_do(type, tmp_path):
     uqff.quantize(TINY, tmp_path / "model.gguf", type, max_shard_size="200kB")
     first = min(tmp_path.glob("model-00001-of-*.gguf"))
     ids, found = llama_cpp.logits(first, TEXT)
     uqff.convert(first, tmp_path / "back", "safetensors", dtype="f32")
-    assert relative_rmse(found, transformers_logits(tmp_path / "back", ids)) < 0.03  # it rounds activations to 8 bits
+    assert (
+        relative_rmse(found, transformers_logits(tmp_path / "back", ids)) < 0.03
+    )  # it rounds activations to 8 bits
 
 
 def test_smollm2_through_uqff_says_paris_and_tokenizes_as_the_original(tmp_path):
@@ -118,8 +159,13 @@ def test_smollm2_through_uqff_says_paris_and_tokenizes_as_the_original(tmp_path)
     expected = tokenizer.from_file(str(smollm2() / "tokenizer.json")).encode(text).ids
     assert llama_cpp.token_ids(model, text) == expected
     uqff.convert(model, tmp_path / "back", "uqff")
-    assert tokenizer.from_file(str(tmp_path / "back" / "tokenizer.json")).encode(text).ids == expected
-    theirs, ours = (json.loads((at / "tokenizer_config.json").read_text()) for at in (smollm2(), tmp_path / "back"))
+    assert (
+        tokenizer.from_file(str(tmp_path / "back" / "tokenizer.json")).encode(text).ids == expected
+    )
+    theirs, ours = (
+        json.loads((at / "tokenizer_config.json").read_text())
+        for at in (smollm2(), tmp_path / "back")
+    )
     assert ours["chat_template"] == theirs["chat_template"]
 
 
@@ -137,8 +183,12 @@ def test_the_engines_export_of_a_gguf_converts_back(tmp_path):
     uqff.quantize(tmp_path / "source", tmp_path / "model.gguf", "q8_0")
     mistralrs = need("mistralrs")
     (tmp_path / "export").mkdir()
-    which = mistralrs.Which.GGUF(str(tmp_path), "model.gguf", write_uqff=str(tmp_path / "export" / "q8_0.uqff"))
+    which = mistralrs.Which.GGUF(
+        str(tmp_path), "model.gguf", write_uqff=str(tmp_path / "export" / "q8_0.uqff")
+    )
     mistralrs.Runner(which=which, in_situ_quant="q8_0", token_source="none")
     uqff.convert(tmp_path / "export", tmp_path / "again.gguf")
-    first, again = (llama_cpp.logits(tmp_path / name, TEXT)[1] for name in ("model.gguf", "again.gguf"))
+    first, again = (
+        llama_cpp.logits(tmp_path / name, TEXT)[1] for name in ("model.gguf", "again.gguf")
+    )
     np.testing.assert_array_equal(again, first)

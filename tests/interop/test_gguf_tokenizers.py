@@ -25,7 +25,9 @@ PATTERNS = {
     "dbrx": LLAMA3,
     "qwen2": LLAMA3.replace("{1,3}", ""),
     "tekken": TEKKEN,
-    "gpt-4o": TEKKEN.replace("M}]+|", f"M}}]+{SUFFIX}|").replace(r"]*|\p{N}|", rf"]*{SUFFIX}|\p{{N}}{{1,3}}|"),
+    "gpt-4o": TEKKEN.replace("M}]+|", f"M}}]+{SUFFIX}|").replace(
+        r"]*|\p{N}|", rf"]*{SUFFIX}|\p{{N}}{{1,3}}|"
+    ),
 }
 PIECES = ("llama", "gemma", "phi3", "metaspace")
 SPECIAL = ["<unk>", "<s>", "</s>", "<|endoftext|>", "<|end|>"]
@@ -39,13 +41,21 @@ def byte_level(kind):
     # Trained without splitting, so that there are merges across every boundary that a wrong pattern would miss.
     tokenizer = t.Tokenizer(t.models.BPE(ignore_merges=kind in ("llama-bpe", "tekken")))
     tokenizer.pre_tokenizer = last = pre.ByteLevel(add_prefix_space=False, use_regex=False)
-    options = {"special_tokens": SPECIAL, "initial_alphabet": pre.ByteLevel.alphabet(), "max_token_length": 5}
-    tokenizer.train_from_iterator([llama_cpp.MIXED_TEXT], t.trainers.BpeTrainer(vocab_size=600, **options))
+    options = {
+        "special_tokens": SPECIAL,
+        "initial_alphabet": pre.ByteLevel.alphabet(),
+        "max_token_length": 5,
+    }
+    tokenizer.train_from_iterator(
+        [llama_cpp.MIXED_TEXT], t.trainers.BpeTrainer(vocab_size=600, **options)
+    )
     if kind in PATTERNS:
         behaviour = ("removed", True) if kind == "gpt-4o" else ("isolated", False)
         steps = [pre.Split(t.Regex(PATTERNS[kind]), *behaviour), last]
     else:
-        steps = [pre.Digits(individual_digits=True)] * (kind == "smollm") + [pre.ByteLevel(add_prefix_space=False)]
+        steps = [pre.Digits(individual_digits=True)] * (kind == "smollm") + [
+            pre.ByteLevel(add_prefix_space=False)
+        ]
     tokenizer.pre_tokenizer = pre.Sequence(steps)
     return tokenizer
 
@@ -55,8 +65,13 @@ def pieces(kind):
     tokenizer = t.Tokenizer(t.models.BPE(unk_token="<unk>", byte_fallback=True, fuse_unk=True))
     steps = [t.normalizers.Prepend("▁")] * (kind != "gemma") + [t.normalizers.Replace(" ", "▁")]
     tokenizer.normalizer = t.normalizers.Sequence(steps)
-    options = {"special_tokens": SPECIAL + [f"<0x{byte:02X}>" for byte in range(256)], "max_token_length": 5}
-    tokenizer.train_from_iterator([llama_cpp.MIXED_TEXT[:-40]], t.trainers.BpeTrainer(vocab_size=420, **options))
+    options = {
+        "special_tokens": SPECIAL + [f"<0x{byte:02X}>" for byte in range(256)],
+        "max_token_length": 5,
+    }
+    tokenizer.train_from_iterator(
+        [llama_cpp.MIXED_TEXT[:-40]], t.trainers.BpeTrainer(vocab_size=420, **options)
+    )
     content = json.loads(tokenizer.to_str())
     content["added_tokens"] = content["added_tokens"][: len(SPECIAL)]
     if kind == "gemma":
@@ -65,7 +80,12 @@ def pieces(kind):
         token["rstrip"] = kind == "phi3" and token["content"] in ("</s>", "<|end|>")
     if kind == "metaspace":
         content["normalizer"] = None
-        content["pre_tokenizer"] = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "never", "split": False}
+        content["pre_tokenizer"] = {
+            "type": "Metaspace",
+            "replacement": "▁",
+            "prepend_scheme": "never",
+            "split": False,
+        }
     return t.Tokenizer.from_str(json.dumps(content))
 
 
@@ -75,7 +95,9 @@ def test_ids_are_the_same_there_and_back(kind, tmp_path):
     tokenizer = (pieces if is_pieces else byte_level)(kind)
     tokenizer.add_tokens([t.AddedToken("<think>", normalized=False, rstrip=kind == "phi3")])
     if kind in ("llama", "gemma", "tekken", "qwen2"):
-        tokenizer.post_processor = t.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+        tokenizer.post_processor = t.processors.TemplateProcessing(
+            "<s> $A", special_tokens=[("<s>", 1)]
+        )
     uqff.make_model(tmp_path / "source", hidden_size=32, layers=1, vocab_size=ROWS)
     tokenizer.save(str(tmp_path / "source" / "tokenizer.json"))
     uqff.convert(tmp_path / "source", model := tmp_path / "model.gguf")

@@ -10,7 +10,7 @@ import uqff
 from tests.interop.server import serving
 from tests.peers import SMOLLM2, need, smollm2
 from tests.support import TINY, hashes, weights
-from uqff.jobs.plan import Inputs
+from uqff.execution.recipe import Inputs
 from uqff.storage import fetching, hub
 
 pytestmark = pytest.mark.peer
@@ -39,15 +39,24 @@ def site(settings, monkeypatch):
         site.add(f"/org/tiny/resolve/{OLD}", TINY)
         site.add(f"/org/tiny/resolve/{OLD}/sub", TINY)
         names = [path.partition(f"{OLD}/")[2] for path in site.files]
-        listing = json.dumps({"sha": OLD, "siblings": [{"rfilename": name} for name in names]}).encode()
-        site.files |= {f"/api/models/org/tiny/revision/{name}": listing for name in ("main", "refs/pr/1", "v1", OLD)}
+        listing = json.dumps(
+            {"sha": OLD, "siblings": [{"rfilename": name} for name in names]}
+        ).encode()
+        site.files |= {
+            f"/api/models/org/tiny/revision/{name}": listing
+            for name in ("main", "refs/pr/1", "v1", OLD)
+        }
 
         def redirect(exchange):
             if exchange.status == 206 and exchange.path.endswith(".safetensors"):
-                exchange.answer(302, Location=f"{site.store.url}/blob/model.safetensors?{site.signature}")
+                exchange.answer(
+                    302, Location=f"{site.store.url}/blob/model.safetensors?{site.signature}"
+                )
 
         site.meddle = redirect
-        site.store.meddle = lambda exchange: exchange.query != site.signature and exchange.answer(403)
+        site.store.meddle = lambda exchange: (
+            exchange.query != site.signature and exchange.answer(403)
+        )
         yield site
 
 
@@ -56,7 +65,9 @@ def assert_right(source):
 
 
 def move_main(site):
-    site.files["/api/models/org/tiny/revision/main"] = json.dumps({"sha": NEW, "siblings": []}).encode()
+    site.files["/api/models/org/tiny/revision/main"] = json.dumps(
+        {"sha": NEW, "siblings": []}
+    ).encode()
 
 
 def test_the_real_hub_gives_the_bytes_of_a_local_copy(settings, tmp_path, monkeypatch, cli):
@@ -64,13 +75,17 @@ def test_the_real_hub_gives_the_bytes_of_a_local_copy(settings, tmp_path, monkey
         patch.chdir(tmp_path)
         status, _, err = cli("quantize", SMOLLM2, "-t", "q4k", "-o", "far")
     assert (status, "Hugging Face Hub" in err) == (0, True), err
-    assert [path.name for path in tmp_path.iterdir()] == ["far"]  # and so nothing went into the cache
+    assert [path.name for path in tmp_path.iterdir()] == [
+        "far"
+    ]  # and so nothing went into the cache
     monkeypatch.undo()
     uqff.quantize(smollm2(), tmp_path / "near", "q4k")
     assert hashes(tmp_path / "far") == hashes(tmp_path / "near")
 
 
-@pytest.mark.parametrize("tail", ["", "/", "@v1", "@refs/pr/1", "@refs%2Fpr%2F1/sub", f"@{OLD}/sub/model.safetensors"])
+@pytest.mark.parametrize(
+    "tail", ["", "/", "@v1", "@refs/pr/1", "@refs%2Fpr%2F1/sub", f"@{OLD}/sub/model.safetensors"]
+)
 def test_revisions_folders_and_files(site, tail):
     assert_right(f"hf://org/tiny{tail}")
     assert all(("/sub/" in x.path) == ("sub" in tail) for x in site.log if "/resolve/" in x.path)
@@ -78,7 +93,10 @@ def test_revisions_folders_and_files(site, tail):
 
 def test_an_address_from_the_site_means_the_repository():
     assert hub.from_page("https://huggingface.co/a/b") == "hf://a/b@main"
-    assert hub.from_page("https://huggingface.co/a/b/blob/v1/c/d%20e.gguf?download=true") == "hf://a/b@v1/c/d e.gguf"
+    assert (
+        hub.from_page("https://huggingface.co/a/b/blob/v1/c/d%20e.gguf?download=true")
+        == "hf://a/b@v1/c/d e.gguf"
+    )
     assert hub.from_page("https://huggingface.co.example/a/b") is None
 
 
@@ -95,10 +113,14 @@ def test_the_token_goes_to_the_hub_alone_and_a_lapsed_signature_is_renewed(site)
 def test_one_commit_serves_the_whole_job_and_its_workers(site, tmp_path):
     with Inputs() as driver:
         driver.model("hf://org/tiny")
-        uqff.quantize("hf://org/tiny", tmp_path / "far", "q8_0", progress=lambda *_: move_main(site))
+        uqff.quantize(
+            "hf://org/tiny", tmp_path / "far", "q8_0", progress=lambda *_: move_main(site)
+        )
         with Inputs(driver.pins) as worker:
             assert worker.model("hf://org/tiny").name == "hf://org/tiny"
-            assert [source.identity for source in worker.sources] == [source.identity for source in driver.sources]
+            assert [source.identity for source in worker.sources] == [
+                source.identity for source in driver.sources
+            ]
     uqff.quantize(TINY, tmp_path / "near", "q8_0")
     assert hashes(tmp_path / "far") == hashes(tmp_path / "near")
 
@@ -122,11 +144,20 @@ def test_the_cache_is_used_and_serves_without_the_hub(site, settings, tmp_path, 
 
 @pytest.mark.parametrize(
     ("source", "cause"),
-    [("org/typo", "hf auth login"), ("org/tiny@typo", "revision"), ("org/tiny/typo.gguf", "no such file")],
+    [
+        ("org/typo", "hf auth login"),
+        ("org/tiny@typo", "revision"),
+        ("org/tiny/typo.gguf", "no such file"),
+    ],
 )
 def test_what_is_not_there_is_one_line(site, cli, source, cause):
     status, _, err = cli("inspect", f"hf://{source}")
-    assert (status, err.count("\n"), err.startswith(f"error: hf://{source}: "), cause in err) == (1, 1, True, True)
+    assert (status, err.count("\n"), err.startswith(f"error: hf://{source}: "), cause in err) == (
+        1,
+        1,
+        True,
+        True,
+    )
 
 
 def test_a_gated_model_or_a_broken_token_shows_no_secret(site, cli, monkeypatch):
@@ -163,14 +194,19 @@ def test_a_model_in_an_archive(memory, tmp_path):
 @pytest.mark.parametrize("shrinks", [0, 1_000_000])
 def test_an_object_that_is_replaced_midway_is_an_error(memory, shrinks):
     with uqff.open("memory://bucket/tiny") as model:
-        memory.pipe("/bucket/tiny/model.safetensors", bytes((TINY / "model.safetensors").stat().st_size - shrinks))
+        memory.pipe(
+            "/bucket/tiny/model.safetensors",
+            bytes((TINY / "model.safetensors").stat().st_size - shrinks),
+        )
         with pytest.raises(uqff.InvalidError, match="changed while"):
             model["model.norm.weight"].numpy()
 
 
 def test_a_stores_faults_are_retried_and_shown_without_signatures(memory, monkeypatch, cli):
     real, faults = type(memory).cat_file, [lambda: b"short", lambda: 1 / 0]
-    monkeypatch.setattr(type(memory), "cat_file", lambda *a, **k: faults.pop()() if faults else real(*a, **k))
+    monkeypatch.setattr(
+        type(memory), "cat_file", lambda *a, **k: faults.pop()() if faults else real(*a, **k)
+    )
     assert_right("memory://bucket/tiny/model.safetensors")
 
     def failing(*_, **__):
@@ -181,7 +217,9 @@ def test_a_stores_faults_are_retried_and_shown_without_signatures(memory, monkey
     assert (status, "no answer from https://store.example/x; gave up" in err) == (1, True)
 
 
-@pytest.mark.parametrize(("url", "cause"), [("memory://bucket/typo", "no such file"), ("nosuch://a/b", "not known")])
+@pytest.mark.parametrize(
+    ("url", "cause"), [("memory://bucket/typo", "no such file"), ("nosuch://a/b", "not known")]
+)
 def test_a_wrong_address_is_one_line(memory, cli, url, cause):
     status, _, err = cli("inspect", url)
     assert (status, err.count("\n"), cause in err) == (1, 1, True)

@@ -35,7 +35,9 @@ def folder(tmp_path_factory):
         env |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
         script = 'ip link set lo up && exec "$0" -m tests.interop.ray_runs "$1"'
         call = [*unshare("-n"), "sh", "-c", script, sys.executable, folder]
-        ended = subprocess.run(call, cwd=ROOT, env=env, capture_output=True, text=True, timeout=400, check=False)
+        ended = subprocess.run(
+            call, cwd=ROOT, env=env, capture_output=True, text=True, timeout=400, check=False
+        )
     assert ended.returncode == 0, ended.stderr[-5000:]
     uqff.quantize(folder / "source", folder / "local", "q8_0", max_shard_size=SHARD)
     return folder
@@ -59,7 +61,9 @@ def test_a_lost_nodes_shard_is_written_by_the_other(folder, ends):
 
 
 def test_convert_runs_over_the_callers_connection(folder, ends, tmp_path):
-    uqff.convert(folder / "source", tmp_path / "local", "safetensors", dtype="f16", max_shard_size=SHARD)
+    uqff.convert(
+        folder / "source", tmp_path / "local", "safetensors", dtype="f16", max_shard_size=SHARD
+    )
     assert hashes(folder / "converted") == hashes(tmp_path / "local")
     assert ends["still connected"]
 
@@ -70,7 +74,10 @@ def test_convert_runs_over_the_callers_connection(folder, ends, tmp_path):
         ("bad weights", r"InvalidError: .*tensor 'model\.norm\.weight': it holds NaN"),
         ("source not shared", r"FileNotFoundError: .*every node has at the same path.*/source"),
         ("output not shared", r"FileNotFoundError: .*it is not shared.*/unshared"),
-        ("other version", rf"OSError: a worker has uqff {re.escape(uqff.__version__)}, and the driver 0\.0\.0"),
+        (
+            "other version",
+            rf"OSError: a worker has uqff {re.escape(uqff.__version__)}, and the driver 0\.0\.0",
+        ),
     ],
 )
 def test_a_workers_fault_is_a_clear_error(ends, case, message):
@@ -78,9 +85,18 @@ def test_a_workers_fault_is_a_clear_error(ends, case, message):
 
 
 def test_the_driver_gives_a_workers_warning(ends):
-    assert sum("['lm_head.weight'] differ from their digests" in message for message in ends["flipped bit"]) == 1
+    assert (
+        sum(
+            "['lm_head.weight'] differ from their digests" in message
+            for message in ends["flipped bit"]
+        )
+        == 1
+    )
 
 
 def test_an_address_where_nothing_listens_is_one_line(folder, ends):
-    assert ends["no cluster"] == [1, "error: 127.0.0.1:1: no Ray cluster can be joined here (Connection refused)\n"]
+    assert ends["no cluster"] == [
+        1,
+        "error: 127.0.0.1:1: no Ray cluster can be joined here (Connection refused)\n",
+    ]
     assert not (folder / "nowhere").exists()

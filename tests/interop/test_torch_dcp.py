@@ -18,7 +18,11 @@ def check_equal(found):
 @pytest.mark.parametrize("world_size", [2, 4])
 def test_real_ranks_consolidate_bit_for_bit(world_size, tmp_path):
     need("torch")
-    subprocess.run([sys.executable, "-m", "tests.interop.torch_ranks", tmp_path, str(world_size)], cwd=ROOT, check=True)
+    subprocess.run(
+        [sys.executable, "-m", "tests.interop.torch_ranks", tmp_path, str(world_size)],
+        cwd=ROOT,
+        check=True,
+    )
     for name in ("one", "grouped"):
         uqff.convert(tmp_path / name, tmp_path / f"{name}.safetensors", world_size=world_size)
         check_equal(need("safetensors.torch").load_file(tmp_path / f"{name}.safetensors"))
@@ -32,9 +36,15 @@ def test_real_ranks_consolidate_bit_for_bit(world_size, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_torch_reads_ours(tmp_path):
-    torch, dcp, whole = need("torch"), need("torch.distributed.checkpoint"), need("tests.interop.torch_ranks").whole()
+    torch, dcp, whole = (
+        need("torch"),
+        need("torch.distributed.checkpoint"),
+        need("tests.interop.torch_ranks").whole(),
+    )
     for rank in range(4):
-        pieces = {name: (tensor, ()) for name, tensor in whole.items() if not tensor.ndim and rank == 3}
+        pieces = {
+            name: (tensor, ()) for name, tensor in whole.items() if not tensor.ndim and rank == 3
+        }
         for name, tensor in whole.items():
             if tensor.ndim:
                 row, column = -(-tensor.shape[0] // 2), 3  # which leaves some pieces empty

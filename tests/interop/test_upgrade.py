@@ -29,25 +29,37 @@ def test_a_sample_upgrades_and_generates_from_its_own_weights(old, tmp_path):
 def test_upgraded_ggml_blocks_are_the_engines_own(tmp_path):
     uqff.convert(REAL / "mistralrs-0.3.2/mixed", tmp_path / "new", "uqff")
     ours, theirs = (
-        {name: entry for name, entry in entries(folder).items() if name.startswith("model.layers.0.")}
+        {
+            name: entry
+            for name, entry in entries(folder).items()
+            if name.startswith("model.layers.0.")
+        }
         for folder in (tmp_path / "new", engine.export(TINY, tmp_path / "theirs", "q4k"))
     )
     assert ours == theirs != {}
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma", "gemma2", "gemma3_text", "starcoder2", "smollm3"])
+@pytest.mark.parametrize(
+    "name", ["llama", "gemma", "gemma2", "gemma3_text", "starcoder2", "smollm3"]
+)
 def test_a_tied_model_keeps_its_dense_embedding_and_its_quantized_head(name, tmp_path):
     options = {"multimodal": name == "gemma3_text"}
-    uqff.make_model(tmp_path / "old", name, "uqff-0", "afq2", config={"tie_word_embeddings": True}, **SMALL)
+    uqff.make_model(
+        tmp_path / "old", name, "uqff-0", "afq2", config={"tie_word_embeddings": True}, **SMALL
+    )
     uqff.convert(tmp_path / "old", tmp_path / "new", "uqff")
     uqff.make_model(tmp_path / "both", name, config={"tie_word_embeddings": False}, **SMALL)
     with uqff.open(tmp_path / "old") as old:
-        (tmp_path / "both/model.safetensors").write_bytes(pack({key: f32(t.numpy("f32")) for key, t in old.items()}))
+        (tmp_path / "both/model.safetensors").write_bytes(
+            pack({key: f32(t.numpy("f32")) for key, t in old.items()})
+        )
     expected = engine.log_probabilities(engine.runner(tmp_path / "both", **options))
     assert np.abs(run(tmp_path / "new", **options) - expected).max() < 0.02
 
 
-@pytest.mark.parametrize(("name", "lost"), [("phimoe", ".gate."), ("deepseek_v3", "e_score"), ("qwen3", "_norm")])
+@pytest.mark.parametrize(
+    ("name", "lost"), [("phimoe", ".gate."), ("deepseek_v3", "e_score"), ("qwen3", "_norm")]
+)
 def test_a_broken_residual_runs_again_with_the_original(name, lost, tmp_path):
     uqff.make_model(tmp_path / "source", name, **SMALL)
     uqff.make_model(tmp_path / "old", name, "uqff-0", **SMALL)

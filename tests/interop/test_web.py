@@ -41,7 +41,11 @@ def on_payloads(server, fault, times=None):
 
     def meddle(exchange):
         opening = exchange.asked.get("Range", "").startswith("bytes=0-")
-        if exchange.path.endswith(".safetensors") and not opening and (times is None or next(count) < times):
+        if (
+            exchange.path.endswith(".safetensors")
+            and not opening
+            and (times is None or next(count) < times)
+        ):
             fault(exchange)
 
     server.meddle = meddle
@@ -59,7 +63,9 @@ def test_inspecting_a_real_export_fetches_under_two_percent(server, tmp_path, cl
     assert server.sent < 0.02 * nbytes
 
 
-@pytest.mark.parametrize("export", sorted(path.parent for path in REAL.glob("*/*/residual.safetensors")), ids=str)
+@pytest.mark.parametrize(
+    "export", sorted(path.parent for path in REAL.glob("*/*/residual.safetensors")), ids=str
+)
 def test_the_engines_exports_read_as_they_do_on_disk(server, export):
     shard = min(export.glob("*.uqff"))
     np.testing.assert_equal(uqff.load(f"{server.add('/m', export)}/{shard.name}"), uqff.load(shard))
@@ -77,7 +83,9 @@ def test_a_tensor_and_a_slice_fetch_their_own_ranges(server):
         name = "model.layers.1.mlp.up_proj.weight"
         server.log.clear()
         np.testing.assert_array_equal(model[name].numpy("f32"), weights()[name])
-        np.testing.assert_array_equal(model[HEAD][100:110].astype(np.float32), weights()[HEAD][100:110])
+        np.testing.assert_array_equal(
+            model[HEAD][100:110].astype(np.float32), weights()[HEAD][100:110]
+        )
         assert [len(exchange.body) for exchange in server.log] == [256 * 256 * 2, 10 * 256 * 2]
 
 
@@ -97,10 +105,17 @@ def test_the_headers_of_shards_are_fetched_side_by_side(server, tmp_path):
     assert max(most) >= 4
 
 
-@pytest.mark.parametrize("job", [["quantize", "-t", "q4k,hqq4,fp8"], ["convert", "--to", "safetensors"]])
+@pytest.mark.parametrize(
+    "job", [["quantize", "-t", "q4k,hqq4,fp8"], ["convert", "--to", "safetensors"]]
+)
 @pytest.mark.parametrize("tail", ["", "/", "/model.safetensors"])
 def test_jobs_write_what_they_write_from_a_local_copy(server, tmp_path, cli, job, tail):
-    assert cli(*job, server.add("/a b", TINY).replace(" ", "%20") + tail, "-o", tmp_path / "far").status == 0
+    assert (
+        cli(
+            *job, server.add("/a b", TINY).replace(" ", "%20") + tail, "-o", tmp_path / "far"
+        ).status
+        == 0
+    )
     assert cli(*job, TINY, "-o", tmp_path / "near").status == 0
     assert hashes(tmp_path / "far") == hashes(tmp_path / "near")
     assert server.sent <= sum(map(len, server.files.values())) + 20_000
@@ -168,14 +183,21 @@ def test_a_server_that_caps_ranges_cuts_them_or_stops_serving_them_gives_the_rig
     url = server.add("/m", TINY)
 
     def capped(exchange):
-        start, size = int(exchange.asked["Range"][6:].split("-")[0]), len(server.files[exchange.path])
+        start, size = (
+            int(exchange.asked["Range"][6:].split("-")[0]),
+            len(server.files[exchange.path]),
+        )
         exchange.body = exchange.body[:9999]
         exchange.headers["Content-Range"] = f"bytes {start}-{start + len(exchange.body) - 1}/{size}"
 
     def cut(exchange):
         exchange.cut, exchange.headers["Content-Length"] = 50_000, None
 
-    for fault in (capped, cut, lambda exchange: exchange.answer(200, server.files[exchange.path], ETag='"1"')):
+    for fault in (
+        capped,
+        cut,
+        lambda exchange: exchange.answer(200, server.files[exchange.path], ETag='"1"'),
+    ):
         on_payloads(server, fault)
         assert_right(url)
 
@@ -215,7 +237,11 @@ def test_a_server_without_versions_is_announced_and_its_header_checked_again(ser
 
 @pytest.mark.parametrize("replaced", [False, True])
 def test_an_outage_keeps_the_staged_work_even_for_a_new_signature(server, tmp_path, cli, replaced):
-    url, count, job = server.add("/m", TINY), itertools.count(), ["quantize", "-t", "q8_0", "--threads", 1, "-o"]
+    url, count, job = (
+        server.add("/m", TINY),
+        itertools.count(),
+        ["quantize", "-t", "q8_0", "--threads", 1, "-o"],
+    )
     on_payloads(server, lambda exchange: next(count) > 10 and exchange.answer(502))
     status, _, err = cli(*job, tmp_path / "out", url + "?sig=1")
     assert (status, "502 Bad Gateway" in err, "to resume" in err) == (1, True, True)
@@ -234,11 +260,17 @@ def test_other_ways_to_say_that_a_sibling_is_absent(server, tmp_path, absent):
     assert hashes(tmp_path / "far") == hashes(tmp_path / "near")
 
 
-@pytest.mark.parametrize(("content", "cause"), [(None, "404 Not Found"), (b"", "empty"), (b"<html>Log in", "web page")])
+@pytest.mark.parametrize(
+    ("content", "cause"), [(None, "404 Not Found"), (b"", "empty"), (b"<html>Log in", "web page")]
+)
 def test_what_is_no_model_is_one_line(server, cli, content, cause):
     server.files["/x.safetensors"] = content
     status, _, err = cli("inspect", f"{server.url}/x.safetensors")
-    assert (status, err.count("\n"), err.startswith(f"error: {server.url}/x.safetensors: ")) == (1, 1, True)
+    assert (status, err.count("\n"), err.startswith(f"error: {server.url}/x.safetensors: ")) == (
+        1,
+        1,
+        True,
+    )
     assert cause in err
 
 
@@ -260,7 +292,10 @@ def test_passwords_and_signatures_are_sent_and_never_shown(server, cli, tmp_path
     for job in (["inspect"], ["verify"], ["diff", TINY], quantize):
         status, out, err = cli(*job, url, "--json")
         assert (status, "SECRET" in out + err) == (int(fault != "none"), False)
-    assert all(exchange.query == "sig=SECRET" and exchange.asked["Authorization"] for exchange in server.log)
+    assert all(
+        exchange.query == "sig=SECRET" and exchange.asked["Authorization"]
+        for exchange in server.log
+    )
     if fault != "none":
         with pytest.raises(OSError, match=r"model\.safetensors") as caught:
             uqff.open(url)

@@ -30,26 +30,47 @@ CASES = {
 
 def whole():
     rng = torch.Generator().manual_seed(0)
-    return {name: (1 + 99 * torch.rand(shape, generator=rng)).to(dtype) for name, (shape, dtype, _) in CASES.items()}
+    return {
+        name: (1 + 99 * torch.rand(shape, generator=rng)).to(dtype)
+        for name, (shape, dtype, _) in CASES.items()
+    }
 
 
 def run(rank, folder, world_size):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    dist.init_process_group("gloo", (folder / "rendezvous").as_uri(), rank=rank, world_size=world_size)
-    meshes = {1: init_device_mesh("cpu", (world_size,)), 2: init_device_mesh("cpu", (2, world_size // 2))}
+    dist.init_process_group(
+        "gloo", (folder / "rendezvous").as_uri(), rank=rank, world_size=world_size
+    )
+    meshes = {
+        1: init_device_mesh("cpu", (world_size,)),
+        2: init_device_mesh("cpu", (2, world_size // 2)),
+    }
     state = whole()
     for name, (_, _, placements) in CASES.items():
         if placements:
-            state[name] = distribute_tensor(state[name], meshes[len(placements)], placements, src_data_rank=None)
-    for name, groups in (("one", None), ("grouped", {key: 1 + n % 2 for n, key in enumerate(CASES)})):
-        dcp.save(state, storage_writer=dcp.HuggingFaceStorageWriter(str(folder / name), groups, save_distributed=True))
+            state[name] = distribute_tensor(
+                state[name], meshes[len(placements)], placements, src_data_rank=None
+            )
+    for name, groups in (
+        ("one", None),
+        ("grouped", {key: 1 + n % 2 for n, key in enumerate(CASES)}),
+    ):
+        dcp.save(
+            state,
+            storage_writer=dcp.HuggingFaceStorageWriter(
+                str(folder / name), groups, save_distributed=True
+            ),
+        )
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     folder, world_size = Path(sys.argv[1]), int(sys.argv[2])
     fork = multiprocessing.get_context("fork")  # importing torch once for all ranks
-    ranks = [fork.Process(target=run, args=(rank, folder, world_size), daemon=True) for rank in range(world_size)]
+    ranks = [
+        fork.Process(target=run, args=(rank, folder, world_size), daemon=True)
+        for rank in range(world_size)
+    ]
     for process in ranks:
         process.start()
     for process in ranks:

@@ -5,7 +5,11 @@ import struct
 
 from tests.support import REAL, pack, unpack
 
-OLD = sorted(path.parent for version in ("0.3.2", "0.6.0") for path in (REAL / f"mistralrs-{version}").glob("*/*.uqff"))
+OLD = sorted(
+    path.parent
+    for version in ("0.3.2", "0.6.0")
+    for path in (REAL / f"mistralrs-{version}").glob("*/*.uqff")
+)
 SMALL = {"hidden_size": 64, "intermediate_size": 128, "heads": 2}
 
 
@@ -15,7 +19,9 @@ def sample_id(folder):
 
 def entries(folder):
     """The entries of all the shards."""
-    return {name: entry for path in folder.glob("*.uqff") for name, entry in unpack(path)[0].items()}
+    return {
+        name: entry for path in folder.glob("*.uqff") for name, entry in unpack(path)[0].items()
+    }
 
 
 def payload(record):
@@ -49,6 +55,9 @@ def lose(folder, *fragments):
     """Take tensors out of the residual, and return their names."""
     held = unpack(folder / "residual.safetensors")[0]
     lost = sorted(name for name in held if any(fragment in name for fragment in fragments))
-    rewrite(folder / "residual.safetensors", lambda found: {name: found[name] for name in found if name not in lost})
+    rewrite(
+        folder / "residual.safetensors",
+        lambda found: {name: found[name] for name in found if name not in lost},
+    )
     assert lost
     return lost

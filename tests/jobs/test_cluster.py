@@ -11,11 +11,15 @@ from tests.support import TINY
 
 @pytest.fixture(autouse=True)
 def _no_ray(monkeypatch):
-    monkeypatch.setitem(sys.modules, "ray", None)  # so that not even a broken guard can start a cluster
+    monkeypatch.setitem(
+        sys.modules, "ray", None
+    )  # so that not even a broken guard can start a cluster
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
 
 
-@pytest.mark.parametrize("address", ["local", "", "local://", "local://x:1", "head", "head:99999", "auto"])
+@pytest.mark.parametrize(
+    "address", ["local", "", "local://", "local://x:1", "head", "head:99999", "auto"]
+)
 def test_an_address_that_names_no_cluster_is_a_wrong_call(tmp_path, monkeypatch, cli, address):
     monkeypatch.setenv("RAY_ADDRESS", "local")
     status, _, err = cli("quantize", TINY, "-t", "q8_0", "-o", tmp_path / "out", "--ray", address)

@@ -6,7 +6,17 @@ import numpy as np
 import pytest
 
 import uqff
-from tests.support import REAL, TINY, checkpoint, f32, floats, hashes, relative_rmse, unpack, weights
+from tests.support import (
+    REAL,
+    TINY,
+    checkpoint,
+    f32,
+    floats,
+    hashes,
+    relative_rmse,
+    unpack,
+    weights,
+)
 from uqff.quant.types import TYPES
 
 ENGINE = REAL / "mistralrs-0.9.5/q4k"
@@ -19,7 +29,9 @@ def noise(*shape):
 
 
 def source(tmp_path, arrays, **config):
-    return checkpoint(tmp_path / "source", {name: f32(array) for name, array in arrays.items()}, **config)
+    return checkpoint(
+        tmp_path / "source", {name: f32(array) for name, array in arrays.items()}, **config
+    )
 
 
 def types_of(result):
@@ -29,15 +41,26 @@ def types_of(result):
 def test_the_export_has_the_engines_entries_report_and_residual(tmp_path):
     result = uqff.quantize(TINY, tmp_path, "q4k")
     (ours, metadata), (theirs, _) = unpack(tmp_path / "q4k-0.uqff"), unpack(ENGINE / "q4k-0.uqff")
-    assert {name: entry[:2] for name, entry in ours.items()} == {name: entry[:2] for name, entry in theirs.items()}
+    assert {name: entry[:2] for name, entry in ours.items()} == {
+        name: entry[:2] for name, entry in theirs.items()
+    }
     assert all(ours[name] == theirs[name] for name in ours if not name.endswith(".weight"))
-    assert json.loads(metadata["uqff.digests"]) == {name: hashlib.sha256(e[2]).hexdigest() for name, e in ours.items()}
-    reports = [json.loads((folder / "uqff_report.json").read_text()) for folder in (tmp_path, ENGINE)]
+    assert json.loads(metadata["uqff.digests"]) == {
+        name: hashlib.sha256(e[2]).hexdigest() for name, e in ours.items()
+    }
+    reports = [
+        json.loads((folder / "uqff_report.json").read_text()) for folder in (tmp_path, ENGINE)
+    ]
     assert reports[0] | {"generated_by": None} == reports[1] | {"generated_by": None}
     residuals = [unpack(folder / "residual.safetensors")[0] for folder in (tmp_path, ENGINE)]
     assert residuals[0].keys() == residuals[1].keys()
-    assert all(np.array_equal(floats(entry), floats(residuals[1][name])) for name, entry in residuals[0].items())
-    assert {file.name: file.nbytes for file in result.files} == {p.name: p.stat().st_size for p in tmp_path.iterdir()}
+    assert all(
+        np.array_equal(floats(entry), floats(residuals[1][name]))
+        for name, entry in residuals[0].items()
+    )
+    assert {file.name: file.nbytes for file in result.files} == {
+        p.name: p.stat().st_size for p in tmp_path.iterdir()
+    }
     assert hashes(tmp_path).keys() == hashes(ENGINE).keys()
     assert hashes(tmp_path)["tokenizer.json"] == hashes(TINY)["tokenizer.json"]
 
@@ -77,20 +100,35 @@ def test_types_that_the_engine_cannot_load_get_a_warning(tmp_path, type):
     ],
 )
 def test_promotion_and_fallbacks(tmp_path, type, head, by_row_length):
-    arrays = {f"m{n}.weight": noise(4, n) for n in by_row_length} | {"lm_head.weight": noise(4, 256)}
+    arrays = {f"m{n}.weight": noise(4, n) for n in by_row_length} | {
+        "lm_head.weight": noise(4, 256)
+    }
     result = uqff.quantize(source(tmp_path, arrays), tmp_path / "out", type)
-    assert types_of(result) == {f"m{n}": stored for n, stored in by_row_length.items()} | {"lm_head": head}
+    assert types_of(result) == {f"m{n}": stored for n, stored in by_row_length.items()} | {
+        "lm_head": head
+    }
     assert all((layer.reason is None) == (layer.type == layer.requested) for layer in result.layers)
     (report,) = json.loads((tmp_path / "out/uqff_report.json").read_text())["outputs"]
     assert report["fallback_count"] == list(by_row_length.values()).count("f32")
-    assert all(relative_rmse(array, arrays[name]) < 0.4 for name, array in uqff.load(tmp_path / "out").items())
+    assert all(
+        relative_rmse(array, arrays[name]) < 0.4
+        for name, array in uqff.load(tmp_path / "out").items()
+    )
 
 
-@pytest.mark.parametrize(("has_head", "flag", "tied"), [(True, True, True), (False, False, True), (True, False, False)])
+@pytest.mark.parametrize(
+    ("has_head", "flag", "tied"), [(True, True, True), (False, False, True), (True, False, False)]
+)
 def test_tying(tmp_path, has_head, flag, tied):
-    arrays = dict.fromkeys(["model.embed_tokens.weight", *["lm_head.weight"] * has_head], noise(4, 32))
-    with contextlib.nullcontext() if has_head else pytest.warns(uqff.UqffWarning, match="no lm_head"):
-        result = uqff.quantize(source(tmp_path, arrays, tie_word_embeddings=flag), tmp_path / "out", "q8_0")
+    arrays = dict.fromkeys(
+        ["model.embed_tokens.weight", *["lm_head.weight"] * has_head], noise(4, 32)
+    )
+    with (
+        contextlib.nullcontext() if has_head else pytest.warns(uqff.UqffWarning, match="no lm_head")
+    ):
+        result = uqff.quantize(
+            source(tmp_path, arrays, tie_word_embeddings=flag), tmp_path / "out", "q8_0"
+        )
     assert json.loads((tmp_path / "out/config.json").read_text())["tie_word_embeddings"] is tied
     assert ("lm_head.weight" in unpack(tmp_path / "out/q8_0-0.uqff")[0]) is not tied
     assert [entry.name for entry in result.dropped] == ["lm_head.weight"] * (has_head and tied)
@@ -106,7 +144,9 @@ def test_biases_go_with_their_layers_as_f32_and_all_else_to_the_residual(tmp_pat
     }
     plain |= {"conv.weight": f32(noise(2, 2, 32)), "position_embedding.weight": f32(noise(4, 32))}
     plain["fc.weight.weight"] = f32(noise(4, 32))
-    folder = checkpoint(tmp_path / "source", {"fc.weight": f32(noise(4, 32)), "fc.bias": half, **plain})
+    folder = checkpoint(
+        tmp_path / "source", {"fc.weight": f32(noise(4, 32)), "fc.bias": half, **plain}
+    )
     uqff.quantize(folder, tmp_path / "out", "q8_0")
     assert unpack(tmp_path / "out/q8_0-0.uqff")[0]["fc.bias"] == ("F32", [4], f32(range(4))[2])
     expected = {name: (dtype, list(shape), data) for name, (dtype, shape, data) in plain.items()}
@@ -116,37 +156,52 @@ def test_biases_go_with_their_layers_as_f32_and_all_else_to_the_residual(tmp_pat
 GATE, UPS, DOWN = noise(12, 32, 64), noise(12, 32, 64), noise(12, 64, 32)
 STACKS = {"gate_proj": GATE, "up_proj": UPS, "down_proj": DOWN}
 EXPERT_FORMS = {
-    "separate": {f"{e}.{name}.weight": stack[e] for name, stack in STACKS.items() for e in range(12)},
+    "separate": {
+        f"{e}.{name}.weight": stack[e] for name, stack in STACKS.items() for e in range(12)
+    },
     "numbered": {
-        f"{e}.{name}.weight": s[e] for name, s in (("w1", GATE), ("w3", UPS), ("w2", DOWN)) for e in range(12)
+        f"{e}.{name}.weight": s[e]
+        for name, s in (("w1", GATE), ("w3", UPS), ("w2", DOWN))
+        for e in range(12)
     },
     "fused": {"gate_up_proj": np.hstack([GATE, UPS]), "down_proj": DOWN},
-    "transposed": {"gate_up_proj": np.hstack([GATE, UPS]).swapaxes(1, 2), "down_proj": DOWN.swapaxes(1, 2)},
+    "transposed": {
+        "gate_up_proj": np.hstack([GATE, UPS]).swapaxes(1, 2),
+        "down_proj": DOWN.swapaxes(1, 2),
+    },
 }
 
 
 def experts(form):
-    return {f"model.layers.0.mlp.experts.{name}": array for name, array in EXPERT_FORMS[form].items()}
+    return {
+        f"model.layers.0.mlp.experts.{name}": array for name, array in EXPERT_FORMS[form].items()
+    }
 
 
 @pytest.mark.parametrize("form", EXPERT_FORMS)
 def test_experts_are_stacked_from_every_form(tmp_path, form):
     result = uqff.quantize(source(tmp_path, experts(form)), tmp_path / "out", "hqq8")
-    assert {(layer.type, layer.reason) for layer in result.layers} == {("q8_0", "the engine cannot run hqq8 experts")}
+    assert {(layer.type, layer.reason) for layer in result.layers} == {
+        ("q8_0", "the engine cannot run hqq8 experts")
+    }
     with uqff.open(tmp_path / "out") as model:
         assert len(model) == 3
         for name, stack in STACKS.items():
             assert relative_rmse(model[f"model.layers.0.mlp.experts.{name}.weight"], stack) < 0.01
     loaded = uqff.load(tmp_path / "out")
     assert loaded.keys() == experts("separate").keys()
-    assert all(relative_rmse(loaded[name], array) < 0.01 for name, array in experts("separate").items())
+    assert all(
+        relative_rmse(loaded[name], array) < 0.01 for name, array in experts("separate").items()
+    )
 
 
 @pytest.mark.parametrize("expert", [3, 11])
 def test_a_missing_expert_is_an_error(tmp_path, expert):
     arrays = experts("separate")
     del arrays[f"model.layers.0.mlp.experts.{expert}.up_proj.weight"]
-    with pytest.raises(uqff.InvalidError, match=f"up_proj.*expert {expert} of 12 is missing") as caught:
+    with pytest.raises(
+        uqff.InvalidError, match=f"up_proj.*expert {expert} of 12 is missing"
+    ) as caught:
         uqff.quantize(source(tmp_path, arrays), tmp_path / "out", "q8_0")
     assert caught.value.rule == "experts-complete"
 
@@ -154,25 +209,44 @@ def test_a_missing_expert_is_an_error(tmp_path, expert):
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 @pytest.mark.parametrize("name", ["fc.weight", "fc.bias", "odd.weight", "norm.weight"])
 def test_a_weight_that_is_not_finite_is_named_and_nothing_is_left(tmp_path, name, value):
-    arrays = {"fc.weight": noise(4, 32), "fc.bias": noise(4), "odd.weight": noise(4, 7), "norm.weight": noise(4)}
+    arrays = {
+        "fc.weight": noise(4, 32),
+        "fc.bias": noise(4),
+        "odd.weight": noise(4, 7),
+        "norm.weight": noise(4),
+    }
     arrays[name].flat[-1] = value
-    with pytest.raises(uqff.InvalidError, match=rf"model\.safetensors: tensor '{name}'.*(NaN|infinit)"):
+    with pytest.raises(
+        uqff.InvalidError, match=rf"model\.safetensors: tensor '{name}'.*(NaN|infinit)"
+    ):
         uqff.quantize(source(tmp_path, arrays), tmp_path / "new/out", "q8_0")
     assert not (tmp_path / "new").exists()
 
 
 def test_a_scale_that_would_overflow_names_its_tensor(tmp_path):
     with pytest.raises(uqff.InvalidError, match=r"'fc\.weight'") as caught:
-        uqff.quantize(source(tmp_path, {"fc.weight": noise(4, 32) * 1e12}), tmp_path / "out", "q4_0")
+        uqff.quantize(
+            source(tmp_path, {"fc.weight": noise(4, 32) * 1e12}), tmp_path / "out", "q4_0"
+        )
     assert caught.value.rule == "scale-in-range"
 
 
 def test_a_dry_run_has_the_exact_sizes_and_writes_nothing(tmp_path):
-    planned = uqff.quantize(TINY, tmp_path / "out", "afq3,hqq4", max_shard_size=200_000, dry_run=True)
+    planned = uqff.quantize(
+        TINY, tmp_path / "out", "afq3,hqq4", max_shard_size=200_000, dry_run=True
+    )
     assert not list(tmp_path.iterdir())
     seen = []
-    uqff.quantize(TINY, tmp_path / "out", ["AFQ3", "hqq4"], max_shard_size="200KB", progress=lambda *a: seen.append(a))
-    assert {f.name: f.nbytes for f in planned.files} == {p.name: p.stat().st_size for p in (tmp_path / "out").iterdir()}
+    uqff.quantize(
+        TINY,
+        tmp_path / "out",
+        ["AFQ3", "hqq4"],
+        max_shard_size="200KB",
+        progress=lambda *a: seen.append(a),
+    )
+    assert {f.name: f.nbytes for f in planned.files} == {
+        p.name: p.stat().st_size for p in (tmp_path / "out").iterdir()
+    }
     assert seen == sorted(seen)
     assert seen[-1] == (planned.nbytes, planned.nbytes)
 
@@ -199,10 +273,14 @@ def test_adding_a_type_gives_what_one_run_gives_and_needs_the_same_residual(tmp_
     assert hashes(tmp_path / "apart") == hashes(tmp_path / "together")
 
 
-@pytest.mark.parametrize("change", [{"_mistralrs_qk_rope_layout": "adjacent"}, {"tie_word_embeddings": True}])
+@pytest.mark.parametrize(
+    "change", [{"_mistralrs_qk_rope_layout": "adjacent"}, {"tie_word_embeddings": True}]
+)
 def test_a_type_is_not_added_under_a_config_that_would_misread_it(tmp_path, change):
     uqff.quantize(TINY, tmp_path, "q8_0")
-    (tmp_path / "config.json").write_text(json.dumps(json.loads((TINY / "config.json").read_text()) | change))
+    (tmp_path / "config.json").write_text(
+        json.dumps(json.loads((TINY / "config.json").read_text()) | change)
+    )
     with pytest.raises(uqff.InvalidError, match=f"its {next(iter(change))} differs") as caught:
         uqff.quantize(TINY, tmp_path, "q4k")
     assert caught.value.rule == "residual-shared"
@@ -211,13 +289,17 @@ def test_a_type_is_not_added_under_a_config_that_would_misread_it(tmp_path, chan
 def test_a_side_file_of_the_replaced_model_is_named_and_kept(tmp_path):
     uqff.quantize(TINY, tmp_path, "q8_0")
     (tmp_path / "chat_template.jinja").write_text("old")
-    with pytest.warns(uqff.UqffWarning, match=r"holds chat_template\.jinja, which this model lacks"):
+    with pytest.warns(
+        uqff.UqffWarning, match=r"holds chat_template\.jinja, which this model lacks"
+    ):
         uqff.quantize(TINY, tmp_path, "q8_0", force=True)
     assert (tmp_path / "chat_template.jinja").read_text() == "old"
 
 
 def test_a_source_that_lacks_a_weight_gets_a_warning(tmp_path):
-    folder = source(tmp_path, {name: values for name, values in weights().items() if name != f"{UP}.weight"})
+    folder = source(
+        tmp_path, {name: values for name, values in weights().items() if name != f"{UP}.weight"}
+    )
     with pytest.warns(uqff.UqffWarning, match=f"lacks 1 of the weights.*{UP}"):
         uqff.quantize(folder, tmp_path / "out", "q8_0", dry_run=True)
 
@@ -231,13 +313,18 @@ def test_a_folder_with_other_weights_is_refused_even_with_force(tmp_path):
 def test_a_quantized_source_gets_a_warning_and_blocks_of_the_same_type_are_copied(tmp_path):
     with pytest.warns(uqff.UqffWarning, match="quantizing twice"):
         uqff.quantize(ENGINE, tmp_path, "q4k", pin={"down_proj": "q8_0"})
-    assert unpack(tmp_path / "q4k-0.uqff")[0][f"{UP}.weight"] == unpack(ENGINE / "q4k-0.uqff")[0][f"{UP}.weight"]
+    assert (
+        unpack(tmp_path / "q4k-0.uqff")[0][f"{UP}.weight"]
+        == unpack(ENGINE / "q4k-0.uqff")[0][f"{UP}.weight"]
+    )
     down = "model.layers.1.mlp.down_proj.weight"
     assert relative_rmse(uqff.load(tmp_path)[down], weights()[down]) < 0.09
 
 
 def test_an_unknown_architecture_is_said(tmp_path):
-    folder = source(tmp_path, {"fc.weight": noise(4, 32)}, model_type="novel", architectures=["Novel"])
+    folder = source(
+        tmp_path, {"fc.weight": noise(4, 32)}, model_type="novel", architectures=["Novel"]
+    )
     with pytest.warns(uqff.UqffWarning, match="'novel' is unknown.*generic rule"):
         assert types_of(uqff.quantize(folder, tmp_path / "out", "q8_0")) == {"fc": "q8_0"}
 

@@ -16,7 +16,7 @@ import pytest
 import uqff
 from tests.support import copy, hashes
 from uqff.core.view import View
-from uqff.jobs import fill, workers
+from uqff.execution import fill, workers
 from uqff.storage import disk
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
@@ -29,7 +29,8 @@ CHILD = """
 import itertools, os, signal, sys, time
 from uqff.cli import main
 from uqff.core.view import View
-from uqff.jobs import fill, workers
+from uqff.execution import fill
+from uqff.execution import workers
 fill.SYNC_SECONDS, workers._TICK_SECONDS = 0, 0.001
 signal.signal(signal.SIGINT, signal.default_int_handler)
 number, name, nth, pause = int(sys.argv[1]), sys.argv[2], int(sys.argv[3]), float(sys.argv[4])
@@ -98,8 +99,22 @@ def stop_after(count, units, source, output, type="q8_0", **options):
     return done
 
 
-MOMENTS = [("ftruncate", 1), ("fsync", 2), ("ftruncate", 2), ("pwrite", 5), ("read_unit", 3), ("read_unit", 13)]
-MOMENTS += [("fsync", 5), ("read_unit", UNITS), ("replace", 1), ("replace", 2), ("replace", 4), ("unlink", 2)]
+MOMENTS = [
+    ("ftruncate", 1),
+    ("fsync", 2),
+    ("ftruncate", 2),
+    ("pwrite", 5),
+    ("read_unit", 3),
+    ("read_unit", 13),
+]
+MOMENTS += [
+    ("fsync", 5),
+    ("read_unit", UNITS),
+    ("replace", 1),
+    ("replace", 2),
+    ("replace", 4),
+    ("unlink", 2),
+]
 
 
 @pytest.mark.parametrize(("name", "nth"), MOMENTS)
@@ -111,11 +126,15 @@ def test_a_killed_job_resumes_to_the_same_bytes(source, expected, tmp_path, cli,
     assert not (tmp_path / "out" / STAGING).exists()
 
 
-def test_a_kill_within_a_shard_loses_only_its_last_moments(source, expected, tmp_path, cli, units, monkeypatch):
+def test_a_kill_within_a_shard_loses_only_its_last_moments(
+    source, expected, tmp_path, cli, units, monkeypatch
+):
     arguments = command(source, tmp_path / "out", "--threads", "1")
     signalled(signal.SIGKILL, "read_unit", 20, arguments, pause=1)
     hashed, real = [], fill.sha256_at
-    monkeypatch.setattr(fill, "sha256_at", lambda fd, at, nbytes: hashed.append(nbytes) or real(fd, at, nbytes))
+    monkeypatch.setattr(
+        fill, "sha256_at", lambda fd, at, nbytes: hashed.append(nbytes) or real(fd, at, nbytes)
+    )
     assert "Resuming" in cli(*arguments).err
     assert len(units) == UNITS - 19
     assert sum(hashed) < (tmp_path / "out" / "q8_0-0.uqff").stat().st_size / 5
@@ -123,7 +142,8 @@ def test_a_kill_within_a_shard_loses_only_its_last_moments(source, expected, tmp
 
 
 @pytest.mark.parametrize(
-    "job", [["convert", "--dtype", "f16", "-o", "a.safetensors"], ["quantize", "-t4", "-o", "a.gguf"]]
+    "job",
+    [["convert", "--dtype", "f16", "-o", "a.safetensors"], ["quantize", "-t4", "-o", "a.gguf"]],
 )
 def test_an_output_file_resumes_too(source, tmp_path, monkeypatch, cli, units, job):
     def done_in(name):
@@ -141,7 +161,9 @@ def test_an_output_file_resumes_too(source, tmp_path, monkeypatch, cli, units, j
     assert (redone, found) == (count - 19, whole)
 
 
-def test_ctrl_c_exits_with_130_even_from_a_stuck_read_and_says_how_to_go_on(source, expected, tmp_path, cli, units):
+def test_ctrl_c_exits_with_130_even_from_a_stuck_read_and_says_how_to_go_on(
+    source, expected, tmp_path, cli, units
+):
     arguments = command(source, tmp_path / "out", "--threads", "1")
     ended = signalled(signal.SIGINT, "read_unit", 11, arguments)
     note = f"Run the same command to resume, or remove {tmp_path / 'out' / STAGING} to drop the staged files."
@@ -172,13 +194,17 @@ def test_only_synced_work_counts(source, expected, tmp_path, monkeypatch, units,
         if any(os.path.samestat(os.fstat(fd), part.stat()) for part in stage.glob("*.part")):
             if len(kept) == syncs:
                 kept.append(kept[-1] if kept else bytes(os.fstat(fd).st_size))
-                raise OSError(errno.EIO, "the disk failed")  # a later sync would succeed, and prove nothing
+                raise OSError(
+                    errno.EIO, "the disk failed"
+                )  # a later sync would succeed, and prove nothing
             kept.append(os.pread(fd, os.fstat(fd).st_size, 0))
         real(fd)
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", fsync)
-        patch.setattr(View, "read_unit", lambda *arguments: time.sleep(0.02) or read_unit(*arguments))
+        patch.setattr(
+            View, "read_unit", lambda *arguments: time.sleep(0.02) or read_unit(*arguments)
+        )
         patch.setattr(fill, "SYNC_SECONDS", 0)
         patch.setattr(workers, "_TICK_SECONDS", 0.001)
         with pytest.raises(OSError, match="the disk failed"):
@@ -195,7 +221,10 @@ DAMAGE = {
     "part removed": ("*.part", lambda path: path.unlink()),
     "part cut": ("*.part", lambda path: os.truncate(path, 100_000)),
     "journal removed": ("*.done", lambda path: path.unlink()),
-    "journal torn": ("*.done", lambda path: path.write_bytes(b"\xff" * 31 + path.read_bytes()[31:-40])),
+    "journal torn": (
+        "*.done",
+        lambda path: path.write_bytes(b"\xff" * 31 + path.read_bytes()[31:-40]),
+    ),
 }
 
 
@@ -229,11 +258,18 @@ def test_a_change_starts_afresh(source, tmp_path, units, cli, change):
 def test_a_source_that_changes_during_the_job_is_an_error(source, tmp_path):
     own = copy(source, tmp_path / "source")
     with pytest.raises(uqff.InvalidError, match="changed while"):
-        uqff.quantize(own, tmp_path / "out", "q8_0", progress=lambda *_: os.utime(own / "model.safetensors", (1, 1)))
+        uqff.quantize(
+            own,
+            tmp_path / "out",
+            "q8_0",
+            progress=lambda *_: os.utime(own / "model.safetensors", (1, 1)),
+        )
     assert not (tmp_path / "out").exists()
 
 
-def test_staged_work_outlives_a_mistyped_command_and_an_early_interrupt(source, tmp_path, units, cli, monkeypatch):
+def test_staged_work_outlives_a_mistyped_command_and_an_early_interrupt(
+    source, tmp_path, units, cli, monkeypatch
+):
     stop_after(15, units, source, tmp_path / "out")
     assert cli(*command(tmp_path / "typo", tmp_path / "out")).status == 1
     with monkeypatch.context() as patch:
@@ -250,14 +286,18 @@ def test_staged_work_outlives_a_mistyped_command_and_an_early_interrupt(source, 
     assert (cli(*command(source, tmp_path / "out")).status, len(units)) == (0, UNITS - 15)
 
 
-@pytest.mark.parametrize("second", [["quantize", "-t", "q4k", "-o", "out"], ["convert", "-o", "out/model.safetensors"]])
+@pytest.mark.parametrize(
+    "second", [["quantize", "-t", "q4k", "-o", "out"], ["convert", "-o", "out/model.safetensors"]]
+)
 def test_a_second_job_on_one_output_is_refused(source, tmp_path, second):
     ended = []
 
     def start_second(*_):
         if not ended:
             call = [sys.executable, "-m", "uqff", *second, source]
-            ended.append(subprocess.run(call, cwd=tmp_path, capture_output=True, text=True, check=False))
+            ended.append(
+                subprocess.run(call, cwd=tmp_path, capture_output=True, text=True, check=False)
+            )
 
     uqff.convert(source, tmp_path / "out", "safetensors", progress=start_second)
     uqff.convert(source, tmp_path / "alone", "safetensors")
@@ -265,7 +305,9 @@ def test_a_second_job_on_one_output_is_refused(source, tmp_path, second):
     assert hashes(tmp_path / "out") == hashes(tmp_path / "alone")
 
 
-def test_a_file_that_appears_meanwhile_is_not_replaced_and_no_work_is_lost(source, expected, tmp_path, units):
+def test_a_file_that_appears_meanwhile_is_not_replaced_and_no_work_is_lost(
+    source, expected, tmp_path, units
+):
     theirs = tmp_path / "out" / "config.json"
     with pytest.raises(FileExistsError):
         uqff.quantize(source, tmp_path / "out", "q8_0", progress=lambda *_: theirs.write_text("{}"))
@@ -274,16 +316,26 @@ def test_a_file_that_appears_meanwhile_is_not_replaced_and_no_work_is_lost(sourc
     assert (len(units), hashes(tmp_path / "out")) == (UNITS, expected)
 
 
-def test_free_space_is_checked_first_and_staged_bytes_count(source, expected, tmp_path, units, cli, monkeypatch):
+def test_free_space_is_checked_first_and_staged_bytes_count(
+    source, expected, tmp_path, units, cli, monkeypatch
+):
     nbytes = uqff.quantize(source, tmp_path / "out", "q8_0", dry_run=True).nbytes
     usage = collections.namedtuple("usage", "total free")
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda _: usage(1 << 40, nbytes - 1))
         status, _, err = cli(*command(source, tmp_path / "out"))
-        assert (status, f"needs {nbytes:,} more bytes" in err, units, os.listdir(tmp_path)) == (1, True, [], [])
+        assert (status, f"needs {nbytes:,} more bytes" in err, units, os.listdir(tmp_path)) == (
+            1,
+            True,
+            [],
+            [],
+        )
     stop_after(15, units, source, tmp_path / "out")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage(1 << 40, nbytes // 2))
-    assert (cli(*command(source, tmp_path / "out")).status, hashes(tmp_path / "out")) == (0, expected)
+    assert (cli(*command(source, tmp_path / "out")).status, hashes(tmp_path / "out")) == (
+        0,
+        expected,
+    )
 
 
 def test_each_sync_and_rename_may_fail(tmp_path, monkeypatch):

@@ -6,14 +6,16 @@ import pytest
 
 import uqff
 from tests.support import TINY, flip
-from uqff.jobs import fill
+from uqff.execution import fill
 
 UP, Q = "model.layers.1.mlp.up_proj.weight", "model.layers.0.self_attn.q_proj.weight"
 
 JOBS = {
     "copy": lambda source, out: uqff.convert(source, out, "uqff", max_shard_size="300KB"),
     "records": lambda source, out: uqff.convert(source, out, "uqff-0"),
-    "decode": lambda source, out: uqff.convert(source, out, "safetensors", dtype="f32", max_shard_size="300KB"),
+    "decode": lambda source, out: uqff.convert(
+        source, out, "safetensors", dtype="f32", max_shard_size="300KB"
+    ),
     "gguf": lambda source, out: uqff.convert(source, out, "gguf"),
     "quantize": lambda source, out: uqff.quantize(source, out, "q4_0,q5_0"),
 }
@@ -28,7 +30,9 @@ def assert_named(job, file, entry):
     assert re.match(re.escape(f"{file}: ['{entry}'] differ from their digests"), message)
 
 
-@pytest.mark.parametrize("entry", [UP, Q, "model.norm.weight"])  # GGUF moves the rows of Q, and widens norms
+@pytest.mark.parametrize(
+    "entry", [UP, Q, "model.norm.weight"]
+)  # GGUF moves the rows of Q, and widens norms
 @pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)
 def test_no_job_passes_over_a_flipped_bit(tmp_path, job, entry):
     uqff.quantize(TINY, source := tmp_path / "source", "q4k")
@@ -38,11 +42,19 @@ def test_no_job_passes_over_a_flipped_bit(tmp_path, job, entry):
 
 @pytest.mark.parametrize(
     ("type", "part"),
-    [("afq4", ".scales"), ("afq4", ".biases"), ("hqq4", ".zeros"), ("fp8", ".dequant_w_scale"), ("mxfp4", ".scales")],
+    [
+        ("afq4", ".scales"),
+        ("afq4", ".biases"),
+        ("hqq4", ".zeros"),
+        ("fp8", ".dequant_w_scale"),
+        ("mxfp4", ".scales"),
+    ],
 )
 def test_scales_count_as_well(tmp_path, type, part):
     uqff.quantize(TINY, source := tmp_path / "source", type)
-    assert_named(lambda: JOBS["decode"](source, tmp_path / "out"), flip(source, UP + part), UP + part)
+    assert_named(
+        lambda: JOBS["decode"](source, tmp_path / "out"), flip(source, UP + part), UP + part
+    )
 
 
 def test_one_expert_of_a_stack_is_named(tmp_path):

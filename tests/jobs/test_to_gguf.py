@@ -15,7 +15,10 @@ SMALL = {"hidden_size": 64, "layers": 4}
 
 def stored(path):
     with uqff.open(path) as model:
-        return {name: (t.type, t.shape, [part.tobytes() for part in t.parts.values()]) for name, t in model.items()}
+        return {
+            name: (t.type, t.shape, [part.tobytes() for part in t.parts.values()])
+            for name, t in model.items()
+        }
 
 
 def metadata(path):
@@ -28,12 +31,18 @@ def test_a_real_gguf_keeps_every_byte_through_uqff(tmp_path):
     assert uqff.convert(tmp_path / "uqff", tmp_path / "back.gguf").recoded == ()
     assert stored(tmp_path / "back.gguf") == stored(SAMPLE)
     theirs, ours = metadata(SAMPLE), metadata(tmp_path / "back.gguf")
-    assert all(ours[key] == value for key, value in theirs.items() if key.startswith(("llama.", "tokenizer.")))
+    assert all(
+        ours[key] == value
+        for key, value in theirs.items()
+        if key.startswith(("llama.", "tokenizer."))
+    )
 
 
 def test_q_and_k_of_a_real_gguf_are_as_close_to_the_source_as_the_other_layers(tmp_path):
     uqff.convert(SAMPLE, tmp_path / "uqff", "uqff")
-    errors = {tensor.name: tensor.relative_rmse for tensor in uqff.diff(TINY, tmp_path / "uqff").tensors}
+    errors = {
+        tensor.name: tensor.relative_rmse for tensor in uqff.diff(TINY, tmp_path / "uqff").tensors
+    }
     turned = [errors.pop(name) for name in list(errors) if "q_proj" in name or "k_proj" in name]
     assert len(turned) == 4
     assert max(turned) < 1.03 * max(errors.values()) < 0.1
@@ -65,7 +74,9 @@ def test_q_rows_are_paired_and_gemma_norms_gain_one(tmp_path):
 
 def test_rows_that_the_engine_kept_adjacent_are_not_turned_twice(tmp_path):
     export = copy(REAL / "mistralrs-0.9.5" / "q4k", tmp_path / "export")
-    config = json.loads((export / "config.json").read_text()) | {"_mistralrs_qk_rope_layout": "adjacent"}
+    config = json.loads((export / "config.json").read_text()) | {
+        "_mistralrs_qk_rope_layout": "adjacent"
+    }
     (export / "config.json").write_text(json.dumps(config))
     uqff.convert(export, tmp_path / "model.gguf")
     payload = unpack(export / "q4k-0.uqff")[0]["model.layers.1.self_attn.k_proj.weight"][2]
@@ -82,7 +93,8 @@ def test_a_type_that_llama_cpp_cannot_run_needs_a_fallback(type, tmp_path):
     result = uqff.convert(tmp_path / "uqff", tmp_path / "model.gguf", fallback="q8_0")
     assert [(entry.source_type, entry.type) for entry in result.recoded] == [(type, "q8_0")] * 2
     errors = {
-        tensor.name: tensor.relative_rmse for tensor in uqff.diff(tmp_path / "uqff", tmp_path / "model.gguf").tensors
+        tensor.name: tensor.relative_rmse
+        for tensor in uqff.diff(tmp_path / "uqff", tmp_path / "model.gguf").tensors
     }
     assert all(error < 0.01 if "q_proj" in name else error == 0 for name, error in errors.items())
 
@@ -115,7 +127,9 @@ def test_a_type_that_llama_cpp_cannot_run_needs_a_fallback(type, tmp_path):
 def test_a_setting_that_llama_cpp_would_get_wrong_is_refused_by_name(name, changes, tmp_path):
     uqff.make_model(tmp_path / "source", name, config=changes, **SMALL)
     inner = changes.get("rope_scaling", changes)
-    with pytest.raises(uqff.UnsupportedError, match="rope_type" if "rope_type" in inner else list(inner)[-1]) as caught:
+    with pytest.raises(
+        uqff.UnsupportedError, match="rope_type" if "rope_type" in inner else list(inner)[-1]
+    ) as caught:
         uqff.convert(tmp_path / "source", tmp_path / "model.gguf")
     assert caught.value.rule == "gguf-setting"
 
@@ -132,7 +146,11 @@ def test_a_model_that_llama_cpp_would_not_load_is_refused(name, changes, cause, 
 
 def test_no_tensor_vanishes_and_none_may_be_missing(tmp_path):
     entries = unpack(TINY / "model.safetensors")[0]
-    source = checkpoint(tmp_path / "more", entries | {"model.rotary_emb.inv_freq": f32([1])}, tie_word_embeddings=True)
+    source = checkpoint(
+        tmp_path / "more",
+        entries | {"model.rotary_emb.inv_freq": f32([1])},
+        tie_word_embeddings=True,
+    )
     dropped = uqff.convert(source, tmp_path / "model.gguf").dropped
     assert [entry.name for entry in dropped] == ["lm_head.weight", "model.rotary_emb.inv_freq"]
     del entries["model.norm.weight"]
@@ -142,7 +160,10 @@ def test_no_tensor_vanishes_and_none_may_be_missing(tmp_path):
 
 def test_quantizing_a_gguf_gives_the_tensors_that_its_checkpoint_gives(tmp_path):
     uqff.convert(TINY, tmp_path / "bf16.gguf")
-    options = {"pin": {r"layers\.1\.mlp\.down_proj": "q6k"}, "imatrix": SAMPLE.with_name("imatrix.dat")}
+    options = {
+        "pin": {r"layers\.1\.mlp\.down_proj": "q6k"},
+        "imatrix": SAMPLE.with_name("imatrix.dat"),
+    }
     uqff.quantize(tmp_path / "bf16.gguf", tmp_path / "a.gguf", "q4k", **options)
     uqff.quantize(TINY, tmp_path / "b.gguf", "q4k", **options)
     assert stored(tmp_path / "a.gguf") == stored(tmp_path / "b.gguf")

@@ -6,7 +6,19 @@ import numpy as np
 import pytest
 
 import uqff
-from tests.support import REAL, TINY, checkpoint, copy, f32, floats, hashes, pack, relative_rmse, unpack, weights
+from tests.support import (
+    REAL,
+    TINY,
+    checkpoint,
+    copy,
+    f32,
+    floats,
+    hashes,
+    pack,
+    relative_rmse,
+    unpack,
+    weights,
+)
 
 THREE = ("F32", [1], f32([3])[2])
 
@@ -22,7 +34,9 @@ def test_resharding_and_merging_keep_bytes_metadata_and_assets(tmp_path):
     uqff.convert(source, out, "safetensors", max_shard_size="500KB")
     index = json.loads((out / "model.safetensors.index.json").read_text())
     assert index["metadata"] == {"total_size": sum(len(entry[2]) for entry in entries.values())}
-    assert {name: unpack(out / shard)[0][name] for name, shard in index["weight_map"].items()} == entries
+    assert {
+        name: unpack(out / shard)[0][name] for name, shard in index["weight_map"].items()
+    } == entries
 
     index["metadata"]["from the index"] = "yes"
     (out / "model.safetensors.index.json").write_text(json.dumps(index))
@@ -33,7 +47,9 @@ def test_resharding_and_merging_keep_bytes_metadata_and_assets(tmp_path):
     assert set(os.listdir(out)) == {*os.listdir(TINY), "notes.txt"}
     merged, metadata = unpack(out / "model.safetensors")
     assert merged == entries
-    assert json.loads(metadata.pop("uqff.digests")) == {n: hashlib.sha256(e[2]).hexdigest() for n, e in entries.items()}
+    assert json.loads(metadata.pop("uqff.digests")) == {
+        n: hashlib.sha256(e[2]).hexdigest() for n, e in entries.items()
+    }
     assert metadata.pop("uqff.producer").startswith("uqff ")
     assert metadata == {"format": "pt", "k": "v", "from the index": "yes"}
     assert config_of(out) == config_of(TINY)
@@ -42,15 +58,22 @@ def test_resharding_and_merging_keep_bytes_metadata_and_assets(tmp_path):
 
 def test_a_misaligned_file_is_realigned(tmp_path):
     uqff.convert(REAL / "safetensors-0.2.8/misaligned.safetensors", tmp_path / "m.safetensors")
-    assert unpack(tmp_path / "m.safetensors")[0] == unpack(REAL / "safetensors-0.2.8/expected.safetensors")[0]
-    assert all(t.offset % t.numpy().itemsize == 0 for t in uqff.open(tmp_path / "m.safetensors").values())
+    assert (
+        unpack(tmp_path / "m.safetensors")[0]
+        == unpack(REAL / "safetensors-0.2.8/expected.safetensors")[0]
+    )
+    assert all(
+        t.offset % t.numpy().itemsize == 0 for t in uqff.open(tmp_path / "m.safetensors").values()
+    )
 
 
 def test_only_floats_are_cast_and_the_config_follows(tmp_path):
     entries = {"w": f32([1.5, -2]), "n": ("I32", [1], b"\1\2\3\4")}
     source = checkpoint(tmp_path / "source", entries, text_config={"dtype": "float32"})
     uqff.convert(source, tmp_path / "out", "safetensors", dtype="f16")
-    assert unpack(tmp_path / "out/model.safetensors")[0] == entries | {"w": ("F16", [2], b"\x00\x3e\x00\xc0")}
+    assert unpack(tmp_path / "out/model.safetensors")[0] == entries | {
+        "w": ("F16", [2], b"\x00\x3e\x00\xc0")
+    }
     assert config_of(tmp_path / "out") == config_of(TINY) | {
         "torch_dtype": "float16",
         "text_config": {"dtype": "float16"},
@@ -72,7 +95,9 @@ def test_fp8_with_scales_is_kept_or_decoded(tmp_path):
         config_of(source),
     )
     result = uqff.convert(source, tmp_path / "decoded", "safetensors", dtype="f32")
-    assert {name: w.tolist() for name, w in weights(tmp_path / "decoded").items()} == {"a.weight": [[3, -6]]}
+    assert {name: w.tolist() for name, w in weights(tmp_path / "decoded").items()} == {
+        "a.weight": [[3, -6]]
+    }
     assert [entry.name for entry in result.dropped] == ["a.weight_scale"]
     assert "quantization_config" not in config_of(tmp_path / "decoded")
 
@@ -91,7 +116,9 @@ def test_uqff_decodes_to_bf16_near_the_source(export, tmp_path):
     uqff.convert(REAL / export, tmp_path, "safetensors")
     entries, original = unpack(tmp_path / "model.safetensors")[0], weights()
     assert {name: entry[0] for name, entry in entries.items()} == dict.fromkeys(original, "BF16")
-    assert np.max([relative_rmse(floats(entries[name]), original[name]) for name in original]) < 0.15
+    assert (
+        np.max([relative_rmse(floats(entries[name]), original[name]) for name in original]) < 0.15
+    )
     assert config_of(tmp_path)["torch_dtype"] == "bfloat16"
 
 
@@ -119,8 +146,14 @@ def test_an_indexs_numbers_and_sentencepiece_models_carry_over(tmp_path):
 
 def test_the_engines_export_of_a_gguf_leaves_transformers_nothing_to_assume(tmp_path):
     source = copy(REAL / "mistralrs-0.9.5" / "q4k", tmp_path / "source")
-    (source / "config.json").write_text(json.dumps(config_of(source) | {"_mistralrs_qk_rope_layout": "half_split"}))
-    (source / "tokenizer_config.json").write_text('{"tokenizer_class": null, "truncation_size": null}')
+    (source / "config.json").write_text(
+        json.dumps(config_of(source) | {"_mistralrs_qk_rope_layout": "half_split"})
+    )
+    (source / "tokenizer_config.json").write_text(
+        '{"tokenizer_class": null, "truncation_size": null}'
+    )
     uqff.convert(source, out := tmp_path / "out", "safetensors")
     assert config_of(out)["pad_token_id"] is None
-    assert json.loads((out / "tokenizer_config.json").read_text()) == {"tokenizer_class": "PreTrainedTokenizerFast"}
+    assert json.loads((out / "tokenizer_config.json").read_text()) == {
+        "tokenizer_class": "PreTrainedTokenizerFast"
+    }

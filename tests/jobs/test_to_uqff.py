@@ -5,7 +5,17 @@ import numpy as np
 import pytest
 
 import uqff
-from tests.jobs.old_files import OLD, SMALL, change_config, config_of, entries, lose, payloads, rewrite, sample_id
+from tests.jobs.old_files import (
+    OLD,
+    SMALL,
+    change_config,
+    config_of,
+    entries,
+    lose,
+    payloads,
+    rewrite,
+    sample_id,
+)
 from tests.support import REAL, TINY, copy, f32, floats, hashes, relative_rmse, unpack, weights
 from uqff import InvalidError, UnsupportedError, UqffWarning
 from uqff.models.architectures import ARCHITECTURES
@@ -13,7 +23,9 @@ from uqff.models.architectures import ARCHITECTURES
 MIXED, MIXTRAL = REAL / "mistralrs-0.3.2/mixed", REAL / "mistralrs-0.6.0/mixtral-q8_0"
 ATTENTION = [f"self_attn.{name}_proj" for name in "qkvo"]
 LLAMA = [
-    f"model.layers.{n}.{key}" for n in "01" for key in (*ATTENTION, "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
+    f"model.layers.{n}.{key}"
+    for n in "01"
+    for key in (*ATTENTION, "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
 ]
 
 
@@ -41,13 +53,20 @@ def test_payloads_and_side_files_are_untouched(old, tmp_path):
     new = entries(tmp_path)
     assert [new[f"{key}.weight"][2] for key in ("lm_head", *LLAMA)] == payloads(old)
     assert unpack(tmp_path / "residual.safetensors")[0] == unpack(old / "residual.safetensors")[0]
-    assert (config_of(tmp_path), hashes(tmp_path)["tokenizer.json"]) == (config_of(old), hashes(old)["tokenizer.json"])
+    assert (config_of(tmp_path), hashes(tmp_path)["tokenizer.json"]) == (
+        config_of(old),
+        hashes(old)["tokenizer.json"],
+    )
     assert (result.recoded, result.dropped, result.restored) == ((), (), ())
 
 
 def test_mixtrals_stacks_are_those_of_the_current_engine(tmp_path):
     uqff.convert(MIXTRAL, tmp_path, "uqff")
-    found = {name: hashlib.sha256(e[2]).hexdigest() for name, e in entries(tmp_path).items() if name.endswith("weight")}
+    found = {
+        name: hashlib.sha256(e[2]).hexdigest()
+        for name, e in entries(tmp_path).items()
+        if name.endswith("weight")
+    }
     assert found == json.loads((REAL / "mistralrs-0.9.5/mixtral-q8_0.sha256.json").read_text())
 
 
@@ -55,7 +74,10 @@ def test_an_unquant_record_becomes_a_layer_that_runs_in_any_dtype(tmp_path):
     assert entries(MIXED)["0"][2][4] == 1
     uqff.convert(MIXED, tmp_path, "uqff")
     new = entries(tmp_path)
-    assert (new["lm_head.weight.format"][2], new["lm_head.weight.dtype"][2]) == (b"\0", b"\1\0\0\0")  # GGML, f16
+    assert (new["lm_head.weight.format"][2], new["lm_head.weight.dtype"][2]) == (
+        b"\0",
+        b"\1\0\0\0",
+    )  # GGML, f16
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
@@ -88,13 +110,22 @@ def test_a_tied_model_is_untied_for_the_engine_alone(pair, tmp_path):
 def test_glm4_gets_its_gate_rows_and_then_its_up_rows(pair, tmp_path):
     old, _ = pair("glm4")
     uqff.convert(old, tmp_path / "new", "uqff")
-    assert entries(tmp_path / "new")["model.layers.0.mlp.gate_up_proj.weight"][2] == b"".join(payloads(old)[5:7])
+    assert entries(tmp_path / "new")["model.layers.0.mlp.gate_up_proj.weight"][2] == b"".join(
+        payloads(old)[5:7]
+    )
 
 
 def test_an_experts_only_file_leaves_attention_in_the_residual(pair, tmp_path):
     old, source = pair("phimoe", layers=1)
-    rewrite(old / "q8_0-0.uqff", lambda e: {"0": e["0"]} | {str(n - 4): e[str(n)] for n in range(5, len(e))})
-    dense = {name: entry for name, entry in unpack(source / "model.safetensors")[0].items() if "self_attn" in name}
+    rewrite(
+        old / "q8_0-0.uqff",
+        lambda e: {"0": e["0"]} | {str(n - 4): e[str(n)] for n in range(5, len(e))},
+    )
+    dense = {
+        name: entry
+        for name, entry in unpack(source / "model.safetensors")[0].items()
+        if "self_attn" in name
+    }
     rewrite(old / "residual.safetensors", lambda found: found | dense)
     uqff.convert(old, tmp_path / "new", "uqff")
     assert dense.items() <= unpack(tmp_path / "new/residual.safetensors")[0].items()
@@ -110,34 +141,60 @@ def test_stacked_records_carry_over(pair, tmp_path):
 
     def stack(number, shape):
         data = blocks[number] + blocks[number + 3]
-        record = b"\3\1\0\0\0" + len(data).to_bytes(4, "little") + b"\0" + np.array([8, 3, 2, *shape], "<u4").tobytes()
+        record = (
+            b"\3\1\0\0\0"
+            + len(data).to_bytes(4, "little")
+            + b"\0"
+            + np.array([8, 3, 2, *shape], "<u4").tobytes()
+        )
         return "U8", [len(record + data)], record + data
 
     stacks = {"5": stack(0, (128, 64)), "6": stack(1, (128, 64)), "7": stack(2, (64, 128))}
     rewrite(old / "q8_0-0.uqff", lambda found: {name: found[name] for name in "01234"} | stacks)
     uqff.convert(old, tmp_path / "new", "uqff")
-    assert entries(tmp_path / "new")["model.layers.0.mlp.experts.up_proj.weight"][2] == blocks[1] + blocks[4]
+    assert (
+        entries(tmp_path / "new")["model.layers.0.mlp.experts.up_proj.weight"][2]
+        == blocks[1] + blocks[4]
+    )
     assert_close_to(tmp_path / "new", source)
 
 
 def test_an_embedding_model_has_no_head(pair, tmp_path):
     old, _ = pair("qwen3")
     before = payloads(old)
-    rewrite(old / "q8_0-0.uqff", lambda found: {str(n - 1): found[str(n)] for n in range(1, len(found))})
-    rewrite(old / "residual.safetensors", lambda found: {name.removeprefix("model."): e for name, e in found.items()})
+    rewrite(
+        old / "q8_0-0.uqff", lambda found: {str(n - 1): found[str(n)] for n in range(1, len(found))}
+    )
+    rewrite(
+        old / "residual.safetensors",
+        lambda found: {name.removeprefix("model."): e for name, e in found.items()},
+    )
     uqff.convert(old, tmp_path / "new", "uqff")
-    assert [entries(tmp_path / "new")[f"{key.removeprefix('model.')}.weight"][2] for key in LLAMA] == before[1:]
+    assert [
+        entries(tmp_path / "new")[f"{key.removeprefix('model.')}.weight"][2] for key in LLAMA
+    ] == before[1:]
 
 
 @pytest.mark.parametrize(
-    ("name", "type"), [("mixtral", "hqq8"), ("mixtral", "fp8"), ("mixtral", "f8q8"), ("glm4", "fp8"), ("glm4", "hqq8")]
+    ("name", "type"),
+    [
+        ("mixtral", "hqq8"),
+        ("mixtral", "fp8"),
+        ("mixtral", "f8q8"),
+        ("glm4", "fp8"),
+        ("glm4", "hqq8"),
+    ],
 )
 def test_what_cannot_be_joined_without_loss_needs_a_fallback(name, type, pair, tmp_path):
     old, source = pair(name, type)
     with pytest.raises(UnsupportedError, match=f"{type}.*--fallback") as caught:
         uqff.convert(old, tmp_path / "new", "uqff")
     assert (caught.value.rule, (tmp_path / "new").exists()) == ("type-kept", False)
-    changes = [c for c in uqff.convert(old, tmp_path / "new", "uqff", fallback="q8_0").recoded if "bias" not in c.name]
+    changes = [
+        c
+        for c in uqff.convert(old, tmp_path / "new", "uqff", fallback="q8_0").recoded
+        if "bias" not in c.name
+    ]
     assert {(change.source_type, change.type) for change in changes} == {(type, "q8_0")}
     assert all("experts" in change.name or "gate_up" in change.name for change in changes)
     assert_close_to(tmp_path / "new", source, 0.05)
@@ -173,7 +230,12 @@ def test_a_type_that_the_engine_cannot_load_needs_a_fallback(to, pair, tmp_path)
 @pytest.mark.parametrize("to", ["uqff", "uqff-0", "safetensors"])
 @pytest.mark.parametrize(
     ("name", "fragment"),
-    [("phimoe", ".gate."), ("deepseek_v3", "e_score"), ("gemma3_text", "_norm"), ("gpt_oss", "model")],
+    [
+        ("phimoe", ".gate."),
+        ("deepseek_v3", "e_score"),
+        ("gemma3_text", "_norm"),
+        ("gpt_oss", "model"),
+    ],
 )
 def test_missing_tensors_are_named_and_restored(name, fragment, to, pair, tmp_path):
     old, source = pair(name)
@@ -197,7 +259,10 @@ def test_another_models_checkpoint_is_no_original(options, pair, tmp_path):
 
 def test_phi_gets_its_norm_renamed_and_its_heads_bias_back(pair, tmp_path):
     old, source = pair("phi")
-    rewrite(old / "residual.safetensors", lambda e: {name.replace("final_layernorm", "norm"): e[name] for name in e})
+    rewrite(
+        old / "residual.safetensors",
+        lambda e: {name.replace("final_layernorm", "norm"): e[name] for name in e},
+    )
     head = entries(old)["0"][2]
     bare = head[:9] + b"\0" + head[10 : 26 + len(payloads(old)[0])]
     rewrite(old / "q8_0-0.uqff", lambda found: found | {"0": ("U8", [len(bare)], bare)})
@@ -207,24 +272,42 @@ def test_phi_gets_its_norm_renamed_and_its_heads_bias_back(pair, tmp_path):
     with pytest.warns(UqffWarning, match="zeros"):
         uqff.convert(old, tmp_path / "dense", "safetensors")
     assert weights(tmp_path / "dense")["lm_head.bias"].tolist() == [0] * 288
-    assert uqff.convert(old, tmp_path / "new", "uqff", original=source).restored == ("lm_head.bias",)
-    assert entries(tmp_path / "new")["lm_head.bias"] == ("F32", [288], weights(source)["lm_head.bias"].tobytes())
+    assert uqff.convert(old, tmp_path / "new", "uqff", original=source).restored == (
+        "lm_head.bias",
+    )
+    assert entries(tmp_path / "new")["lm_head.bias"] == (
+        "F32",
+        [288],
+        weights(source)["lm_head.bias"].tobytes(),
+    )
 
 
 @pytest.mark.parametrize("transposed", [False, True])
 def test_gemma3s_projector_gets_its_name_and_shape_back(transposed, tmp_path):
     uqff.make_model(tmp_path / "old", "gemma3", "uqff-0", hidden_size=96)
-    name, residual = "multi_modal_projector.mm_input_projection_weight", tmp_path / "old/residual.safetensors"
+    name, residual = (
+        "multi_modal_projector.mm_input_projection_weight",
+        tmp_path / "old/residual.safetensors",
+    )
     right = floats(unpack(residual)[0][name])
     lose(tmp_path / "old", name)
-    rewrite(residual, lambda found: found | {f"{name}.weight": f32(right.T if transposed else right)})
+    rewrite(
+        residual, lambda found: found | {f"{name}.weight": f32(right.T if transposed else right)}
+    )
     uqff.convert(tmp_path / "old", tmp_path / "new", "uqff")
-    assert unpack(tmp_path / "new/residual.safetensors")[0][name] == ("F32", [64, 96], right.tobytes())
+    assert unpack(tmp_path / "new/residual.safetensors")[0][name] == (
+        "F32",
+        [64, 96],
+        right.tobytes(),
+    )
 
 
 def test_a_lone_file_takes_all_else_from_the_original(tmp_path):
     (tmp_path / "mixed.uqff").write_bytes((MIXED / "mixed.uqff").read_bytes())
-    with pytest.warns(UqffWarning, match="no config"), pytest.raises(UnsupportedError, match="--original"):
+    with (
+        pytest.warns(UqffWarning, match="no config"),
+        pytest.raises(UnsupportedError, match="--original"),
+    ):
         uqff.convert(tmp_path / "mixed.uqff", tmp_path / "new", "uqff")
     with pytest.warns(UqffWarning, match="no config"):
         result = uqff.convert(tmp_path / "mixed.uqff", tmp_path / "new", "uqff", original=TINY)
@@ -257,7 +340,9 @@ def test_named_layers_stay_as_they_are(release, tmp_path):
 
 def test_the_engines_nulls_do_not_reach_transformers(tmp_path):
     uqff.convert(REAL / "mistralrs-0.9.5/q4k", tmp_path, "safetensors")
-    found, expected = (json.loads((folder / "tokenizer_config.json").read_text()) for folder in (tmp_path, TINY))
+    found, expected = (
+        json.loads((folder / "tokenizer_config.json").read_text()) for folder in (tmp_path, TINY)
+    )
     assert found == expected | {"pad_token": None}
 
 
@@ -265,7 +350,10 @@ def test_a_checkpoint_becomes_dense_layers(tmp_path):
     uqff.convert(TINY, tmp_path, "uqff")
     new, dense = unpack(tmp_path / "bf16-0.uqff")[0], unpack(TINY / "model.safetensors")[0]
     for key in ("lm_head", "model.embed_tokens", *LLAMA):
-        assert (new[f"{key}.weight"][2], new[f"{key}.weight.dtype"][2]) == (dense[f"{key}.weight"][2], b"\x1e\0\0\0")
+        assert (new[f"{key}.weight"][2], new[f"{key}.weight.dtype"][2]) == (
+            dense[f"{key}.weight"][2],
+            b"\x1e\0\0\0",
+        )
 
 
 @pytest.mark.parametrize("options", [{"dtype": "f64"}, {"fallback": "q8k"}])
@@ -278,7 +366,10 @@ def test_a_fused_glm4_layer_that_the_engine_cannot_cut_needs_a_fallback(tmp_path
     uqff.make_model(tmp_path / "dense", "glm4", layers=1)
     arrays, fused = uqff.load(tmp_path / "dense"), "model.layers.0.mlp.gate_up_proj.weight"
     (tmp_path / "dense/model.safetensors").unlink()
-    uqff.save(tmp_path / "dense/residual.safetensors", {name: array for name, array in arrays.items() if name != fused})
+    uqff.save(
+        tmp_path / "dense/residual.safetensors",
+        {name: array for name, array in arrays.items() if name != fused},
+    )
     uqff.save(tmp_path / "dense/fp8-0.uqff", {fused: uqff.encode(arrays[fused], "fp8")})
     with pytest.raises(uqff.UnsupportedError, match=r"cuts this layer in two.*--fallback"):
         uqff.convert(tmp_path / "dense", tmp_path / "out", "uqff")

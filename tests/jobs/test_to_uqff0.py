@@ -2,7 +2,16 @@ import numpy as np
 import pytest
 
 import uqff
-from tests.jobs.old_files import OLD, SMALL, change_config, config_of, entries, payloads, rewrite, sample_id
+from tests.jobs.old_files import (
+    OLD,
+    SMALL,
+    change_config,
+    config_of,
+    entries,
+    payloads,
+    rewrite,
+    sample_id,
+)
 from tests.support import REAL, TINY, copy, floats, hashes, unpack
 from uqff import InvalidError, UnsupportedError
 
@@ -25,11 +34,15 @@ def test_the_engines_file_is_rebuilt_byte_for_byte(old, tmp_path):
 def test_the_way_back_changes_nothing_but_the_version(old, tmp_path):
     uqff.convert(old, tmp_path / "new", "uqff")
     uqff.convert(tmp_path / "new", tmp_path / "back", "uqff-0")
-    before, after = ({name: entry[2][4:] for name, entry in entries(f).items()} for f in (old, tmp_path / "back"))
+    before, after = (
+        {name: entry[2][4:] for name, entry in entries(f).items()} for f in (old, tmp_path / "back")
+    )
     assert after == before
 
 
-@pytest.mark.parametrize(("type", "word"), [("q8_0", b"\2\1\0\0"), ("afq4", b"\3\1\0\0"), ("mxfp4", b"\0\2\0\0")])
+@pytest.mark.parametrize(
+    ("type", "word"), [("q8_0", b"\2\1\0\0"), ("afq4", b"\3\1\0\0"), ("mxfp4", b"\0\2\0\0")]
+)
 def test_the_version_is_the_lowest_that_holds_the_types(type, word, tmp_path):
     uqff.make_model(tmp_path, "llama", "uqff-0", type, **SMALL)
     assert {entry[2][:4] for entry in entries(tmp_path).values()} == {word}
@@ -37,17 +50,24 @@ def test_the_version_is_the_lowest_that_holds_the_types(type, word, tmp_path):
 
 def test_a_quantized_embedding_is_decoded_into_the_residual(tmp_path):
     (change,) = uqff.convert(CURRENT, tmp_path, "uqff-0").recoded
-    assert (change.name, change.source_type, change.type) == ("model.embed_tokens.weight", "q6k", "f32")
+    assert (change.name, change.source_type, change.type) == (
+        "model.embed_tokens.weight",
+        "q6k",
+        "f32",
+    )
     assert payloads(tmp_path)[1] == entries(CURRENT)["model.layers.0.self_attn.q_proj.weight"][2]
     assert np.array_equal(
-        floats(unpack(tmp_path / "residual.safetensors")[0][change.name]), uqff.load(CURRENT)[change.name]
+        floats(unpack(tmp_path / "residual.safetensors")[0][change.name]),
+        uqff.load(CURRENT)[change.name],
     )
 
 
 def test_a_tied_models_embedding_is_its_first_record(tmp_path):
     uqff.make_model(tmp_path / "new", "gemma", "uqff", **SMALL)
     uqff.convert(tmp_path / "new", tmp_path / "old", "uqff-0")
-    assert payloads(tmp_path / "old")[0] == entries(tmp_path / "new")["model.embed_tokens.weight"][2]
+    assert (
+        payloads(tmp_path / "old")[0] == entries(tmp_path / "new")["model.embed_tokens.weight"][2]
+    )
 
 
 def test_adjacent_rows_are_put_back_as_old_engines_know_no_other_order(tmp_path):
@@ -78,7 +98,8 @@ def test_another_export_in_the_folder_is_left_alone(tmp_path):
 def test_an_unknown_order_or_a_missing_layer_is_refused(tmp_path):
     source = copy(TINY, tmp_path / "source")
     rewrite(
-        source / "model.safetensors", lambda found: {name: e for name, e in found.items() if "1.mlp.up" not in name}
+        source / "model.safetensors",
+        lambda found: {name: e for name, e in found.items() if "1.mlp.up" not in name},
     )
     with pytest.raises(InvalidError, match=r"layers\.1\.mlp\.up_proj.*missing"):
         uqff.convert(source, tmp_path / "old", "uqff-0")

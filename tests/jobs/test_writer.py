@@ -55,7 +55,9 @@ def check(folder, tensors):
         header.pop("__metadata__", None)
         assert length % 8 == 0
         assert len(content) == 8 + length + sum(tensors[name].nbytes for name in header)
-        assert all(entry["data_offsets"][0] % tensors[name].itemsize == 0 for name, entry in header.items())
+        assert all(
+            entry["data_offsets"][0] % tensors[name].itemsize == 0 for name, entry in header.items()
+        )
         assert not found.keys() & header.keys()
         found |= {name: (tuple(shape), data) for name, (_, shape, data) in unpack(path)[0].items()}
         holders |= dict.fromkeys(header, path.name)
@@ -78,7 +80,9 @@ def check(folder, tensors):
 )
 def test_shards_roll_over_by_size(save, sizes, shards, tmp_path):
     save(tmp_path / "model.safetensors", sized(*sizes), max_shard_size=10, metadata={"path": "x"})
-    names = [f"model-{number + 1:05}-of-{len(shards):05}.safetensors" for number in range(len(shards))]
+    names = [
+        f"model-{number + 1:05}-of-{len(shards):05}.safetensors" for number in range(len(shards))
+    ]
     assert sorted(os.listdir(tmp_path)) == [*names, "model.safetensors.index.json"]
     assert [sorted(unpack(tmp_path / name)[0]) for name in names] == shards
     assert [unpack(tmp_path / name)[1] for name in names] == [{"path": "x"}] * len(names)
@@ -91,13 +95,16 @@ def test_random_streams_are_whole_and_aligned(seed, tight, tmp_path):
     for number in range(seed * 2):
         shape = [rng.randrange(6) for _ in range(rng.randrange(3))]
         array = np.arange(number, number + np.prod(shape, dtype=int)).reshape(shape)
-        tensors[f'é"{number}'] = array.astype(rng.choice(["u1", "<f2", ">i2", "<f4", ">f4", "i8"])).T
+        tensors[f'é"{number}'] = array.astype(
+            rng.choice(["u1", "<f2", ">i2", "<f4", ">f4", "i8"])
+        ).T
     stream(tmp_path / "model.safetensors", tensors, max_shard_size=rng.choice([None, 100, 300]))
     check(tmp_path, tensors)
 
 
 @pytest.mark.parametrize(
-    ("given", "stored"), [(None, None), ({"a": "b", "uqff.digests": "{}"}, {"a": "b"}), ({"uqff.digests": ""}, None)]
+    ("given", "stored"),
+    [(None, None), ({"a": "b", "uqff.digests": "{}"}, {"a": "b"}), ({"uqff.digests": ""}, None)],
 )
 def test_metadata_is_what_was_given(save, given, stored, tmp_path):
     save(tmp_path / "model.safetensors", sized(3), metadata=given, max_shard_size="1GB")
@@ -138,7 +145,13 @@ def test_a_failed_add_adds_nothing(limit, tight, tmp_path):
         writer.add("a", rows)
         with pytest.raises(ValueError, match="already"):
             writer.add("a", rows)
-        for chunks in ([rows], [rows] * 3, [rows, rows.astype(np.float16)], [rows, rows.T], [rows[0]]):
+        for chunks in (
+            [rows],
+            [rows] * 3,
+            [rows, rows.astype(np.float16)],
+            [rows, rows.T],
+            [rows[0]],
+        ):
             with pytest.raises(ValueError, match="'b'"):
                 writer.add_chunks("b", (6, 4), "f32", chunks)
     assert os.listdir(tmp_path) == ["model.safetensors"]
@@ -164,12 +177,22 @@ def test_the_caller_may_reuse_a_buffer_and_no_chunk_is_kept(tight, tmp_path):
         writer.add_chunks("scalar", (), "u8", [buffer[0]])
         writer.add_chunks("empty", (0, 4), "u8", [])
     rows = np.repeat(np.arange(3, dtype=np.int16), 8).reshape(6, 4)
-    check(tmp_path, {"zeros": buffer * 0, "rows": rows, "scalar": buffer[0], "empty": np.ones((0, 4), np.uint8)})
+    check(
+        tmp_path,
+        {
+            "zeros": buffer * 0,
+            "rows": rows,
+            "scalar": buffer[0],
+            "empty": np.ones((0, 4), np.uint8),
+        },
+    )
 
 
 def test_payloads_are_written_once(monkeypatch, tmp_path):
     written, pwrite = [], os.pwrite
-    monkeypatch.setattr(os, "pwrite", lambda fd, data, at: written.append(len(data)) or pwrite(fd, data, at))
+    monkeypatch.setattr(
+        os, "pwrite", lambda fd, data, at: written.append(len(data)) or pwrite(fd, data, at)
+    )
     tensors = sized(5 << 20, 3, 5 << 20, (1 << 20) + 1, 8)
     stream(tmp_path / "model.safetensors", tensors)
     assert sum(written) == (tmp_path / "model.safetensors").stat().st_size < 13 << 20
@@ -186,7 +209,7 @@ def test_a_header_may_outgrow_its_room_on_any_file_system(tight, monkeypatch, tm
 
 
 def test_a_shard_ends_before_its_header_is_too_long_for_the_hub(monkeypatch, tmp_path):
-    monkeypatch.setattr("uqff.jobs.writer.HUB_HEADER_NBYTES", 300)
+    monkeypatch.setattr("uqff.execution.writer.HUB_HEADER_NBYTES", 300)
     stream(tmp_path / "model.safetensors", sized(*[1] * 10), max_shard_size="1GB")
     assert max(path.stat().st_size for path in tmp_path.glob("*.safetensors")) < 320
     check(tmp_path, sized(*[1] * 10))
@@ -229,7 +252,10 @@ def test_new_files_follow_the_umask(save, tmp_path):
 def test_an_exception_leaves_the_old_checkpoint_and_nothing_new(tight, tmp_path):
     stream(tmp_path / "model.safetensors", sized(8, 8), max_shard_size=8)
     before = hashes(tmp_path)
-    with pytest.raises(KeyboardInterrupt), uqff.Writer(tmp_path / "model.safetensors", max_shard_size=8) as writer:  # noqa: PT012
+    with (  # noqa: PT012
+        pytest.raises(KeyboardInterrupt),
+        uqff.Writer(tmp_path / "model.safetensors", max_shard_size=8) as writer,
+    ):
         for name, array in sized(99, 64, 64).items():
             writer.add(name, array)
         raise KeyboardInterrupt
@@ -275,19 +301,29 @@ def test_a_checkpoint_can_be_saved_over_itself(save, tmp_path):
 @pytest.mark.parametrize("limit", [None, 20_000])
 def test_uqff_files_hold_layers_versions_and_digests(save, limit, tight, tmp_path):
     weight = uqff.open(TINY)["model.layers.0.self_attn.k_proj.weight"].numpy("f32")
-    tensors = {f"{type}.weight": uqff.encode(weight, type) for type in ("q4k", "hqq4", "afq3", "fp8")}
+    tensors = {
+        f"{type}.weight": uqff.encode(weight, type) for type in ("q4k", "hqq4", "afq3", "fp8")
+    }
     tensors |= {"dense.weight": weight[:3], "q4k.bias": weight[:, 0], "step": np.array(7)}
     save(tmp_path / "m.uqff", tensors, metadata={"a": "b"}, max_shard_size=limit)
-    assert sorted(os.listdir(tmp_path)) == ([f"m-{n}.uqff" for n in range(3)] if limit else ["m.uqff"])
+    assert sorted(os.listdir(tmp_path)) == (
+        [f"m-{n}.uqff" for n in range(3)] if limit else ["m.uqff"]
+    )
     stored = {}
     for path in tmp_path.iterdir():
         entries, metadata = unpack(path)
-        assert json.loads(metadata["uqff.digests"]) == {n: hashlib.sha256(e[2]).hexdigest() for n, e in entries.items()}
+        assert json.loads(metadata["uqff.digests"]) == {
+            n: hashlib.sha256(e[2]).hexdigest() for n, e in entries.items()
+        }
         stored |= entries
     assert stored["uqff.version.minor"] == ("U32", [], b"\2\0\0\0")
     assert stored["q4k.weight"][2] == tensors["q4k.weight"].parts["blocks"].tobytes()
     with uqff.open(tmp_path / "m.uqff") as model:
-        assert (model.version, model.metadata["a"], model.keys()) == ((1, 2, 0), "b", tensors.keys())
+        assert (model.version, model.metadata["a"], model.keys()) == (
+            (1, 2, 0),
+            "b",
+            tensors.keys(),
+        )
         for name, tensor in tensors.items():
             np.testing.assert_array_equal(model[name].numpy(), np.asarray(tensor))
     assert uqff.verify(tmp_path).ok
@@ -296,7 +332,10 @@ def test_uqff_files_hold_layers_versions_and_digests(save, limit, tight, tmp_pat
 @pytest.mark.parametrize("stem", ["a\u00a0b", "模型\u3000一", "می\u200cشود"])
 def test_shards_may_be_named_in_any_script(save, stem, tmp_path):
     save(tmp_path / f"{stem}.safetensors", {"a": np.ones(1), "b": np.zeros(1)}, max_shard_size=1)
-    assert {name: array.tolist() for name, array in uqff.load(tmp_path).items()} == {"a": [1], "b": [0]}
+    assert {name: array.tolist() for name, array in uqff.load(tmp_path).items()} == {
+        "a": [1],
+        "b": [0],
+    }
 
 
 def test_a_value_that_is_no_tensor_is_named(save, tmp_path):

@@ -44,7 +44,9 @@ def test_a_tied_model_has_a_record_for_the_head_that_its_checkpoint_lacks():
 
 
 def test_experts_come_separate_or_stacked_with_or_without_attention():
-    attention = "self_attn.q_proj self_attn.kv_a_proj_with_mqa self_attn.kv_b_proj self_attn.o_proj "
+    attention = (
+        "self_attn.q_proj self_attn.kv_a_proj_with_mqa self_attn.kv_b_proj self_attn.o_proj "
+    )
     mlp = "{0}.gate_proj {0}.up_proj {0}.down_proj ".format
     separate, stacked = mlp("mlp.experts.0") + mlp("mlp.experts.1"), mlp("mlp.experts")
     orders = blueprint(DEEPSEEK).record_orders
@@ -56,15 +58,21 @@ def test_experts_come_separate_or_stacked_with_or_without_attention():
 
 
 def test_glm4_splits_what_phi3_keeps_fused():
-    glm4, phi3 = (dict(blueprint(LLAMA | {"model_type": name}).record_orders[0]) for name in ("glm4", "phi3"))
+    glm4, phi3 = (
+        dict(blueprint(LLAMA | {"model_type": name}).record_orders[0]) for name in ("glm4", "phi3")
+    )
     assert glm4["model.layers.0.mlp.gate_proj"] == glm4["model.layers.0.mlp.up_proj"] == (5, 8)
     assert phi3["model.layers.0.mlp.gate_up_proj"] == (10, 8)
 
 
 def test_gpt_oss_has_its_head_last_and_an_embedding_model_has_none():
     (order,) = blueprint(LLAMA | {"model_type": "gpt_oss", "num_local_experts": 2}).record_orders
-    assert keys(order) == "self_attn.q_proj self_attn.k_proj self_attn.v_proj self_attn.o_proj lm_head"
-    (order,) = blueprint(LLAMA | {"model_type": "gemma3_text", "architectures": ["Gemma3TextModel"]}).record_orders
+    assert (
+        keys(order) == "self_attn.q_proj self_attn.k_proj self_attn.v_proj self_attn.o_proj lm_head"
+    )
+    (order,) = blueprint(
+        LLAMA | {"model_type": "gemma3_text", "architectures": ["Gemma3TextModel"]}
+    ).record_orders
     assert (len(order), order[0][0]) == (7, "layers.0.self_attn.q_proj")
 
 
@@ -72,10 +80,15 @@ def test_a_published_gemma3_config_leaves_out_its_defaults():
     text = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34}
     config = {"model_type": "gemma3", "text_config": text}
     assert (head_counts(config), is_tied(config)) == ((8, 4), True)
-    assert blueprint(config).tensors["language_model.model.layers.33.self_attn.k_proj.weight"] == (1024, 2560)
+    assert blueprint(config).tensors["language_model.model.layers.33.self_attn.k_proj.weight"] == (
+        1024,
+        2560,
+    )
 
 
-@pytest.mark.parametrize("config", [{}, {"model_type": "other"}, {"model_type": []}, {"architectures": [3]}])
+@pytest.mark.parametrize(
+    "config", [{}, {"model_type": "other"}, {"model_type": []}, {"architectures": [3]}]
+)
 def test_an_unknown_architecture_has_no_blueprint(config):
     assert (blueprint(config), is_tied(config)) == (None, False)
 
@@ -86,7 +99,9 @@ def test_the_class_name_serves_only_without_a_model_type():
 
 
 @pytest.mark.parametrize("value", [None, 0, -1, 2.0, "8", True, [8], 1 << 40])
-@pytest.mark.parametrize("key", ["hidden_size", "num_hidden_layers", "vocab_size", "num_attention_heads"])
+@pytest.mark.parametrize(
+    "key", ["hidden_size", "num_hidden_layers", "vocab_size", "num_attention_heads"]
+)
 def test_a_bad_size_is_named(key, value):
     with pytest.raises(InvalidError, match=key) as caught:
         blueprint(LLAMA | {key: value})

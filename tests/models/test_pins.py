@@ -21,8 +21,18 @@ def chosen(tmp_path):
 
 
 def test_the_last_pin_wins_and_a_pinned_head_is_not_promoted(chosen):
-    pins = [r"\.0\.mlp=Q5_K", r"0\.mlp\.up_proj$=bf16", r"lm_head\.weight=4", r"0\.(?=mlp.gate)=afq4"]
-    expected = {"0.mlp.down_proj": "q5k", "0.mlp.up_proj": "bf16", "0.mlp.gate_proj": "afq4", "lm_head": "q4k"}
+    pins = [
+        r"\.0\.mlp=Q5_K",
+        r"0\.mlp\.up_proj$=bf16",
+        r"lm_head\.weight=4",
+        r"0\.(?=mlp.gate)=afq4",
+    ]
+    expected = {
+        "0.mlp.down_proj": "q5k",
+        "0.mlp.up_proj": "bf16",
+        "0.mlp.gate_proj": "afq4",
+        "lm_head": "q4k",
+    }
     assert chosen(pin=pins) == expected
 
 
@@ -36,7 +46,9 @@ def test_a_topology_follows_the_engines_precedence(chosen):
 
 def test_a_selector_that_matches_nothing_is_a_warning(chosen):
     with pytest.warns(uqff.UqffWarning, match=r"'/q_proj\$/' matches no layer"):
-        assert chosen("'/q_proj$/': {isq: q8_0}") == {}  # the engine searches in names that end in .weight
+        assert (
+            chosen("'/q_proj$/': {isq: q8_0}") == {}
+        )  # the engine searches in names that end in .weight
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,10 @@ def test_fp8_scales_are_multiplied_in(tmp_path, name, scales, factors, monkeypat
     entries = {"fc.weight": WEIGHT, f"fc.{name}": f32(scales), "fc.input_scale": f32(1)}
     folder = checkpoint(tmp_path / "source", entries, quantization_config=FP8)
     result = uqff.quantize(folder, tmp_path / "out", "q8_0", pin={"fc": "f32"})
-    assert unpack(tmp_path / "out/q8_0-0.uqff")[0]["fc.weight"][2] == f32(CODES.astype(np.float32) * factors)[2]
+    assert (
+        unpack(tmp_path / "out/q8_0-0.uqff")[0]["fc.weight"][2]
+        == f32(CODES.astype(np.float32) * factors)[2]
+    )
     assert {entry.name for entry in result.dropped} == entries.keys() - {"fc.weight"}
     assert unpack(tmp_path / "out/residual.safetensors")[0] == {}
     assert "quantization_config" not in json.loads((tmp_path / "out/config.json").read_text())
@@ -40,11 +43,26 @@ def test_each_fused_expert_gets_its_own_scales(tmp_path):
     codes = {"gate_up_proj": np.ones((2, 64, 32)), "down_proj": np.ones((2, 32, 32))}
     scales = {"gate_up_proj": [[[1], [2]], [[3], [4]]], "down_proj": [5, 6]}
     entries = {f"m.experts.{name}_scale_inv": f32(values) for name, values in scales.items()}
-    entries |= {f"m.experts.{name}": ("F8_E4M3", ones.shape, b"\x38" * ones.size) for name, ones in codes.items()}
-    folder = checkpoint(tmp_path / "source", entries, quantization_config=FP8 | {"weight_block_size": [32, 32]})
+    entries |= {
+        f"m.experts.{name}": ("F8_E4M3", ones.shape, b"\x38" * ones.size)
+        for name, ones in codes.items()
+    }
+    folder = checkpoint(
+        tmp_path / "source", entries, quantization_config=FP8 | {"weight_block_size": [32, 32]}
+    )
     uqff.quantize(folder, tmp_path / "out", "q8_0", pin={".": "f32"})
-    found = {name[10:-12]: np.unique(array).tolist() for name, array in uqff.load(tmp_path / "out").items()}
-    assert found == {"0.gate": [1], "0.up": [2], "1.gate": [3], "1.up": [4], "0.down": [5], "1.down": [6]}
+    found = {
+        name[10:-12]: np.unique(array).tolist()
+        for name, array in uqff.load(tmp_path / "out").items()
+    }
+    assert found == {
+        "0.gate": [1],
+        "0.up": [2],
+        "1.gate": [3],
+        "1.up": [4],
+        "0.down": [5],
+        "1.down": [6],
+    }
 
 
 INTEGERS = ("I8", [4, 32], bytes(128))
@@ -54,20 +72,45 @@ INTEGERS = ("I8", [4, 32], bytes(128))
     ("entries", "settings", "rule", "message"),
     [
         ({"fc.weight": WEIGHT}, FP8, "source-scales", "has none"),
-        ({"fc.weight": WEIGHT, "fc.weight_scale_inv": f32(GRID.T)}, FP8, "source-scales", r"\[2, 3\]"),
+        (
+            {"fc.weight": WEIGHT, "fc.weight_scale_inv": f32(GRID.T)},
+            FP8,
+            "source-scales",
+            r"\[2, 3\]",
+        ),
         ({"fc.qweight": INTEGERS}, {"quant_method": "gptq"}, "source-method", "gptq"),
         ({"fc.qweight": INTEGERS}, {"quant_method": "awq"}, "source-method", "awq"),
         ({"fc.qweight": INTEGERS}, None, "source-method", "GPTQ or AWQ"),
-        ({"fc.weight": INTEGERS, "fc.weight.absmax": f32([1])}, None, "source-method", "bitsandbytes"),
+        (
+            {"fc.weight": INTEGERS, "fc.weight.absmax": f32([1])},
+            None,
+            "source-method",
+            "bitsandbytes",
+        ),
         ({"fc.weight": INTEGERS, "fc.weight_scale": f32(1)}, None, "source-method", "not FP8"),
         ({"up_proj.weight": INTEGERS, "up_proj.scales": f32([1])}, None, "source-method", "MLX"),
         *[
-            ({"fc.weight": WEIGHT, f"fc.{name}": f32(0.01)}, None, "source-method", "not named weight_scale")
+            (
+                {"fc.weight": WEIGHT, f"fc.{name}": f32(0.01)},
+                None,
+                "source-method",
+                "not named weight_scale",
+            )
             for name in ("scale", "scale_weight", "qscale_weight", "weight.scale")
         ],
         ({"fc.weight": INTEGERS, "fc.scales": f32([1])}, {"bits": 4}, "source-method", "not FP8"),
-        ({"fc.weight._data": INTEGERS, "fc.weight._scale": f32(1)}, None, "source-method", "not FP8"),
-        ({"fc.weight": WEIGHT, "fc.weight_scale": ("U8", [20, 1], bytes(20))}, FP8, "source-scales", "not floats"),
+        (
+            {"fc.weight._data": INTEGERS, "fc.weight._scale": f32(1)},
+            None,
+            "source-method",
+            "not FP8",
+        ),
+        (
+            {"fc.weight": WEIGHT, "fc.weight_scale": ("U8", [20, 1], bytes(20))},
+            FP8,
+            "source-scales",
+            "not floats",
+        ),
     ],
 )
 def test_scales_are_never_ignored(tmp_path, entries, settings, rule, message):
@@ -78,14 +121,22 @@ def test_scales_are_never_ignored(tmp_path, entries, settings, rule, message):
 
 
 def test_a_method_that_only_the_text_model_declares_counts(tmp_path):
-    folder = checkpoint(tmp_path / "source", {"fc.weight": WEIGHT}, text_config={"quantization_config": FP8})
+    folder = checkpoint(
+        tmp_path / "source", {"fc.weight": WEIGHT}, text_config={"quantization_config": FP8}
+    )
     with pytest.raises(uqff.InvalidError, match="has none"):
         uqff.quantize(folder, tmp_path / "out", "q8_0")
 
 
 def test_a_learned_scale_beside_a_mask_or_an_index_table_is_no_quantization(tmp_path):
-    plain = {"attn.position_index": ("I64", [2, 2], bytes(32)), "attn.bias": INTEGERS, "attn.logit_scale": f32([2])}
-    uqff.quantize(checkpoint(tmp_path / "source", {"fc.weight": WEIGHT, **plain}), tmp_path / "out", "q8_0")
+    plain = {
+        "attn.position_index": ("I64", [2, 2], bytes(32)),
+        "attn.bias": INTEGERS,
+        "attn.logit_scale": f32([2]),
+    }
+    uqff.quantize(
+        checkpoint(tmp_path / "source", {"fc.weight": WEIGHT, **plain}), tmp_path / "out", "q8_0"
+    )
     assert unpack(tmp_path / "out/residual.safetensors")[0].keys() == plain.keys()
 
 
@@ -93,4 +144,7 @@ def test_a_learned_scale_beside_a_mask_or_an_index_table_is_no_quantization(tmp_
 def test_scales_that_were_saved_as_uqff_are_multiplied_in(tmp_path):
     uqff.save(tmp_path / "saved.uqff", {"fc.weight": CODES, "fc.weight_scale": ROWS})
     uqff.quantize(tmp_path / "saved.uqff", tmp_path / "out", "q8_0", pin={"fc": "f32"})
-    assert unpack(tmp_path / "out/q8_0-0.uqff")[0]["fc.weight"][2] == f32(CODES.astype(np.float32) * ROWS)[2]
+    assert (
+        unpack(tmp_path / "out/q8_0-0.uqff")[0]["fc.weight"][2]
+        == f32(CODES.astype(np.float32) * ROWS)[2]
+    )

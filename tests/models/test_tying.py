@@ -14,7 +14,11 @@ def export(tmp_path, entries, **config):
     """The export's `tie_word_embeddings`, the bytes of its weights, and the dropped names."""
     source = checkpoint(tmp_path / "source", entries, **config)
     result = uqff.quantize(source, tmp_path / "out", "q8_0", pin={".": "f32"})
-    stored = {name: e[2] for name, e in unpack(tmp_path / "out/q8_0-0.uqff")[0].items() if name.endswith(".weight")}
+    stored = {
+        name: e[2]
+        for name, e in unpack(tmp_path / "out/q8_0-0.uqff")[0].items()
+        if name.endswith(".weight")
+    }
     tied = json.loads((tmp_path / "out/config.json").read_text())["tie_word_embeddings"]
     return tied, stored, [entry.name for entry in result.dropped]
 
@@ -27,7 +31,11 @@ def export(tmp_path, entries, **config):
     ],
 )
 def test_a_head_of_its_own_is_kept_unless_the_config_is_plain_about_tying(tmp_path, config):
-    assert export(tmp_path, {EMBEDDING: ONE, HEAD: OTHER}, **config) == (False, {EMBEDDING: ONE[2], HEAD: OTHER[2]}, [])
+    assert export(tmp_path, {EMBEDDING: ONE, HEAD: OTHER}, **config) == (
+        False,
+        {EMBEDDING: ONE[2], HEAD: OTHER[2]},
+        [],
+    )
 
 
 def test_dropping_a_head_that_differs_draws_a_warning(tmp_path):

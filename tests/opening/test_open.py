@@ -44,7 +44,11 @@ def u32(value):
 def test_the_engines_exports_open_under_the_checkpoints_names(folder, version):
     source = weights()
     with uqff.open(REAL / folder) as model:
-        assert (model.format, model.version, model.config["model_type"]) == ("uqff", version, "llama")
+        assert (model.format, model.version, model.config["model_type"]) == (
+            "uqff",
+            version,
+            "llama",
+        )
         assert set(model) == set(source)
         for name, tensor in model.items():
             error = relative_rmse(tensor.numpy(np.float32), source[name])
@@ -95,8 +99,14 @@ def test_a_file_that_shrinks_is_an_error(tmp_path, mmap):
 
 
 def test_load_casts_floats_only():
-    loaded = uqff.load(pack({"w": f32([1.5]), "steps": ("I64", [], struct.pack("<q", 2**40 + 1))}), dtype="f16")
-    assert (loaded["w"].dtype, loaded["w"].tolist(), int(loaded["steps"])) == (np.float16, [1.5], 2**40 + 1)
+    loaded = uqff.load(
+        pack({"w": f32([1.5]), "steps": ("I64", [], struct.pack("<q", 2**40 + 1))}), dtype="f16"
+    )
+    assert (loaded["w"].dtype, loaded["w"].tolist(), int(loaded["steps"])) == (
+        np.float16,
+        [1.5],
+        2**40 + 1,
+    )
 
 
 @pytest.fixture
@@ -108,7 +118,9 @@ def sharded(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("name", ["", "model-00002-of-00002.safetensors", "model.safetensors.index.json"])
+@pytest.mark.parametrize(
+    "name", ["", "model-00002-of-00002.safetensors", "model.safetensors.index.json"]
+)
 def test_any_shard_opens_the_whole(sharded, name):
     with uqff.open(sharded / name) as model:
         assert {name: tensor[0] for name, tensor in model.items()} == {"a": 0, "b": 1}
@@ -125,7 +137,9 @@ def test_a_lone_shard_names_the_missing_one(sharded, with_index):
             uqff.open(source)
 
 
-@pytest.mark.parametrize("name", ["../x.safetensors", "/etc/x", "a\\..\\..\\x", "C:x", "", ".", "a\0b", 3])
+@pytest.mark.parametrize(
+    "name", ["../x.safetensors", "/etc/x", "a\\..\\..\\x", "C:x", "", ".", "a\0b", 3]
+)
 def test_no_name_in_an_index_leaves_the_folder(sharded, name):
     (sharded / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": name}}))
     assert rule_of(lambda: uqff.open(sharded)) == "name-in-folder"
@@ -156,13 +170,19 @@ def test_a_lost_shard_of_an_export_is_named(tmp_path, lost, with_report):
     assert len(uqff.open(shards[1])) == 21
     shards.pop(lost).rename(tmp_path / "lost")
     for source in (tmp_path, shards[0], (tmp_path / "lost").read_bytes()):
-        assert rule_of(lambda source=source: uqff.open(source)) in ("shards-complete", "version-entries")
+        assert rule_of(lambda source=source: uqff.open(source)) in (
+            "shards-complete",
+            "version-entries",
+        )
 
 
 def test_a_layers_entries_may_lie_in_different_shards(tmp_path):
     folder = copy(Q4K, tmp_path / "m")
     (folder / "uqff_report.json").unlink()
-    rewrite(folder / "q4k-0.uqff", lambda entries: (folder / "q4k-1.uqff").write_bytes(pack({UP: entries.pop(UP)})))
+    rewrite(
+        folder / "q4k-0.uqff",
+        lambda entries: (folder / "q4k-1.uqff").write_bytes(pack({UP: entries.pop(UP)})),
+    )
     assert relative_rmse(uqff.open(folder / "q4k-1.uqff")[UP], weights()[UP]) < 0.09
 
 
@@ -197,7 +217,10 @@ def test_records_keep_their_numbers_unless_the_config_fits(tmp_path, config, mes
     with pytest.warns(uqff.UqffWarning, match=message):
         model = uqff.open(path.parent)
     assert relative_rmse(model["0.weight"], weights()["lm_head.weight"]) < 0.25
-    with pytest.warns(uqff.UqffWarning), pytest.raises(uqff.UnsupportedError, match="cannot be named"):
+    with (
+        pytest.warns(uqff.UqffWarning),
+        pytest.raises(uqff.UnsupportedError, match="cannot be named"),
+    ):
         uqff.quantize(path.parent, tmp_path / "out", "q8_0")
 
 
@@ -210,13 +233,23 @@ def test_a_missing_residual_is_a_warning(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "cause", "remedy"),
     [
-        ("m.safetensors", b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "Git LFS", "git lfs pull"),
+        (
+            "m.safetensors",
+            b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n",
+            "Git LFS",
+            "git lfs pull",
+        ),
         ("m.uqff", b"\n<!DOCTYPE html><html>Not found</html>", "web page", "download"),
         ("m.gguf", b'{"error":"Entry not found"}', "error message", "download"),
         ("m.gguf", b"", "empty", "download"),
         ("m.safetensors", bytes(100), "zeros", "again"),
         ("m.safetensors", (TINY / "model.safetensors").read_bytes()[:100], "cut short", "download"),
-        ("m.safetensors", (TINY / "model.safetensors").read_bytes()[:9000], "cut short", "download"),
+        (
+            "m.safetensors",
+            (TINY / "model.safetensors").read_bytes()[:9000],
+            "cut short",
+            "download",
+        ),
         ("pytorch_model.bin", b"PK\x03\x04" + bytes(60), "can run code", "uqff.save"),
         ("m.pt", b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19.", "pickle", "uqff.save"),
         ("__0_0.distcp", b"PK\x03\x04" + bytes(60), "PyTorch", "safetensors"),
@@ -234,7 +267,10 @@ def test_what_is_not_a_model_is_named_with_the_remedy(tmp_path, name, content, c
 
 def test_wrong_calls(tmp_path):
     (tmp_path / "gone.uqff").symlink_to("nowhere")
-    for source, message in ((tmp_path / "nothing", "no such file"), (tmp_path / "gone.uqff", "target is gone")):
+    for source, message in (
+        (tmp_path / "nothing", "no such file"),
+        (tmp_path / "gone.uqff", "target is gone"),
+    ):
         with pytest.raises(FileNotFoundError, match=message):
             uqff.open(source)
     with pytest.raises(TypeError, match="expected a path"):

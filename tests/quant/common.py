@@ -27,12 +27,22 @@ CODECS = TYPES | {
 
 
 def pack(values, dtype=F32):
-    words = np.ascontiguousarray(values, np.float32).astype(NUMPY[dtype]).reshape(-1).view(f"u{dtype.word_nbytes}")
+    words = (
+        np.ascontiguousarray(values, np.float32)
+        .astype(NUMPY[dtype])
+        .reshape(-1)
+        .view(f"u{dtype.word_nbytes}")
+    )
     return words.astype(f"<u{dtype.word_nbytes}").view(np.uint8)
 
 
 def unpack(data, dtype=F32):
-    return data.view(f"<u{dtype.word_nbytes}").astype(f"u{dtype.word_nbytes}").view(NUMPY[dtype]).astype(np.float32)
+    return (
+        data.view(f"<u{dtype.word_nbytes}")
+        .astype(f"u{dtype.word_nbytes}")
+        .view(NUMPY[dtype])
+        .astype(np.float32)
+    )
 
 
 def decode(codec, parts, count, dtype=F32):
@@ -42,7 +52,9 @@ def decode(codec, parts, count, dtype=F32):
 
 
 def round_trip(codec, values, **options):
-    return decode(codec, codec.encode(pack(values), F32, **options), values.size).reshape(values.shape)
+    return decode(codec, codec.encode(pack(values), F32, **options), values.size).reshape(
+        values.shape
+    )
 
 
 def joined(parts):

@@ -3,7 +3,16 @@
 import numpy as np
 import pytest
 
-from tests.quant.common import CODECS, WEIGHTED, decode, joined, pack, relative_error, round_trip, weights
+from tests.quant.common import (
+    CODECS,
+    WEIGHTED,
+    decode,
+    joined,
+    pack,
+    relative_error,
+    round_trip,
+    weights,
+)
 from uqff.errors import InvalidError
 from uqff.quant.codec import MAIN
 from uqff.quant.dtypes import BF16, F32
@@ -44,7 +53,9 @@ def test_one_outlier_is_kept_and_harms_little(name, outlier):
     values = weights(256)
     values[77] = outlier
     for options in each_weighting(name):
-        assert np.abs(round_trip(TYPES[name], values, **options) - values).max() < 100 * TOLERANCE.get(name, 0.005)
+        assert np.abs(
+            round_trip(TYPES[name], values, **options) - values
+        ).max() < 100 * TOLERANCE.get(name, 0.005)
 
 
 @pytest.mark.parametrize("name", TYPES)
@@ -55,7 +66,9 @@ def test_values_below_the_smallest_scale_decode_to_zero(name):
         assert not round_trip(TYPES[name], values, **options).any()
 
 
-@pytest.mark.parametrize("name", ["q2k", "q3k", "q4k", "q5k", "q6k", "q8k", "afq4", "hqq4", "mxfp4"])
+@pytest.mark.parametrize(
+    "name", ["q2k", "q3k", "q4k", "q5k", "q6k", "q8k", "afq4", "hqq4", "mxfp4"]
+)
 def test_small_weights_keep_their_precision(name):
     values = weights(4096)
     small = values / 1024
@@ -80,7 +93,8 @@ def test_every_magnitude_is_kept_or_refused(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "peak"), [("q4_0", 6e5), ("q4_1", 1e6), ("q8_0", 1e7), ("q4k", 1e8), ("q6k", 1e9), ("f8q8", 140)]
+    ("name", "peak"),
+    [("q4_0", 6e5), ("q4_1", 1e6), ("q8_0", 1e7), ("q4k", 1e8), ("q6k", 1e9), ("f8q8", 140)],
 )
 def test_a_scale_that_would_overflow_is_refused(name, peak):
     values = weights(256 * 9)
@@ -126,7 +140,10 @@ def test_importance_lowers_the_weighted_error(name, spread):
     importance = np.exp(np.random.default_rng(1).normal(0, spread, 512)).astype(np.float32)
     plain = relative_error(round_trip(TYPES[name], values), values, importance)
     assert TYPES[name].takes_importance
-    assert relative_error(round_trip(TYPES[name], values, importance=importance), values, importance) < plain
+    assert (
+        relative_error(round_trip(TYPES[name], values, importance=importance), values, importance)
+        < plain
+    )
 
 
 @pytest.mark.parametrize("name", WEIGHTED)

@@ -5,16 +5,46 @@ import json
 
 import pytest
 
-from tests.quant.common import ENGINE_EXACT, FIXTURES, decode, engine, joined, pack, relative_error, unpack
+from tests.quant.common import (
+    ENGINE_EXACT,
+    FIXTURES,
+    decode,
+    engine,
+    joined,
+    pack,
+    relative_error,
+    unpack,
+)
 from uqff.quant.dtypes import BF16
 from uqff.quant.types import TYPES
 
 pytestmark = pytest.mark.usefixtures("variant")
 
 # The engine's relative RMSE on weights from Student's t with 5 degrees of freedom, which the source is.
-ENGINE_ERROR = {"q4_0": 0.108, "q4_1": 0.0899, "q5_0": 0.0537, "q5_1": 0.0435, "q8_0": 0.00676, "q8_1": 0.00676}
-ENGINE_ERROR |= {"q2k": 0.315, "q3k": 0.177, "q4k": 0.086, "q5k": 0.0428, "q6k": 0.0219, "q8k": 0.011}
-ENGINE_ERROR |= {"hqq4": 0.106, "hqq8": 0.00622, "fp8": 0.0268, "afq2": 0.553, "afq3": 0.236, "afq4": 0.11}
+ENGINE_ERROR = {
+    "q4_0": 0.108,
+    "q4_1": 0.0899,
+    "q5_0": 0.0537,
+    "q5_1": 0.0435,
+    "q8_0": 0.00676,
+    "q8_1": 0.00676,
+}
+ENGINE_ERROR |= {
+    "q2k": 0.315,
+    "q3k": 0.177,
+    "q4k": 0.086,
+    "q5k": 0.0428,
+    "q6k": 0.0219,
+    "q8k": 0.011,
+}
+ENGINE_ERROR |= {
+    "hqq4": 0.106,
+    "hqq8": 0.00622,
+    "fp8": 0.0268,
+    "afq2": 0.553,
+    "afq3": 0.236,
+    "afq4": 0.11,
+}
 ENGINE_ERROR |= {"afq6": 0.0262, "afq8": 0.00649, "f8q8": 0.0271, "mxfp4": 0.209}
 SAVING = {"mxfp4": 0.3, "f8q8": 0.7} | {f"afq{bits}": 0.05 for bits in (2, 3, 4, 6, 8)}
 DIGESTS = json.loads((FIXTURES / "decoded-by-gguf.json").read_text())
@@ -26,7 +56,9 @@ def error_of(name, parts, source):
 
 
 def test_the_types_are_the_engines_in_its_order():
-    assert [(name, codec.name) for name, codec in TYPES.items()] == [(name, name) for name in ENGINE_ERROR]
+    assert [(name, codec.name) for name, codec in TYPES.items()] == [
+        (name, name) for name in ENGINE_ERROR
+    ]
 
 
 @pytest.mark.parametrize("name", TYPES)

@@ -5,7 +5,7 @@ import pytest
 
 from tests.quant.common import misaligned
 from uqff.quant.dtypes import BF16, DTYPES, F8_E4M3, F16, F32, to_array, to_bytes
-from uqff.quant.floats import cast, peak
+from uqff.quant.floats import cast, find_peak
 
 pytestmark = pytest.mark.usefixtures("variant")
 
@@ -26,7 +26,9 @@ def patterns(dtype):
 
 
 @pytest.mark.parametrize(
-    ("source", "target"), list(itertools.permutations([F32, F16, BF16, F8_E4M3, E5M2], 2)), ids=lambda dtype: dtype.name
+    ("source", "target"),
+    list(itertools.permutations([F32, F16, BF16, F8_E4M3, E5M2], 2)),
+    ids=lambda dtype: dtype.name,
 )
 def test_casts_round_as_numpy_and_ml_dtypes_do(source, target):
     data = misaligned(patterns(source)[source.nbytes(3) :])
@@ -39,16 +41,25 @@ def test_casts_round_as_numpy_and_ml_dtypes_do(source, target):
 
 
 def test_a_signalling_nan_becomes_the_same_quiet_nan_everywhere():
-    assert cast(to_bytes(np.array([0xFC01], np.uint16)), F16, F32).view("<u4").tolist() == [0xFFC02000]
+    assert cast(to_bytes(np.array([0xFC01], np.uint16)), F16, F32).view("<u4").tolist() == [
+        0xFFC02000
+    ]
     single = to_bytes(np.array([0x7F800001], np.uint32))
     assert [cast(single, F32, dtype).view("<u2")[0] for dtype in (F16, BF16)] == [0x7E00, 0x7FC0]
 
 
-@pytest.mark.parametrize(("target", "ulp"), [(F16, 2**-10), (BF16, 2**-7), (F8_E4M3, 2**-3), (F32, 2**-23)])
+@pytest.mark.parametrize(
+    ("target", "ulp"), [(F16, 2**-10), (BF16, 2**-7), (F8_E4M3, 2**-3), (F32, 2**-23)]
+)
 def test_f64_is_rounded_once(target, ulp):
     tie = 1 + ulp / 2
     data = to_bytes(np.array([tie, tie + 2**-40, -tie - ulp + 2**-40, 1e-300]))
-    assert cast(cast(data, F64, target), target, F64).view("<f8").tolist() == [1, 1 + ulp, -1 - ulp, 0]
+    assert cast(cast(data, F64, target), target, F64).view("<f8").tolist() == [
+        1,
+        1 + ulp,
+        -1 - ulp,
+        0,
+    ]
 
 
 def test_a_cast_fills_the_given_buffer_and_checks_its_size():
@@ -64,7 +75,9 @@ def test_the_peak_is_the_largest_magnitude(name):
     dtype = DTYPES[name]
 
     def peak_of(*values):
-        return peak(misaligned(to_bytes(np.array(values, np.float32).astype(dtype.numpy))), dtype)
+        return find_peak(
+            misaligned(to_bytes(np.array(values, np.float32).astype(dtype.numpy))), dtype
+        )
 
     assert peak_of() == 0
     assert peak_of(*[1] * 100, -6) == peak_of(6, *[-1] * 100) == 6

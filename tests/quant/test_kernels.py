@@ -56,12 +56,16 @@ def test_ci_has_the_kernels():
 @pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=lambda dtype: dtype.name)
 def test_every_variant_encodes_to_the_same_bytes(name, dtype, monkeypatch):
     codec = CODECS[name]
-    values = awkward_values().reshape(-1, codec.block_size)[1:]  # so that the last vector is not full
+    values = awkward_values().reshape(-1, codec.block_size)[
+        1:
+    ]  # so that the last vector is not full
     data = misaligned(pack(values.T if codec.interleaved else values, dtype))
     importance = np.exp(np.random.default_rng(1).normal(0, 4, 768)).astype(np.float32)
     importance[::5] = importance[32:64] = 0
     for options in ({}, {"importance": importance})[: 1 + codec.takes_importance]:
-        found = in_each_variant(monkeypatch, lambda options=options: joined(codec.encode(data, dtype, **options)))
+        found = in_each_variant(
+            monkeypatch, lambda options=options: joined(codec.encode(data, dtype, **options))
+        )
         assert isinstance(found["numpy"], bytes)
         assert [variant for variant in found if found[variant] != found["numpy"]] == []
 
@@ -71,13 +75,17 @@ def test_every_variant_encodes_to_the_same_bytes(name, dtype, monkeypatch):
 def test_every_variant_decodes_any_bytes_alike(name, monkeypatch):
     codec, rng = CODECS[name], np.random.default_rng(0)
     layout = codec.parts((43, codec.block_size))
-    parts = {key: misaligned(rng.integers(0, 256, part.nbytes, np.uint8)) for key, part in layout.items()}
+    parts = {
+        key: misaligned(rng.integers(0, 256, part.nbytes, np.uint8)) for key, part in layout.items()
+    }
 
     def decoded(dtype):
         out = misaligned(np.zeros(dtype.nbytes(43 * codec.block_size), np.uint8))
         codec.decode(parts, out, dtype)
         values = floats.widen(out, dtype)
-        return np.where(np.isnan(values), np.float32("nan"), values).tobytes()  # processors differ in a new NaN's bits
+        return np.where(
+            np.isnan(values), np.float32("nan"), values
+        ).tobytes()  # processors differ in a new NaN's bits
 
     found = in_each_variant(monkeypatch, lambda: [decoded(dtype) for dtype in (F32, F16, BF16)])
     assert [variant for variant in found if found[variant] != found["numpy"]] == []
@@ -94,12 +102,14 @@ def test_numpys_own_pieces_do_not_change_the_bytes(name, monkeypatch):
         return joined(parts), out.tobytes()
 
     found = in_each_variant(monkeypatch, both_ways)
-    monkeypatch.setattr(floats, "spans", lambda count, step=0: [(0, count)])
+    monkeypatch.setattr(floats, "split_range", lambda count, step=0: [(0, count)])
     assert set(found.values()) == {both_ways()}
 
 
 def test_the_variable_forces_a_variant_and_refuses_an_unknown_one(monkeypatch):
-    assert in_each_variant(monkeypatch, kernels.variant) == {name: name for name in kernels.available()}
+    assert in_each_variant(monkeypatch, kernels.variant) == {
+        name: name for name in kernels.available()
+    }
     monkeypatch.setenv("UQFF_KERNELS", "avx9")
     with pytest.raises(ValueError, match=r"runs only .*numpy"):
         kernels.variant()
@@ -115,7 +125,10 @@ floats.cast(types.TYPES["fp8"].encode(np.zeros(64, np.uint8), dtypes.BF16)["bloc
 print(kernels.variant(), "ml_dtypes" in sys.modules)
 """
     env = os.environ | {"UQFF_KERNELS": ""}
-    assert subprocess.check_output([sys.executable, "-c", script], env=env, text=True).split() == ["numpy", "False"]
+    assert subprocess.check_output([sys.executable, "-c", script], env=env, text=True).split() == [
+        "numpy",
+        "False",
+    ]
 
 
 def zeros(nbytes):
@@ -141,7 +154,18 @@ Q8_0, NONE = Format.of("q8_0", 8, 32), searches.NONE
         ("encode", Q8_0, zeros(128), 0, NONE, NONE, NONE, zeros(33)),
         ("encode", Q8_0, zeros(128), 0, zeros(64), NONE, NONE, zeros(34)),
         ("encode", Q8_0, zeros(128), 0, NONE, zeros(8 * 65), NONE, zeros(34)),
-        ("encode", Format.of("hqq", 8, 512), zeros(2048), 0, NONE, NONE, NONE, zeros(512), zeros(4), zeros(4)),
+        (
+            "encode",
+            Format.of("hqq", 8, 512),
+            zeros(2048),
+            0,
+            NONE,
+            NONE,
+            NONE,
+            zeros(512),
+            zeros(4),
+            zeros(4),
+        ),
         ("decode_hqq", 3, 0, zeros(8), 0, zeros(2), zeros(8), zeros(8)),
         ("decode_hqq", 4, 32, zeros(8), 0, zeros(2), zeros(8), zeros(8)),
     ],
@@ -183,5 +207,7 @@ DIGESTS = {
 def test_every_machine_writes_the_same_bytes(name, variant):
     source, _ = engine("k_proj", name)
     parts = TYPES[name].encode(source[:8192], BF16)
-    weighted = TYPES[name].encode(source[:8192], BF16, importance=np.arange(256, dtype=np.float32) % 7 * 3 + 1)
+    weighted = TYPES[name].encode(
+        source[:8192], BF16, importance=np.arange(256, dtype=np.float32) % 7 * 3 + 1
+    )
     assert hashlib.sha256(joined(parts) + joined(weighted)).hexdigest()[:8] == DIGESTS[name]

@@ -45,16 +45,37 @@ KINDS = {
         + struct.pack("<BIBIBB", 4, 2, 0, 7, 1, 0),
         [0, 20, 4, 40],
     ),
-    3: ("fp8", (0, 1, 2), b"", record(9, [1, 2], b"\x38\xc0") + f32(0.25, 0.5, 4) + struct.pack("<I", 9), [0.25, -0.5]),
+    3: (
+        "fp8",
+        (0, 1, 2),
+        b"",
+        record(9, [1, 2], b"\x38\xc0") + f32(0.25, 0.5, 4) + struct.pack("<I", 9),
+        [0.25, -0.5],
+    ),
     4: (
         "afq8",
         (0, 1, 3),
         b"",
-        record(1, [1, 8], bytes(RAMP)) + record(4, [1, 1], b"\x00\x40") + record(4, [1, 1], b"\x00\xbc") + b"\x08\x20",
+        record(1, [1, 8], bytes(RAMP))
+        + record(4, [1, 1], b"\x00\x40")
+        + record(4, [1, 1], b"\x00\xbc")
+        + b"\x08\x20",
         [2 * q - 1 for q in RAMP],
     ),
-    5: ("f8q8", (0, 2, 0), b"", struct.pack("<I", 1) + shape(1, 3) + b"\x7d" + bytes(RAMP), [0, 1, 2]),
-    6: ("mxfp4", (0, 2, 0), b"", record(0, [1, 16], b"\xf1" * 16) + record(0, [1, 1], b"\x80"), [1, -12] * 16),
+    5: (
+        "f8q8",
+        (0, 2, 0),
+        b"",
+        struct.pack("<I", 1) + shape(1, 3) + b"\x7d" + bytes(RAMP),
+        [0, 1, 2],
+    ),
+    6: (
+        "mxfp4",
+        (0, 2, 0),
+        b"",
+        record(0, [1, 16], b"\xf1" * 16) + record(0, [1, 1], b"\x80"),
+        [1, -12] * 16,
+    ),
 }
 
 
@@ -76,7 +97,11 @@ def test_every_kind_decodes_at_every_offset_and_rebuilds(kind, bias):
     content = layer(kind, bias=bias)
     for offset in range(8):
         found = records.read_layer(memoryview(bytes(offset) + content)[offset:])
-        assert (found.version, found.weight.type, found.weight.numpy().tolist()) == (version, type, [row])
+        assert (found.version, found.weight.type, found.weight.numpy().tolist()) == (
+            version,
+            type,
+            [row],
+        )
         assert found.bias.tolist() == [3] if bias else found.bias is None
         assert written(found.weight, found.bias) == content
     assert records.LayerRecord.build(records.LayerRecord.parse(content)) == content
@@ -91,7 +116,9 @@ def test_every_truncation_is_malformed(kind):
                 take(io.BytesIO(content[:size]))
 
 
-@pytest.mark.parametrize("path", sorted(REAL.glob("mistralrs-0.[36].*/*/*.uqff")), ids=lambda path: path.parent.name)
+@pytest.mark.parametrize(
+    "path", sorted(REAL.glob("mistralrs-0.[36].*/*/*.uqff")), ids=lambda path: path.parent.name
+)
 def test_the_engines_records_rebuild_to_the_same_bytes(path):
     contents = [content for _, _, content in unpack(path)[0].values()]
     stream = Watched(b"".join(contents))

@@ -122,7 +122,9 @@ def test_short_writes_lose_nothing():
 def test_skipping_reads_no_payload():
     stream = Watched(b"xx" + record(6, [50, 100], bytes(20_000)) + b"end")
     stream.seek(2)
-    assert records.skip_tensor(stream) == records.TensorHeader(np.dtype(np.float32), (50, 100), 22, 20_000)
+    assert records.skip_tensor(stream) == records.TensorHeader(
+        np.dtype(np.float32), (50, 100), 22, 20_000
+    )
     assert (stream.taken, stream.tell()) == (20, 20_022)
 
 
@@ -146,7 +148,11 @@ def test_every_truncation_is_malformed(take):
     ("content", "error", "rule"),
     [
         (record(6, [3], bytes(8)), uqff.InvalidError, "payload-length"),
-        (record(0, [2**16, 2**16], b""), uqff.InvalidError, "payload-length"),  # a length that wrapped
+        (
+            record(0, [2**16, 2**16], b""),
+            uqff.InvalidError,
+            "payload-length",
+        ),  # a length that wrapped
         (record(12, [2], b"\0"), uqff.UnsupportedError, "type-known"),
         (record(99, [1], b"\0"), uqff.UnsupportedError, "type-known"),
         (struct.pack("<III", 0, 0, 2**32 - 1), uqff.LimitError, "limit-rank"),

@@ -14,7 +14,9 @@ def files(tmp_path_factory):
     return small_files(tmp_path_factory.mktemp("small"))
 
 
-@pytest.mark.parametrize("format", ["safetensors", "dcp", "uqff-0", "uqff-1", "gguf", "records", "imatrix"])
+@pytest.mark.parametrize(
+    "format", ["safetensors", "dcp", "uqff-0", "uqff-1", "gguf", "records", "imatrix"]
+)
 def test_every_truncation_and_every_changed_byte(files, format):
     target, content = files[format]
     assert target.attempt(content)
@@ -23,7 +25,9 @@ def test_every_truncation_and_every_changed_byte(files, format):
     assert min(map(len, accepted)) > len(content) - (32 if format == "gguf" else 1)
 
 
-@pytest.mark.parametrize("name", ["records", "safetensors", "gguf", "imatrix", "indexes", "decoders"])
+@pytest.mark.parametrize(
+    "name", ["records", "safetensors", "gguf", "imatrix", "indexes", "decoders"]
+)
 def test_seeded_changes(name, tmp_path):
     target, chance = targets(tmp_path)[name], random.Random(0)
     seeds, outcomes = target.seeds(), []

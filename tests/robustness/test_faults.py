@@ -21,7 +21,10 @@ KILLED = 77
 
 
 def arrays(value):
-    return {f"{name}.weight": np.full((2, 32), value + number, np.float32) for number, name in enumerate("abc")}
+    return {
+        f"{name}.weight": np.full((2, 32), value + number, np.float32)
+        for number, name in enumerate("abc")
+    }
 
 
 def writer(path, tensors, **options):
@@ -39,11 +42,17 @@ def edit(folder, value, length):
 
 # Each writes the old data when given 1, and the new when given 2. The old has three shards and the new two.
 JOBS = {
-    "save": lambda _, out, n: uqff.save(out / "model.safetensors", arrays(n), max_shard_size=256 * n),
+    "save": lambda _, out, n: uqff.save(
+        out / "model.safetensors", arrays(n), max_shard_size=256 * n
+    ),
     "save-one-file": lambda _, out, n: uqff.save(out / "model.safetensors", arrays(n)),
-    "Writer": lambda _, out, n: writer(out / "model.safetensors", arrays(n), max_shard_size=256 * n),
+    "Writer": lambda _, out, n: writer(
+        out / "model.safetensors", arrays(n), max_shard_size=256 * n
+    ),
     "Writer-uqff": lambda _, out, n: writer(out / "model.uqff", arrays(n), max_shard_size=257 * n),
-    "quantize": lambda src, out, n: uqff.quantize(src[n], out, "q8_0", max_shard_size=90 * n, force=True, threads=1),
+    "quantize": lambda src, out, n: uqff.quantize(
+        src[n], out, "q8_0", max_shard_size=90 * n, force=True, threads=1
+    ),
     "convert": lambda src, out, n: uqff.convert(
         src[n], out, "safetensors", max_shard_size=256 * n, force=True, threads=1
     ),
@@ -108,7 +117,10 @@ def visible(folder):
 @pytest.mark.parametrize("name", JOBS)
 def test_every_write_sync_and_rename_may_fail(tmp_path, name, fault, record_property):
     entries = {n: {key: f32(array) for key, array in arrays(n).items()} for n in (1, 2)}
-    sources = {n: checkpoint(tmp_path / f"source{n}", entries[n], model_type="other", number=n) for n in (1, 2)}
+    sources = {
+        n: checkpoint(tmp_path / f"source{n}", entries[n], model_type="other", number=n)
+        for n in (1, 2)
+    }
     old, out = tmp_path / "old", tmp_path / "out"
     JOBS[name](sources, old, 1)
     JOBS[name](sources, copy(old, tmp_path / "new"), 2)
@@ -120,7 +132,9 @@ def test_every_write_sync_and_rename_may_fail(tmp_path, name, fault, record_prop
         if not fault(lambda: JOBS[name](sources, out, 2), nth):
             break
         if visible(out) not in (before, after):
-            assert "publish-complete" in [finding.rule for finding in uqff.verify(out).findings], nth
+            assert "publish-complete" in [finding.rule for finding in uqff.verify(out).findings], (
+                nth
+            )
             for source in (out, *out.glob("model*"), *out.glob("*.uqff")):
                 with pytest.raises(uqff.InvalidError, match="interrupted"):
                     uqff.open(source)

@@ -43,7 +43,9 @@ def test_config_index_and_tokenizer(clean, tmp_path, form):
     uqff.quantize(source, tmp_path / "export", "q8_0")
     for name, digest in hashes(clean / "export").items():
         if name.startswith(("tokenizer", "generation")):  # copied, as UTF-8 without a mark
-            found, expected = (json.loads((f / "export" / name).read_bytes().decode()) for f in (tmp_path, clean))
+            found, expected = (
+                json.loads((f / "export" / name).read_bytes().decode()) for f in (tmp_path, clean)
+            )
             assert found == expected
         else:
             assert hashes(tmp_path / "export")[name] == digest

@@ -30,17 +30,23 @@ def test_threads_read_one_checkpoint_at_once(source):
 def test_threads_decode_one_export_at_once():
     with uqff.open(REAL / "mistralrs-0.3.2/mixed") as model, ThreadPoolExecutor(16) as pool:
         alone = {name: tensor.numpy().tobytes() for name, tensor in model.items()}
-        assert all(pool.map(lambda name: model[name].numpy().tobytes() == alone[name], list(alone) * 8))
+        assert all(
+            pool.map(lambda name: model[name].numpy().tobytes() == alone[name], list(alone) * 8)
+        )
 
 
-@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="counts descriptors and mappings in /proc")
+@pytest.mark.skipif(
+    not Path("/proc/self/maps").exists(), reason="counts descriptors and mappings in /proc"
+)
 def test_ten_thousand_opens_leak_no_descriptor_or_mapping(tmp_path):
     good, bad = tmp_path / "good.safetensors", tmp_path / "bad.safetensors"
     good.write_bytes(pack({"t": ("U8", [1], b"\x07")}))
     bad.write_bytes(pack({"t": f32([1])})[:-1])
 
     def held():
-        return len(os.listdir("/proc/self/fd")), Path("/proc/self/maps").read_text().count(str(tmp_path))
+        return len(os.listdir("/proc/self/fd")), Path("/proc/self/maps").read_text().count(
+            str(tmp_path)
+        )
 
     gc.collect()
     before, kept = held(), []

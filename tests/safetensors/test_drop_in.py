@@ -17,7 +17,9 @@ GRID = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
 @pytest.fixture
 def path(tmp_path):
     path = tmp_path / "any name"
-    path.write_bytes(pack({"z": ("U8", [1], b"\7"), "grid": f32(GRID), "none": f32(GRID[:0])}, {"k": "v"}))
+    path.write_bytes(
+        pack({"z": ("U8", [1], b"\7"), "grid": f32(GRID), "none": f32(GRID[:0])}, {"k": "v"})
+    )
     return path
 
 
@@ -33,15 +35,25 @@ def test_the_bytes_are_the_references():
 
 @pytest.mark.parametrize(
     "array",
-    [GRID.T, GRID[::-1, :, ::2], np.broadcast_to(GRID[0, 0], (5, 4)), GRID.astype(">f4"), GRID.astype(">f4").T[1]],
+    [
+        GRID.T,
+        GRID[::-1, :, ::2],
+        np.broadcast_to(GRID[0, 0], (5, 4)),
+        GRID.astype(">f4"),
+        GRID.astype(">f4").T[1],
+    ],
 )
 def test_any_strides_and_byte_order_keep_their_values(array, path):
     save_file({"a": array}, path)
-    assert unpack(path)[0] == {"a": ("F32", list(array.shape), np.array(array.tolist(), "<f4").tobytes())}
+    assert unpack(path)[0] == {
+        "a": ("F32", list(array.shape), np.array(array.tolist(), "<f4").tobytes())
+    }
     assert save({"a": array}) == path.read_bytes()
 
 
-@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn"])
+@pytest.mark.parametrize(
+    "name", ["bfloat16", "float8_e4m3fn", "float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn"]
+)
 def test_narrow_floats_load(name):
     found = load(save({"a": np.array([[0.5, 1], [2, 4]]).astype(getattr(ml_dtypes, name)).T}))["a"]
     assert (found.dtype.name, found.tolist()) == (name, [[0.5, 2], [1, 4]])
@@ -59,7 +71,17 @@ def test_safe_open(backend, path):
     assert (grid.flags.writeable, grid.flags.aligned) == (True, True)
     assert (part.get_shape(), part.get_dtype()) == ([2, 3, 4], "F32")
     s = np.s_
-    for index in (s[-1], s[:, -2:], s[::-1, ..., ::-2], s[5:9], s[1:0], s[None, 1], s[[1, 0], 1], s[1, 2, 3], ()):
+    for index in (
+        s[-1],
+        s[:, -2:],
+        s[::-1, ..., ::-2],
+        s[5:9],
+        s[1:0],
+        s[None, 1],
+        s[[1, 0], 1],
+        s[1, 2, 3],
+        (),
+    ):
         np.testing.assert_array_equal(part[index], GRID[index], strict=True)
     with pytest.raises(IndexError):
         part[2]

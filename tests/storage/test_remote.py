@@ -64,13 +64,17 @@ def test_any_mix_of_reads_gives_the_right_bytes_within_the_cache_limit(monkeypat
 def test_neighbouring_ranges_share_a_request():
     source, places = Counted(CONTENT), [*range(1000, 9000, 100), 500_000, 500_900]
     source.prefetch((place, 4) for place in reversed(places))
-    assert [source.read_bytes(place, 4) for place in places] == [CONTENT[place : place + 4] for place in places]
+    assert [source.read_bytes(place, 4) for place in places] == [
+        CONTENT[place : place + 4] for place in places
+    ]
     assert len(source.asked) == 2
 
 
 def test_a_header_read_field_by_field_takes_few_requests():
     source = Counted(CONTENT)
-    assert b"".join(source.read_bytes(at, 100) for at in range(0, 400_000, 100)) == CONTENT[:400_000]
+    assert (
+        b"".join(source.read_bytes(at, 100) for at in range(0, 400_000, 100)) == CONTENT[:400_000]
+    )
     assert len(source.asked) <= 10
 
 
@@ -100,7 +104,9 @@ def test_a_failed_range_is_asked_for_again_and_a_closed_source_is_refused():
     ("type", "small_span", "most"),
     [("q4k", 64 << 20, 8), ("fp8", 64 << 20, 8), ("hqq4", 64 << 20, 15), ("hqq4", 0, 80)],
 )
-def test_quantizing_fetches_each_byte_once_in_few_requests(tmp_path, monkeypatch, type, small_span, most):
+def test_quantizing_fetches_each_byte_once_in_few_requests(
+    tmp_path, monkeypatch, type, small_span, most
+):
     """Read as they come, the 8 units would take 8 requests, or 512 in HQQ."""
     values = np.random.default_rng(0).standard_normal((2048, 4096), np.float32)
     folder = OneFile(content := pack({"layer.weight": f32(values)}))

@@ -13,7 +13,7 @@ import click
 
 from uqff._version import __version__
 from uqff.cli.output import say
-from uqff.errors import UqffError, UqffWarning
+from uqff.errors import ArgumentError, UqffError, UqffWarning
 
 # Each is a module here with a `command`, in the order of the help.
 COMMANDS = (
@@ -33,7 +33,11 @@ class _Commands(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return importlib.import_module(f"uqff.cli.{cmd_name}").command if cmd_name in COMMANDS else None
+        return (
+            importlib.import_module(f"uqff.cli.{cmd_name}").command
+            if cmd_name in COMMANDS
+            else None
+        )
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -43,7 +47,10 @@ class _Commands(click.Group):
             ctx.exit(130)
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
 @click.version_option(__version__, prog_name="uqff", message="%(prog)s %(version)s")
 def cli() -> None:
     """Read, write, quantize and check UQFF, safetensors and GGUF models."""
@@ -97,7 +104,7 @@ def run(arguments: Sequence[str] | None = None) -> int:
     except (UqffError, OSError, ModuleNotFoundError, MemoryError) as error:
         _report(f"error: {_explain(error)}", error)
         return 1
-    except ValueError as error:
+    except ArgumentError as error:
         _report(f"error: {error}", error)
         return 2
 
@@ -112,7 +119,9 @@ def _allow_many_files() -> None:
 
 
 def main() -> NoReturn:
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # no job multiplies matrices, and idle BLAS threads spin
+    os.environ.setdefault(
+        "OPENBLAS_NUM_THREADS", "1"
+    )  # no job multiplies matrices, and idle BLAS threads spin
     _allow_many_files()
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError):

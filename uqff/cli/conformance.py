@@ -27,7 +27,9 @@ def _words(text: str) -> list[str]:
 def _show(report: "Report") -> None:
     rows = [dataclasses.astuple(score) for score in (*report.features, report.total)]
     table(["Feature", "Cases", "Passed", "Strictly", "Failed", "Skipped"], rows, "<>>>>>")
-    faults = [r for r in report.results if r.status == "failed" or (report.strict and r.status == "base")]
+    faults = [
+        r for r in report.results if r.status == "failed" or (report.strict and r.status == "base")
+    ]
     say()
     for result in faults:
         say(f"{result.case}: {result.reason}")
@@ -39,7 +41,12 @@ def _show(report: "Report") -> None:
 
 
 @click.command("conformance", short_help="Run an implementation through the conformance cases.")
-@click.option("--command", "program", metavar="CMD", help="The implementation's command.  [default: this library's]")
+@click.option(
+    "--command",
+    "program",
+    metavar="CMD",
+    help="The implementation's command.  [default: this library's]",
+)
 @options.as_json
 def command(program: str | None, as_json: bool) -> int:
     """Run the conformance cases and print a score for each feature. The exit status is 1 if any fails.
@@ -48,13 +55,16 @@ def command(program: str | None, as_json: bool) -> int:
     """
     from uqff.conformance.cases import all_cases
     from uqff.conformance.runner import OURS, ProtocolError, process_door, run_suite
-    from uqff.jobs.workers import thread_count
+    from uqff.execution.workers import choose_thread_count
 
     words = OURS if program is None else _words(program)
     try:
-        report = run_suite(process_door(words), all_cases(), thread_count(None))
+        report = run_suite(process_door(words), all_cases(), choose_thread_count(None))
     except ProtocolError as error:
-        say(f"error: `{shlex.join(words)} features` must print its features as JSON: {error}", err=True)
+        say(
+            f"error: `{shlex.join(words)} features` must print its features as JSON: {error}",
+            err=True,
+        )
         return 1
     if as_json:
         print_json(report)

@@ -14,23 +14,36 @@ _DTYPE_ALIASES = {"fp16": "f16", "fp32": "f32", "fp64": "f64"}
 def _dtype(context: click.Context, parameter: click.Parameter, value: str | None) -> Any:
     if value is None:
         return None
-    from uqff.quant.dtypes import dtype_of
+    from uqff.quant.dtypes import find_dtype
 
     try:
-        return dtype_of(_DTYPE_ALIASES.get(value.lower(), value))
+        return find_dtype(_DTYPE_ALIASES.get(value.lower(), value))
     except TypeError:
-        raise click.BadParameter(f"{value!r} is no dtype; the usual ones are bf16, f16 and f32") from None
+        raise click.BadParameter(
+            f"{value!r} is no dtype; the usual ones are bf16, f16 and f32"
+        ) from None
 
 
 @click.command("convert", short_help="Move a model between UQFF, safetensors and GGUF.")
 @click.argument("source", type=options.source)
 @options.output("A folder, or a .gguf or .safetensors file.")
 @click.option(
-    "--to", type=click.Choice(["uqff", "uqff-0", "safetensors", "gguf"]), help="The format.  [default: by OUT]"
+    "--to",
+    type=click.Choice(["uqff", "uqff-0", "safetensors", "gguf"]),
+    help="The format.  [default: by OUT]",
 )
-@click.option("--dtype", metavar="DTYPE", callback=_dtype, help="Store dense floats as bf16, f16 or f32.")
-@click.option("--fallback", metavar="TYPE", help="Re-encode to this type what the format cannot hold or run.")
-@click.option("--original", type=options.source, metavar="CHECKPOINT", help="Take missing tensors from this model.")
+@click.option(
+    "--dtype", metavar="DTYPE", callback=_dtype, help="Store dense floats as bf16, f16 or f32."
+)
+@click.option(
+    "--fallback", metavar="TYPE", help="Re-encode to this type what the format cannot hold or run."
+)
+@click.option(
+    "--original",
+    type=options.source,
+    metavar="CHECKPOINT",
+    help="Take missing tensors from this model.",
+)
 @options.writing
 @options.reading
 @options.as_json
@@ -50,7 +63,10 @@ def command(source: str, output: str, as_json: bool, **keywords: Any) -> None:
     if as_json:
         print_json(result)
         return
-    changes = ((f"Stored {{}} as {x.type}, not {x.source_type} ({x.reason})", x.name) for x in result.recoded)
+    changes = (
+        (f"Stored {{}} as {x.type}, not {x.source_type} ({x.reason})", x.name)
+        for x in result.recoded
+    )
     say_groups(changes, "tensor")
     say_groups((("Took {} from the original", name) for name in result.restored), "tensor")
     say_dropped(result.dropped)

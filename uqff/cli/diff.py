@@ -28,7 +28,13 @@ def _stored(row: "TensorDiff") -> list[str]:
 
 def _measured(row: "TensorDiff") -> list[str]:
     cosine = "-" if row.cosine is None else f"{row.cosine:.6f}"
-    return [f"{row.type_a}", f"{row.type_b}", f"{row.relative_rmse:#.3g}", f"{row.max_abs_error:#.3g}", cosine]
+    return [
+        f"{row.type_a}",
+        f"{row.type_b}",
+        f"{row.relative_rmse:#.3g}",
+        f"{row.max_abs_error:#.3g}",
+        cosine,
+    ]
 
 
 def _list(header: list[str], rows: list[list[str]], align: str, everything: bool) -> None:
@@ -47,7 +53,9 @@ def _show(result: "DiffResult", everything: bool) -> None:
     _list(["Tensor", "A", "B"], unpaired, "<<<", everything)
     listed = ("different", "equal") if everything else ("different",)
     rows = [[row.name, *_measured(row)] for row in result.tensors if row.status in listed]
-    _list(["Tensor", "A", "B", "Relative RMSE", "Largest error", "Cosine"], rows, "<<<>>>", everything)
+    _list(
+        ["Tensor", "A", "B", "Relative RMSE", "Largest error", "Cosine"], rows, "<<<>>>", everything
+    )
     if not result.equal and (grid := grid_of(result.tensors)).blocks != [None]:
         show_heat_map(grid)
         say()
@@ -63,7 +71,9 @@ def _show(result: "DiffResult", everything: bool) -> None:
 @click.command("diff", short_help="Compare the values of two models, in any formats.")
 @click.argument("a", type=options.source)
 @click.argument("b", type=options.source)
-@click.option("--max-error", type=float, metavar="X", help="Accept a relative RMSE up to X in each tensor.")
+@click.option(
+    "--max-error", type=float, metavar="X", help="Accept a relative RMSE up to X in each tensor."
+)
 @click.option("--plot", metavar="FILE", help="Draw the heat map into a .png, .svg or .pdf file.")
 @click.option("--tensors", is_flag=True, help="List every tensor, not just the worst.")
 @options.as_json

@@ -8,7 +8,13 @@ from uqff.cli.output import print_json, progress_bar, say, size
 
 @click.command("edit", short_help="Change the metadata of a safetensors or UQFF file.")
 @click.argument("file")
-@click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Add or change a key. May be repeated.")
+@click.option(
+    "--set",
+    "settings",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Add or change a key. May be repeated.",
+)
 @click.option("--unset", multiple=True, metavar="KEY", help="Remove a key. May be repeated.")
 @options.as_json
 def command(file: str, settings: tuple[str, ...], unset: tuple[str, ...], as_json: bool) -> None:
@@ -22,8 +28,15 @@ def command(file: str, settings: tuple[str, ...], unset: tuple[str, ...], as_jso
 
     with progress_bar("Rewriting") as progress:
         result = edit(file, set=settings, unset=unset, progress=progress)
-    if result.metadata and "format" not in result.metadata and file.lower().endswith(".safetensors"):
-        say("warning: huggingface_hub refuses metadata without the key format; add --set format=pt", err=True)
+    if (
+        result.metadata
+        and "format" not in result.metadata
+        and file.lower().endswith(".safetensors")
+    ):
+        say(
+            "warning: huggingface_hub refuses metadata without the key format; add --set format=pt",
+            err=True,
+        )
     if as_json:
         print_json(result)
     elif not result.changed:
@@ -31,4 +44,6 @@ def command(file: str, settings: tuple[str, ...], unset: tuple[str, ...], as_jso
     elif result.in_place:
         say(f"Changed {file} in place; its header has {size(result.spare_nbytes)} to spare.")
     else:
-        say(f"The header had no room, so {file} was rewritten; it now has {size(result.spare_nbytes)} to spare.")
+        say(
+            f"The header had no room, so {file} was rewritten; it now has {size(result.spare_nbytes)} to spare."
+        )

@@ -36,8 +36,13 @@ def _cell(grid: Grid, error: float | None, bars: str, width: int) -> str:
 
 def _legend(grid: Grid, bars: str) -> str:
     keys = [f"{_cell(grid, 0, bars, 1)} equal"]
-    for level in range(len(bars)) if any(0 < error < math.inf for error in grid.cells.values()) else ():
-        middle, top = (grid.low ** (1 - at) * grid.high**at for at in ((level + d) / len(bars) for d in (0.5, 1)))
+    for level in (
+        range(len(bars)) if any(0 < error < math.inf for error in grid.cells.values()) else ()
+    ):
+        middle, top = (
+            grid.low ** (1 - at) * grid.high**at
+            for at in ((level + d) / len(bars) for d in (0.5, 1))
+        )
         keys.append(f"{_cell(grid, middle, bars, 1)} to {top:.2g}")
     return "  ".join([*keys, f"{_cell(grid, math.inf, bars, 1)} not comparable"])
 
@@ -55,7 +60,11 @@ def show_heat_map(grid: Grid) -> None:
         for module, label in zip(grid.modules, labels, strict=True):
             errors = [grid.cells.get((module, block)) for block in blocks]
             if any(error is not None for error in errors):
-                click.echo(" ".join([f"{label:<{margin}}", *(_cell(grid, e, bars, width) for e in errors)]).rstrip())
+                click.echo(
+                    " ".join(
+                        [f"{label:<{margin}}", *(_cell(grid, e, bars, width) for e in errors)]
+                    ).rstrip()
+                )
         say()
     click.echo(_legend(grid, bars))
     if grid.is_cut:

@@ -42,15 +42,26 @@ def _show(summary: "Summary", with_tensors: bool) -> None:
     for name, value in facts.items():
         if value:
             say(f"{name:<17}{value}")
-    for title, shares in (("File", summary.files), ("Component", summary.components), ("Type", summary.types)):
+    for title, shares in (
+        ("File", summary.files),
+        ("Component", summary.components),
+        ("Type", summary.types),
+    ):
         _shares(title, shares, summary)
-    if metadata := {key: str(value) for key, value in summary.metadata.items() if not key.startswith("uqff.")}:
+    if metadata := {
+        key: str(value) for key, value in summary.metadata.items() if not key.startswith("uqff.")
+    }:
         say()
-        rows = [[key, value if len(value) <= 70 else f"{value[:67]}..."] for key, value in metadata.items()]
+        rows = [
+            [key, value if len(value) <= 70 else f"{value[:67]}..."]
+            for key, value in metadata.items()
+        ]
         table(["Metadata", "Value"], rows, "<<")
     if with_tensors:
         say()
-        rows = [[row.name, str(list(row.shape)), row.type, f"{row.nbytes:,}"] for row in summary.tensors]
+        rows = [
+            [row.name, str(list(row.shape)), row.type, f"{row.nbytes:,}"] for row in summary.tensors
+        ]
         table(["Tensor", "Shape", "Type", "Bytes"], rows, "<<<>")
 
 

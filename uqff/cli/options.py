@@ -18,9 +18,16 @@ _FILE_SUFFIXES = (".safetensors", ".uqff", ".gguf", ".json", ".bin", ".pt", ".pt
 def source(text: str) -> str:
     """A model's path or URL, or org/name on the Hub where that can be no path."""
     match = _HUB_NAME.fullmatch(text)
-    if match is None or os.path.lexists(match["org"]) or match["name"].lower().endswith(_FILE_SUFFIXES):
+    if (
+        match is None
+        or os.path.lexists(match["org"])
+        or match["name"].lower().endswith(_FILE_SUFFIXES)
+    ):
         return text
-    say(f"There is no folder {match['org']}, so {text} is taken for a model on the Hugging Face Hub.", err=True)
+    say(
+        f"There is no folder {match['org']}, so {text} is taken for a model on the Hugging Face Hub.",
+        err=True,
+    )
     return f"hf://{text}"
 
 
@@ -43,7 +50,9 @@ def output(help: str) -> Callable[[F], F]:
 
 
 def as_json(function: F) -> F:
-    return click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")(function)
+    return click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")(
+        function
+    )
 
 
 def threads(function: F) -> F:
@@ -53,10 +62,19 @@ def threads(function: F) -> F:
 
 def reading(function: F) -> F:
     return _all(
-        click.option("--variant", metavar="NAME", help="Which model to take from a folder that holds several."),
-        click.option("--allow-newer", is_flag=True, help="Try a UQFF 1.x file that is newer than 1.2."),
         click.option(
-            "--world-size", type=click.IntRange(1), metavar="N", help="How many ranks wrote a distributed checkpoint."
+            "--variant",
+            metavar="NAME",
+            help="Which model to take from a folder that holds several.",
+        ),
+        click.option(
+            "--allow-newer", is_flag=True, help="Try a UQFF 1.x file that is newer than 1.2."
+        ),
+        click.option(
+            "--world-size",
+            type=click.IntRange(1),
+            metavar="N",
+            help="How many ranks wrote a distributed checkpoint.",
         ),
     )(function)
 
@@ -64,10 +82,20 @@ def reading(function: F) -> F:
 def writing(function: F) -> F:
     return _all(
         click.option(
-            "--dry-run", is_flag=True, help="Show what would be written, with exact sizes, and write nothing."
+            "--dry-run",
+            is_flag=True,
+            help="Show what would be written, with exact sizes, and write nothing.",
         ),
         click.option("--force", is_flag=True, help="Replace files that exist."),
-        click.option("--max-shard-size", metavar="SIZE", help="Start a new shard above this size, such as 5GB."),
+        click.option(
+            "--max-shard-size",
+            metavar="SIZE",
+            help="Start a new shard above this size, such as 5GB.",
+        ),
         threads,
-        click.option("--ray", metavar="ADDRESS", help="Run on this existing Ray cluster, over shared storage."),
+        click.option(
+            "--ray",
+            metavar="ADDRESS",
+            help="Run on this existing Ray cluster, over shared storage.",
+        ),
     )(function)

@@ -10,11 +10,11 @@ from typing import Any
 
 import click
 
-from uqff.errors import shown
+from uqff.errors import escape_unprintable
 
 
 def say(line: object = "", *, err: bool = False) -> None:
-    click.echo(shown(line), file=sys.stderr if err else sys.stdout)
+    click.echo(escape_unprintable(line), file=sys.stderr if err else sys.stdout)
 
 
 def size(nbytes: float) -> str:
@@ -28,22 +28,27 @@ def count(number: int, noun: str) -> str:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], align: str) -> None:
     """Print columns, each aligned by its "<" or ">". Nothing is cut or wrapped, so that names can be searched."""
-    lines = [[shown(cell) for cell in row] for row in (header, *rows)]
+    lines = [[escape_unprintable(cell) for cell in row] for row in (header, *rows)]
     widths = [min(max(map(len, column)), 100) for column in zip(*lines, strict=True)]
     texts = [
-        "  ".join(f"{c:{side}{w}}" for c, side, w in zip(line, align, widths, strict=True)).rstrip() for line in lines
+        "  ".join(f"{c:{side}{w}}" for c, side, w in zip(line, align, widths, strict=True)).rstrip()
+        for line in lines
     ]
     click.echo("\n".join([click.style(texts[0], bold=True), *texts[1:]]))
 
 
 def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return {
+            field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)
+        }
     if isinstance(value, dict):
         return {key: _plain(inner) for key, inner in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value  # JSON has no NaN
+    return (
+        None if isinstance(value, float) and not math.isfinite(value) else value
+    )  # JSON has no NaN
 
 
 def print_json(result: Any) -> None:
@@ -59,8 +64,14 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
     from rich import progress
     from rich.console import Console
 
-    columns = (progress.BarColumn(), progress.DownloadColumn(binary_units=True), progress.TimeRemainingColumn())
-    bar = progress.Progress(label, *columns, console=Console(stderr=True), transient=True, auto_refresh=False)
+    columns = (
+        progress.BarColumn(),
+        progress.DownloadColumn(binary_units=True),
+        progress.TimeRemainingColumn(),
+    )
+    bar = progress.Progress(
+        label, *columns, console=Console(stderr=True), transient=True, auto_refresh=False
+    )
     task = bar.add_task(label)
 
     def update(done: int, total: int) -> None:

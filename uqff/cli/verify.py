@@ -18,14 +18,22 @@ def _show(result: "VerifyResult", quick: bool) -> None:
     found = f"{count(errors, 'error')}, {count(len(result.findings) - errors, 'warning')}"
     digests = count(result.digests, "digest") if result.digests else "no digests"
     depth = "headers only" if quick else f"{size(result.payload_nbytes)} read, {digests}"
-    scope = f"; {count(result.tensors, 'tensor')} in {count(len(result.files), 'file')}, {depth}" * bool(result.files)
+    scope = (
+        f"; {count(result.tensors, 'tensor')} in {count(len(result.files), 'file')}, {depth}"
+        * bool(result.files)
+    )
     say(f"{'ok' if result.ok else 'FAILED'}: {found}{scope}")
 
 
 @click.command("verify", short_help="List all that is wrong with a model.")
 @click.argument("source", type=options.source)
 @click.option("--quick", is_flag=True, help="Read headers only.")
-@click.option("--original", type=options.source, metavar="CHECKPOINT", help="Hold the model to what it was made from.")
+@click.option(
+    "--original",
+    type=options.source,
+    metavar="CHECKPOINT",
+    help="Hold the model to what it was made from.",
+)
 @options.as_json
 @options.reading
 @options.threads

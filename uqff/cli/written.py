@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from uqff.cli.output import count, say, size
 
 if TYPE_CHECKING:
-    from uqff.jobs.plan import Dropped, WrittenFile
+    from uqff.core.plan import Dropped, WrittenFile
 
 
 def brief_names(names: Iterable[str]) -> list[str]:
@@ -16,7 +16,10 @@ def brief_names(names: Iterable[str]) -> list[str]:
     groups = defaultdict(list)
     for name in names:
         groups[re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)].append(name)
-    return [group[0] if len(group) == 1 else f"{pattern} ({len(group)})" for pattern, group in groups.items()]
+    return [
+        group[0] if len(group) == 1 else f"{pattern} ({len(group)})"
+        for pattern, group in groups.items()
+    ]
 
 
 def say_groups(items: Iterable[tuple[str, str]], noun: str) -> None:

@@ -16,7 +16,14 @@ import numpy as np
 from uqff.conformance.listing import SHOWN, listed, spelled
 from uqff.core.tensor import Tensor
 from uqff.core.view import ArrayView, View
-from uqff.errors import Findings, InvalidError, LimitError, MalformedError, UnsupportedError, UqffError
+from uqff.errors import (
+    Findings,
+    InvalidError,
+    LimitError,
+    MalformedError,
+    UnsupportedError,
+    UqffError,
+)
 from uqff.quant.dense import DATA
 from uqff.quant.dtypes import to_bytes
 
@@ -28,13 +35,20 @@ FEATURES = (
     *("float8", "sub-byte", "ggml", "unquant", "hqq", "fp8", "afq", "f8q8", "mxfp4"),
     *("folders", "names", "hf-layout", "limits", "verify", "encode"),
 )
-_VERDICTS = {MalformedError: "malformed", InvalidError: "invalid", UnsupportedError: "unsupported", LimitError: "limit"}
+_VERDICTS = {
+    MalformedError: "malformed",
+    InvalidError: "invalid",
+    UnsupportedError: "unsupported",
+    LimitError: "limit",
+}
 
 
 def _listed(view: View) -> Answer:
     tensor = Tensor(view)
     # Narrow floats are widened by the library, which spares the import of ml_dtypes: it takes longer than all the rest.
-    values = tensor.numpy("f32" if view.dtype.is_float and tensor.type != "f64" else None).reshape(-1)
+    values = tensor.numpy("f32" if view.dtype.is_float and tensor.type != "f64" else None).reshape(
+        -1
+    )
     if not view.is_dense:
         values = values + np.float32(0)  # -0 counts as 0
     data = view.read_parts()[DATA] if view.is_dense else to_bytes(values)
@@ -86,7 +100,10 @@ def _imatrix(source: Path, options: Options) -> Answer:
     from uqff.storage.source import FileSource
 
     entries = read_imatrix(FileSource(str(source / options["imatrix"]))).items()
-    return {"verdict": "valid", "tensors": {name: _listed(ArrayView(read())) for name, read in entries}}
+    return {
+        "verdict": "valid",
+        "tensors": {name: _listed(ArrayView(read())) for name, read in entries},
+    }
 
 
 # By the option that asks for something other than the reading of a model.
@@ -110,7 +127,11 @@ def _features() -> Answer:
     return {"features": FEATURES, "strict": True}
 
 
-_COMMANDS: dict[str, Callable[..., Answer]] = {"features": _features, "decode": _decode, "encode": _encode}
+_COMMANDS: dict[str, Callable[..., Answer]] = {
+    "features": _features,
+    "decode": _decode,
+    "encode": _encode,
+}
 
 
 def answer(arguments: Sequence[str]) -> tuple[int, str]:

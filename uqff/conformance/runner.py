@@ -15,7 +15,7 @@ from uqff.conformance import adapter
 from uqff.conformance.cases.case import Case, Files, Refusal
 from uqff.conformance.cases.encode import REQUEST
 from uqff.conformance.encoding import relative_error
-from uqff.errors import quoted
+from uqff.errors import quote
 
 OURS = (sys.executable, "-P", "-m", adapter.__name__)
 TIMEOUT = 30.0  # seconds for one call
@@ -32,7 +32,9 @@ class ProtocolError(Exception):
 @dataclass(frozen=True, slots=True)
 class Result:
     case: str
-    status: Literal["strict", "base", "failed", "skipped"]  # the first two are the levels of passing
+    status: Literal[
+        "strict", "base", "failed", "skipped"
+    ]  # the first two are the levels of passing
     reason: str | None = None
 
 
@@ -61,7 +63,11 @@ def process_door(command: Sequence[str], timeout: float = TIMEOUT) -> Door:
         with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
             try:
                 status = subprocess.call(
-                    [*command, *arguments], stdin=subprocess.DEVNULL, stdout=out, stderr=err, timeout=timeout
+                    [*command, *arguments],
+                    stdin=subprocess.DEVNULL,
+                    stdout=out,
+                    stderr=err,
+                    timeout=timeout,
                 )
             except subprocess.TimeoutExpired:
                 raise ProtocolError(f"no answer within {timeout:g} seconds") from None
@@ -82,24 +88,24 @@ def _ask(door: Door, *arguments: str) -> tuple[int, dict[str, Any]]:
     except (ValueError, RecursionError):
         answer = None
     if not isinstance(answer, dict):
-        raise ProtocolError(f"the output is no JSON object: {quoted(output)}")
+        raise ProtocolError(f"the output is no JSON object: {quote(output)}")
     return status, answer
 
 
 def _verdict(door: Door, *arguments: str) -> dict[str, Any]:
     status, answer = _ask(door, *arguments)
     if answer.get("verdict") not in {0: ("valid",), 1: get_args(Refusal)}.get(status, ()):
-        raise ProtocolError(f"exit status {status} with the verdict {quoted(answer.get('verdict'))}")
+        raise ProtocolError(f"exit status {status} with the verdict {quote(answer.get('verdict'))}")
     return answer
 
 
 def _difference(expected: Any, found: Any, where: str) -> str | None:
     if not (isinstance(expected, dict) and isinstance(found, dict)):
         same = json.dumps(expected) == json.dumps(found)  # to Python, 1 and true are equal
-        return None if same else f"{where} is {quoted(found)}, not {quoted(expected)}"
+        return None if same else f"{where} is {quote(found)}, not {quote(expected)}"
     if odd := sorted(expected.keys() ^ found.keys()):
-        return f"{where} {'lacks' if odd[0] in expected else 'has the unexpected'} {quoted(odd[0])}"
-    inner = (_difference(expected[key], found[key], f"{where}[{quoted(key)}]") for key in expected)
+        return f"{where} {'lacks' if odd[0] in expected else 'has the unexpected'} {quote(odd[0])}"
+    inner = (_difference(expected[key], found[key], f"{where}[{quote(key)}]") for key in expected)
     return next(filter(None, inner), None)
 
 
@@ -121,10 +127,16 @@ def _written_faults(case: Case, folder: Path) -> Iterator[str | None]:
         return
     for name, wanted in case.expected["tensors"].items():
         found = listing["tensors"].get(name, {})
-        if "max_error" in wanted and (found.get("type"), found.get("shape")) == (wanted["type"], wanted["shape"]):
+        if "max_error" in wanted and (found.get("type"), found.get("shape")) == (
+            wanted["type"],
+            wanted["shape"],
+        ):
             listing["tensors"][name] = wanted
-            if not (error_size := relative_error(case.files[REQUEST], folder, name)) <= wanted["max_error"]:
-                yield f"{quoted(name)} has a relative error of {error_size:.3g}, above {wanted['max_error']:.3g}"
+            if (
+                not (error_size := relative_error(case.files[REQUEST], folder, name))
+                <= wanted["max_error"]
+            ):
+                yield f"{quote(name)} has a relative error of {error_size:.3g}, above {wanted['max_error']:.3g}"
     yield from _listing_faults(case.expected, listing)
 
 
@@ -132,11 +144,13 @@ def _strict_fault(case: Case, answer: Mapping[str, Any]) -> str | None:
     if case.verdict == "valid":
         given = answer.get("warnings")
         absent = [
-            rule for rule in case.expected.get("warnings", ()) if not isinstance(given, list) or rule not in given
+            rule
+            for rule in case.expected.get("warnings", ())
+            if not isinstance(given, list) or rule not in given
         ]
         return f"no warning of {', '.join(absent)}" if absent else None
     found, wanted = (answer["verdict"], answer.get("rule")), (case.verdict, case.expected["rule"])
-    return None if found == wanted else f"refused as {quoted(found)}, not as {quoted(wanted)}"
+    return None if found == wanted else f"refused as {quote(found)}, not as {quote(wanted)}"
 
 
 def write_files(files: Files, folder: Path) -> None:
@@ -160,12 +174,14 @@ def run_case(door: Door, path: str, case: Case) -> Result:
             return Result(path, "failed", str(error))
         if answer["verdict"] != "valid":
             cause = answer.get("message") or answer.get("rule")
-            fault = f"refused: {quoted(cause, 300)}" if case.verdict == "valid" else None
+            fault = f"refused: {quote(cause, 300)}" if case.verdict == "valid" else None
         elif case.verdict != "valid":
             fault = f"accepted, though it breaks {case.expected['rule']}"
         else:
             faults = (
-                _written_faults(case, written) if case.command == "encode" else _listing_faults(case.expected, answer)
+                _written_faults(case, written)
+                if case.command == "encode"
+                else _listing_faults(case.expected, answer)
             )
             fault = next(filter(None, faults), None)
     if fault:
@@ -176,23 +192,38 @@ def run_case(door: Door, path: str, case: Case) -> Result:
 
 def _score(feature: str, results: Sequence[Result]) -> Score:
     seen = Counter(result.status for result in results)
-    return Score(feature, len(results), seen["strict"] + seen["base"], seen["strict"], seen["failed"], seen["skipped"])
+    return Score(
+        feature,
+        len(results),
+        seen["strict"] + seen["base"],
+        seen["strict"],
+        seen["failed"],
+        seen["skipped"],
+    )
 
 
 def run_suite(door: Door, cases: Mapping[str, Case], threads: int = 1) -> Report:
     """Raises `ProtocolError` if the implementation cannot say what its features are."""
     status, claims = _ask(door, "features")
     if status or not isinstance(declared := claims.get("features"), list):
-        raise ProtocolError(f"exit status {status} and {quoted(claims)}, not 0 and a list of features")
+        raise ProtocolError(
+            f"exit status {status} and {quote(claims)}, not 0 and a list of features"
+        )
 
     def run(path: str) -> Result:
         absent = [feature for feature in cases[path].features if feature not in declared]
-        return Result(path, "skipped", f"needs {', '.join(absent)}") if absent else run_case(door, path, cases[path])
+        return (
+            Result(path, "skipped", f"needs {', '.join(absent)}")
+            if absent
+            else run_case(door, path, cases[path])
+        )
 
     with ThreadPoolExecutor(threads) as pool:
         results = tuple(pool.map(run, cases))
     names = sorted({feature for case in cases.values() for feature in case.features})
-    scores = tuple(_score(name, [r for r in results if name in cases[r.case].features]) for name in names)
+    scores = tuple(
+        _score(name, [r for r in results if name in cases[r.case].features]) for name in names
+    )
     total, strict = _score("all", results), claims.get("strict") is True
     ok = 0 < total.cases - total.skipped == (total.strict if strict else total.passed)
     return Report(ok, strict, total, scores, results)

@@ -12,16 +12,23 @@ def write_suite(folder: Path, *, force: bool = False) -> dict[str, bytes]:
     files = suite_files()
     cases = [path.parent for module in MODULES for path in folder.glob(f"{module}/*/*/case.json")]
     stale = [
-        p for case in cases for p in case.rglob("*") if p.is_file() and p.relative_to(folder).as_posix() not in files
+        p
+        for case in cases
+        for p in case.rglob("*")
+        if p.is_file() and p.relative_to(folder).as_posix() not in files
     ]
     fresh = {
         name: data
         for name, data in files.items()
         if not (folder / name).is_file() or (folder / name).read_bytes() != data
     }
-    if not force and (clashes := [*stale, *(folder / name for name in fresh if (folder / name).exists())]):
+    if not force and (
+        clashes := [*stale, *(folder / name for name in fresh if (folder / name).exists())]
+    ):
         raise FileExistsError(
-            errno.EEXIST, "it differs from the suite; --force replaces or removes it", str(clashes[0])
+            errno.EEXIST,
+            "it differs from the suite; --force replaces or removes it",
+            str(clashes[0]),
         )
     for path in stale:
         path.unlink()

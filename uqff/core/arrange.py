@@ -13,7 +13,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from uqff.core.recode import decoded, recoded
+from uqff.core.recode import decode_view, recode
 from uqff.core.view import UNIT, Derived, View, join
 from uqff.quant.codec import Shape
 from uqff.quant.dense import DATA, Dense
@@ -24,7 +24,7 @@ from uqff.storage.source import Span
 Indices: TypeAlias = NDArray[np.int64]
 
 
-def rows_move(view: View, width: int) -> bool:
+def can_move_rows(view: View, width: int) -> bool:
     """Whether runs of `width` values can be picked without decoding."""
     return not view.codec.interleaved and width % view.codec.block_size == 0
 
@@ -32,9 +32,9 @@ def rows_move(view: View, width: int) -> bool:
 def can_join(views: Sequence[View]) -> bool:
     """Whether tensors can follow each other without decoding. FP8 cannot, as each has a scale of its own."""
     first = views[0]
-    return all(view.codec == first.codec and rows_move(view, view.size) for view in views) and all(
-        part.step for part in first.parts.values()
-    )
+    return all(
+        view.codec == first.codec and can_move_rows(view, view.size) for view in views
+    ) and all(part.step for part in first.parts.values())
 
 
 class Rows(Derived):
@@ -42,8 +42,10 @@ class Rows(Derived):
 
     __slots__ = ("pick", "row_blocks")
 
-    def __init__(self, base: View, shape: Shape, width: int, pick: Callable[[Indices], Indices]) -> None:
-        base = base if rows_move(base, width) else recoded(base, Dense(F32))
+    def __init__(
+        self, base: View, shape: Shape, width: int, pick: Callable[[Indices], Indices]
+    ) -> None:
+        base = base if can_move_rows(base, width) else recode(base, Dense(F32))
         super().__init__(base, shape, base.codec)
         self.pick, self.row_blocks = pick, width // self.codec.block_size
 
@@ -55,12 +57,16 @@ class Rows(Derived):
         rows = self.pick(np.arange(first, -(-stop // length)))
         breaks = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist(), len(rows)]
         low, high = int(rows.min()), int(rows.max()) + 1
-        if len(breaks) > 8 and high - low <= 2 * len(rows):  # a shuffle: one read serves better than many
+        if len(breaks) > 8 and high - low <= 2 * len(
+            rows
+        ):  # a shuffle: one read serves better than many
             parts = self.base.read_blocks(low * length, high * length)
             for name, part in self.parts.items():
                 if part.step:
                     picked = parts[name].reshape(high - low, -1)[rows - low].reshape(-1)
-                    parts[name] = picked[(start - first * length) * part.step : (stop - first * length) * part.step]
+                    parts[name] = picked[
+                        (start - first * length) * part.step : (stop - first * length) * part.step
+                    ]
             return parts
         chunks = []
         for begin, end in itertools.pairwise(breaks):
@@ -72,26 +78,36 @@ class Rows(Derived):
 
 def _joined(view: View, chunks: list[dict[str, Bytes]]) -> dict[str, Bytes]:
     parts = view.parts.items()
-    return {name: join([chunk[name] for chunk in chunks]) if part.step else chunks[0][name] for name, part in parts}
+    return {
+        name: join([chunk[name] for chunk in chunks]) if part.step else chunks[0][name]
+        for name, part in parts
+    }
 
 
-def item(stack: View, index: int) -> View:
+def take_item(stack: View, index: int) -> View:
     """One tensor of a stack."""
     return Rows(stack, stack.shape[1:], stack.size // stack.shape[0], lambda rows: rows + index)
 
 
-def half(view: View, which: int) -> View:
+def take_half(view: View, which: int) -> View:
     """The first (0) or second (1) half of the rows of a matrix, or of each matrix of a stack."""
     *outer, rows, width = view.shape
-    return Rows(view, (*outer, rows // 2, width), rows // 2 * width, lambda halves: 2 * halves + which)
+    return Rows(
+        view, (*outer, rows // 2, width), rows // 2 * width, lambda halves: 2 * halves + which
+    )
 
 
-def rope_permuted(view: View, heads: int, *, to_adjacent: bool) -> View:
+def permute_rope(view: View, heads: int, *, to_adjacent: bool) -> View:
     """Reorder each head's rows of a Q or K weight or bias, between split halves and adjacent pairs."""
     head = view.shape[0] // heads
     grid = (2, head // 2) if to_adjacent else (head // 2, 2)
     order = np.arange(head).reshape(grid).T.reshape(-1)
-    return Rows(view, view.shape, view.size // view.shape[0], lambda rows: rows - rows % head + order[rows % head])
+    return Rows(
+        view,
+        view.shape,
+        view.size // view.shape[0],
+        lambda rows: rows - rows % head + order[rows % head],
+    )
 
 
 class Concat(View):
@@ -100,7 +116,7 @@ class Concat(View):
     __slots__ = ("starts", "views")
 
     def __init__(self, views: Sequence[View], shape: Shape) -> None:
-        self.views = views if can_join(views) else [recoded(view, Dense(F32)) for view in views]
+        self.views = views if can_join(views) else [recode(view, Dense(F32)) for view in views]
         super().__init__(shape, self.views[0].codec, views[0].file, views[0].name)
         self.starts = [0, *itertools.accumulate(view.block_count for view in self.views)]
 
@@ -111,14 +127,18 @@ class Concat(View):
         if start == stop:
             return self.views[0].read_blocks(0, 0)
         chunks = []
-        for index in range(bisect.bisect_right(self.starts, start) - 1, bisect.bisect_left(self.starts, stop)):
+        for index in range(
+            bisect.bisect_right(self.starts, start) - 1, bisect.bisect_left(self.starts, stop)
+        ):
             view, at = self.views[index], self.starts[index]
-            with view.located():
-                chunks.append(view.read_blocks(max(start - at, 0), min(stop - at, view.block_count)))
+            with view.locate_errors():
+                chunks.append(
+                    view.read_blocks(max(start - at, 0), min(stop - at, view.block_count))
+                )
         return _joined(self, chunks)
 
 
-def stacked(views: Sequence[View]) -> View:
+def stack_views(views: Sequence[View]) -> View:
     return Concat(views, (len(views), *views[0].shape))
 
 
@@ -147,7 +167,7 @@ class Transposed(Derived):
     __slots__ = ("_token",)
 
     def __init__(self, base: View) -> None:
-        base, self._token = decoded(base), object()
+        base, self._token = decode_view(base), object()
         super().__init__(base, (*base.shape[:-2], base.shape[-1], base.shape[-2]), base.codec)
 
     def _read_rows(self, matrix: int, first: int, last: int) -> Bytes:
@@ -160,7 +180,11 @@ class Transposed(Derived):
         batch = max(1, min(256, UNIT // (width if whole else last - first)))
         for row in range(0, height, batch):
             starts = range(at + row * width, at + min(row + batch, height) * width, width)
-            spans = [(starts.start, starts.stop)] if whole else [(start + first, start + last) for start in starts]
+            spans = (
+                [(starts.start, starts.stop)]
+                if whole
+                else [(start + first, start + last) for start in starts]
+            )
             block = join([self.base.read_values(*span, self.dtype) for span in spans]).view(word)
             block = block.reshape(len(starts), -1)
             columns[:, row : row + batch] = (block[:, first:last] if whole else block).T
@@ -173,7 +197,9 @@ class Transposed(Derived):
         for top in range(first - first % tall, last, tall):
             read = functools.partial(self._read_rows, matrix, top, min(top + tall, rows))
             panel = _PANELS.get((self._token, matrix, top), read)
-            yield panel[max(first - top, 0) * row_nbytes : (last - top) * row_nbytes].copy()  # frees the panel
+            yield panel[
+                max(first - top, 0) * row_nbytes : (last - top) * row_nbytes
+            ].copy()  # frees the panel
 
     def read_blocks(self, start: int, stop: int) -> dict[str, Bytes]:
         if start == stop:
@@ -183,8 +209,12 @@ class Transposed(Derived):
         chunks = [
             chunk
             for matrix in range(first // rows, -(-last // rows))
-            for chunk in self._rows(matrix, max(first - matrix * rows, 0), min(last - matrix * rows, rows))
+            for chunk in self._rows(
+                matrix, max(first - matrix * rows, 0), min(last - matrix * rows, rows)
+            )
         ]
         return {
-            DATA: join(chunks)[self.dtype.nbytes(start - first * length) : self.dtype.nbytes(stop - first * length)]
+            DATA: join(chunks)[
+                self.dtype.nbytes(start - first * length) : self.dtype.nbytes(stop - first * length)
+            ]
         }

@@ -26,21 +26,31 @@ def read_flat(view: View, start: int, stop: int, dtype: DType, out: Array) -> No
         return
     for at in range(start, stop, UNIT):  # arrays hold one such element a byte, and files pack them
         end = min(at + UNIT, stop)
-        out[at - start : end - start] = to_array(view.read_values(at, end, F32), F32).astype(dtype.numpy)
+        out[at - start : end - start] = to_array(view.read_values(at, end, F32), F32).astype(
+            dtype.numpy
+        )
 
 
 def _is_basic(entry: Any) -> bool:
     if entry is None or entry is ... or isinstance(entry, slice):
         return True
-    return hasattr(entry, "__index__") and not isinstance(entry, bool | np.bool_) and np.ndim(entry) == 0
+    return (
+        hasattr(entry, "__index__")
+        and not isinstance(entry, bool | np.bool_)
+        and np.ndim(entry) == 0
+    )
 
 
 def _normalize(index: Any, shape: tuple[int, ...]) -> tuple[list[range], tuple[Any, ...]]:
     """Split an index into ascending ranges, one for each axis, and an index into the block that they select."""
     items = index if isinstance(index, tuple) else (index,)
     if not all(map(_is_basic, items)):
-        raise IndexError("only integers, slices, ... and None index a tensor; for more, index its numpy()")
-    np.broadcast_to(np.uint8(0), shape)[index]  # numpy judges the bounds, on an array that takes no memory
+        raise IndexError(
+            "only integers, slices, ... and None index a tensor; for more, index its numpy()"
+        )
+    np.broadcast_to(np.uint8(0), shape)[
+        index
+    ]  # numpy judges the bounds, on an array that takes no memory
     ranges: list[range] = []
     rest: list[Any] = []
     for entry in items:
@@ -79,7 +89,13 @@ def _read_box(view: View, ranges: list[range], out: Array) -> None:
         for at in range(0, len(along), batch):
             rows = along[at : at + batch]
             block = new_array((rows[-1] + 1 - rows[0], *shape[axis + 1 :]), dtype)
-            read_flat(view, base + rows[0] * stride, base + (rows[-1] + 1) * stride, dtype, block.reshape(-1))
+            read_flat(
+                view,
+                base + rows[0] * stride,
+                base + (rows[-1] + 1) * stride,
+                dtype,
+                block.reshape(-1),
+            )
             target[at : at + batch] = block[(slice(None, None, along.step), *inner)]
 
 

@@ -10,7 +10,9 @@ T = TypeVar("T")
 class Lazy(Mapping[str, T], Generic[R, T]):
     """Has the keys of `rows`, in its order or sorted. A key always gives the same object."""
 
-    def __init__(self, rows: Mapping[str, R], make: Callable[[str, R], T], *, sort: bool = False) -> None:
+    def __init__(
+        self, rows: Mapping[str, R], make: Callable[[str, R], T], *, sort: bool = False
+    ) -> None:
         self._rows, self._make, self._sort = rows, make, sort
         self._made: dict[str, T] = {}
 

@@ -33,8 +33,12 @@ class Model:
     version: Version | None = None
     variant: str | None = None  # the name of the shard set
     config: Config | None = None
-    assets: Callable[[], Assets] = dict  # lists the tokenizer and other side files, config.json aside
-    layers: frozenset[str] = field(default_factory=frozenset)  # the keys that UQFF shards hold, without ".weight"
+    assets: Callable[[], Assets] = (
+        dict  # lists the tokenizer and other side files, config.json aside
+    )
+    layers: frozenset[str] = field(
+        default_factory=frozenset
+    )  # the keys that UQFF shards hold, without ".weight"
 
     @property
     def has_records(self) -> bool:
@@ -46,7 +50,11 @@ class Model:
         merged: dict[str, Any] = {}
         disputed = set()
         for file in self.files:
-            disputed |= {key for key, value in file.metadata.items() if key in merged and merged[key] != value}
+            disputed |= {
+                key
+                for key, value in file.metadata.items()
+                if key in merged and merged[key] != value
+            }
             merged |= file.metadata
         return {key: value for key, value in merged.items() if key not in disputed}
 

@@ -1,6 +1,6 @@
 """What a format's writer returns: a file's every offset, known before any weight is read."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -33,7 +33,9 @@ def stream_pieces(pieces: Iterable[Piece]) -> Iterator[Bytes]:
             yield piece.view.read_parts()[piece.part]
         else:
             for start in piece.view.units():
-                yield from (data for name, _, data in piece.view.read_unit(start) if name == piece.part)
+                yield from (
+                    data for name, _, data in piece.view.read_unit(start) if name == piece.part
+                )
 
 
 @dataclass(slots=True)
@@ -42,12 +44,20 @@ class OutputFile:
 
     name: str  # within the output folder
     nbytes: int = 0
-    placements: dict[View, list[tuple[str, int]]] = field(default_factory=dict)  # each part's offsets in the file
+    placements: dict[View, list[tuple[str, int]]] = field(
+        default_factory=dict
+    )  # each part's offsets in the file
     constants: list[tuple[int, bytes]] = field(default_factory=list)
-    hashed: dict[str, tuple[int, int]] = field(default_factory=dict)  # offsets and lengths whose SHA-256 `header` takes
+    hashed: dict[str, tuple[int, int]] = field(
+        default_factory=dict
+    )  # offsets and lengths whose SHA-256 `header` takes
     header: Callable[[Mapping[str, str]], bytes] = lambda _: b""  # written last, at offset 0
-    hashed_sources: dict[Span, View] = field(default_factory=dict)  # each after the placed view that reads it
-    review: Callable[[Mapping[Hashed, str]], list[str]] = lambda _: []  # gives warnings, from all those digests
+    hashed_sources: dict[Span, View] = field(
+        default_factory=dict
+    )  # each after the placed view that reads it
+    review: Callable[[Mapping[Hashed, str]], list[str]] = (
+        lambda _: []
+    )  # gives warnings, from all those digests
 
     @classmethod
     def of_bytes(cls, name: str, content: bytes) -> "OutputFile":
@@ -60,3 +70,30 @@ class OutputFile:
         else:
             self.placements.setdefault(piece.view, []).append((piece.part, self.nbytes))
         self.nbytes += piece_nbytes(piece)
+
+
+@dataclass(frozen=True, slots=True)
+class WrittenFile:
+    name: str  # within the output folder
+    nbytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Dropped:
+    """A tensor of the source that the output does not hold."""
+
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Outputs:
+    """The files to write, in the order in which they appear, and what that does to the folder's present files."""
+
+    files: Sequence[OutputFile]
+    stale: Sequence[str] = ()  # parts of an earlier output, which go with it
+    amended: frozenset[str] = frozenset()  # replaced even without `force`
+
+    @property
+    def written(self) -> tuple[WrittenFile, ...]:
+        return tuple(WrittenFile(file.name, file.nbytes) for file in self.files)

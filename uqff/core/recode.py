@@ -10,22 +10,22 @@ from uqff.errors import InvalidError
 from uqff.quant.codec import Codec, Importance
 from uqff.quant.dense import DATA, Dense, convert
 from uqff.quant.dtypes import DTYPES, F32
-from uqff.quant.floats import peak, spans
+from uqff.quant.floats import find_peak, split_range
 from uqff.storage.buffers import Bytes, allocate
 
 
-def recoded(base: View, codec: Codec, importance: Importance | None = None) -> View:
+def recode(base: View, codec: Codec, importance: Importance | None = None) -> View:
     """Show `base` in another type. Blocks that already have that type are copied, never re-encoded."""
     if codec == base.codec:
         return base
     return Cast(base, codec) if isinstance(codec, Dense) else Encoded(base, codec, importance)
 
 
-def decoded(base: View) -> View:
+def decode_view(base: View) -> View:
     return base if base.is_dense else Cast(base, Dense(F32))
 
 
-def not_finite() -> InvalidError:
+def make_not_finite_error() -> InvalidError:
     return InvalidError("values-finite", "it holds NaN or infinite values")
 
 
@@ -40,12 +40,19 @@ class Cast(Derived):
     def read_blocks(self, start: int, stop: int) -> dict[str, Bytes]:
         start, stop = start * self.codec.block_size, stop * self.codec.block_size
         source, target = self.base.dtype, self.dtype
-        if source == target or not (source.is_float and target.is_float) or min(source.bits, target.bits) < 8:
+        if (
+            source == target
+            or not (source.is_float and target.is_float)
+            or min(source.bits, target.bits) < 8
+        ):
             return {DATA: self.base.read_values(start, stop, target)}
         values = self.base.read_values(start, stop, source)
         result = convert(values, source, target)
-        if not math.isfinite(peak(result, target)):
-            before, after = (convert(*pair, DTYPES["f64"]).view("<f8") for pair in ((values, source), (result, target)))
+        if not math.isfinite(find_peak(result, target)):
+            before, after = (
+                convert(*pair, DTYPES["f64"]).view("<f8")
+                for pair in ((values, source), (result, target))
+            )
             if (lost := ~np.isnan(before) & ~np.isfinite(after) & (before != after)).any():
                 message = f"the value {before[lost][0]:g} is outside the range of {target.name}; choose a wider dtype"
                 raise InvalidError("values-in-range", message, file=self.file, tensor=self.name)
@@ -62,9 +69,9 @@ class Finite(Derived):
 
     def read_blocks(self, start: int, stop: int) -> dict[str, Bytes]:
         parts = self.base.read_blocks(start, stop)
-        if not math.isfinite(peak(parts[DATA], self.dtype)):
-            with self.located():
-                raise not_finite()
+        if not math.isfinite(find_peak(parts[DATA], self.dtype)):
+            with self.locate_errors():
+                raise make_not_finite_error()
         return parts
 
 
@@ -83,10 +90,13 @@ class Encoded(Derived):
     def _whole_peak(self) -> float:
         with self._lock:
             if self._peak is None:
-                ranges = spans(self.size, UNIT)
-                peaks = [peak(self.base.read_values(*bounds, self._dtype), self._dtype) for bounds in ranges]
+                ranges = split_range(self.size, UNIT)
+                peaks = [
+                    find_peak(self.base.read_values(*bounds, self._dtype), self._dtype)
+                    for bounds in ranges
+                ]
                 if not all(map(math.isfinite, peaks)):
-                    raise not_finite()
+                    raise make_not_finite_error()
                 self._peak = max(peaks, default=0.0)
             return self._peak
 
@@ -97,7 +107,9 @@ class Encoded(Derived):
         out = allocate(dtype.nbytes((stop - start) * size))
         if self.codec.interleaved:
             for row, lane in enumerate(out.reshape(size, dtype.nbytes(stop - start))):
-                self.base.read_values_into(row * self.block_count + start, row * self.block_count + stop, dtype, lane)
+                self.base.read_values_into(
+                    row * self.block_count + start, row * self.block_count + stop, dtype, lane
+                )
         else:  # the last block is padded with zeros
             held = dtype.nbytes(self.size - start * size)
             self.base.read_values_into(start * size, self.size, dtype, out[:held])
@@ -108,9 +120,11 @@ class Encoded(Derived):
         importance = self.importance
         if importance is not None:
             importance = np.roll(importance, -(start * self.codec.block_size % len(importance)))
-        with self.located():
+        with self.locate_errors():
             whole_peak = self._whole_peak() if self.codec.needs_peak else None
-            return self.codec.encode(self._values(start, stop), self._dtype, importance=importance, peak=whole_peak)
+            return self.codec.encode(
+                self._values(start, stop), self._dtype, importance=importance, peak=whole_peak
+            )
 
 
 def uses_importance(codec: Codec, view: View) -> bool:

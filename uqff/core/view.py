@@ -8,10 +8,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from uqff.errors import located
+from uqff.errors import ArgumentError, locate_errors
 from uqff.quant.codec import MAIN, Codec, Part, Shape
 from uqff.quant.dense import DATA, Dense, convert
-from uqff.quant.dtypes import BF16, F16, F32, DType, dtype_of, to_bytes
+from uqff.quant.dtypes import BF16, F16, F32, DType, find_dtype, to_bytes
 from uqff.quant.hqq import Hqq
 from uqff.storage.buffers import Array, Bytes, allocate
 from uqff.storage.source import MemorySource, Span
@@ -26,7 +26,9 @@ WORKING_DTYPES = (F32, F16, BF16)
 class View(ABC):
     __slots__ = ("codec", "file", "name", "shape")
 
-    def __init__(self, shape: Shape, codec: Codec, file: str | None = None, name: str | None = None) -> None:
+    def __init__(
+        self, shape: Shape, codec: Codec, file: str | None = None, name: str | None = None
+    ) -> None:
         self.shape, self.codec = shape, codec
         self.file, self.name = file, name  # where the values come from, for messages
 
@@ -59,8 +61,8 @@ class View(ABC):
         """What the values are without loss."""
         return self.codec.dtype if isinstance(self.codec, Dense) else F32
 
-    def located(self) -> AbstractContextManager[None]:
-        return located(self.file, self.name)
+    def locate_errors(self) -> AbstractContextManager[None]:
+        return locate_errors(self.file, self.name)
 
     def payloads(self) -> Iterable[Span]:
         """The whole payloads that its values come from."""
@@ -73,7 +75,7 @@ class View(ABC):
     def read_unit(self, start: int) -> Iterator[tuple[str, int, Bytes]]:
         """One unit's bytes, as runs: the part, the offset within that part, and the bytes."""
         stop = min(start + self.units().step, self.block_count)
-        with self.located():
+        with self.locate_errors():
             data = self.read_blocks(start, stop)
         for name, part in self.parts.items():
             done = 0
@@ -102,7 +104,7 @@ class View(ABC):
         for at in range(start - start % UNIT, stop if stop > start else 0, UNIT):
             low, high = max(at, start), min(at + UNIT, stop)
             target = out[dtype.nbytes(low - start) : dtype.nbytes(high - start)]
-            with self.located():
+            with self.locate_errors():
                 if not self.is_dense and dtype not in WORKING_DTYPES:
                     target[:] = convert(self.read_values(low, high, F32), F32, dtype)
                 elif isinstance(self.codec, Hqq):
@@ -126,7 +128,9 @@ class View(ABC):
         for row in range(start // width, -(-stop // width)):
             low, high = max(start, row * width), min(stop, (row + 1) * width)
             parts = self.read_lane(codec.packed_row(row), low - row * width, high - row * width)
-            codec.decode_row(row, parts, out[dtype.nbytes(low - start) : dtype.nbytes(high - start)], dtype)
+            codec.decode_row(
+                row, parts, out[dtype.nbytes(low - start) : dtype.nbytes(high - start)], dtype
+            )
 
     def read_lane(self, lane: int, start: int, stop: int) -> dict[str, Bytes]:
         """Like `read_blocks`, with one lane of the main part only."""
@@ -152,13 +156,19 @@ class Stored(View):
 
     __slots__ = ("spans",)
 
-    def __init__(self, shape: Shape, codec: Codec, spans: Mapping[str, Span], name: str | None = None) -> None:
+    def __init__(
+        self, shape: Shape, codec: Codec, spans: Mapping[str, Span], name: str | None = None
+    ) -> None:
         self.spans = spans  # the main payload first
         super().__init__(shape, codec, self.main.source.name, name)
 
     @classmethod
     def in_memory(cls, shape: Shape, codec: Codec, parts: Mapping[str, Bytes]) -> "Stored":
-        view = cls(shape, codec, {name: Span(MemorySource(parts[name]), 0, parts[name].size) for name in parts})
+        view = cls(
+            shape,
+            codec,
+            {name: Span(MemorySource(parts[name]), 0, parts[name].size) for name in parts},
+        )
         view.file = None
         return view
 
@@ -189,7 +199,10 @@ class Stored(View):
         return {name: self._read(name, runs[name]) for name in runs}
 
     def read_parts(self) -> dict[str, Bytes]:
-        return {name: source.view(offset, nbytes) for name, (source, offset, nbytes) in self.spans.items()}
+        return {
+            name: source.view(offset, nbytes)
+            for name, (source, offset, nbytes) in self.spans.items()
+        }
 
     def read_values_into(self, start: int, stop: int, dtype: DType, out: Bytes) -> None:
         if isinstance(self.codec, Dense) and dtype == self.codec.dtype:
@@ -205,9 +218,9 @@ class ArrayView(View):
 
     def __init__(self, array: Any, name: str | None = None) -> None:
         self.array = np.asarray(array)
-        super().__init__(self.array.shape, Dense(dtype_of(self.array.dtype)), None, name)
+        super().__init__(self.array.shape, Dense(find_dtype(self.array.dtype)), None, name)
         if cause := self.codec.misfit(self.shape):
-            raise ValueError(cause)
+            raise ArgumentError(cause)
 
     def read_blocks(self, start: int, stop: int) -> dict[str, Bytes]:
         size = self.codec.block_size
@@ -216,7 +229,11 @@ class ArrayView(View):
     def _runs(self, start: int, stop: int) -> list[Array]:
         runs = list(_flat_range(self.array, start, stop))
         # Elements under 8 bits must be packed together, as a run may end within a byte.
-        return [np.concatenate([run.ravel() for run in runs])] if len(runs) > 1 and self.dtype.bits < 8 else runs
+        return (
+            [np.concatenate([run.ravel() for run in runs])]
+            if len(runs) > 1 and self.dtype.bits < 8
+            else runs
+        )
 
 
 def _flat_range(array: Array, start: int, stop: int) -> Iterator[Array]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from uqff.core.model import Assets, Config
 from uqff.errors import MalformedError
-from uqff.formats.impostors import impostor
+from uqff.formats.impostors import diagnose_impostor
 from uqff.formats.jsontext import read_object, read_side_file
 from uqff.storage.folder import Folder, check_inside
 
@@ -45,7 +45,9 @@ def _read(folder: Folder, name: str) -> bytes:
     """A side file as it is, except that text becomes UTF-8 without a byte-order mark: engines take no other."""
     source = folder.open(name)
     content = read_side_file(source)
-    if content.startswith(b"version https://git-lfs") and (error := impostor(content[:64], source.name)):
+    if content.startswith(b"version https://git-lfs") and (
+        error := diagnose_impostor(content[:64], source.name)
+    ):
         raise error
     if not name.endswith((".json", ".jinja", ".txt")):
         return content
@@ -55,9 +57,13 @@ def _read(folder: Folder, name: str) -> bytes:
             json.loads(text)
         return text.encode()
     except (ValueError, RecursionError) as error:
-        cause = "is not UTF-8 text; save it as UTF-8" if isinstance(error, UnicodeError) else "is not valid JSON"
+        cause = (
+            "is not UTF-8 text; save it as UTF-8"
+            if isinstance(error, UnicodeError)
+            else "is not valid JSON"
+        )
         fallback = MalformedError("json-valid", f"the file {cause} ({error})", file=source.name)
-        raise impostor(content[:64], source.name) or fallback from None
+        raise diagnose_impostor(content[:64], source.name) or fallback from None
 
 
 def _module_files(folder: Folder) -> Iterator[str]:
@@ -69,7 +75,7 @@ def _module_files(folder: Folder) -> Iterator[str]:
             yield from (f"{path}/{name}" for name in (CONFIG, "model.safetensors"))
 
 
-def assets_of(folder: Folder) -> Callable[[], Assets]:
+def make_asset_lister(folder: Folder) -> Callable[[], Assets]:
     def listing() -> Assets:
         names = [*NAMES, *(_module_files(folder) if folder.has(_MODULES) else ())]
         return {name: functools.partial(_read, folder, name) for name in names if folder.has(name)}

@@ -9,10 +9,10 @@ import numpy as np
 
 from uqff import limits
 from uqff.core.view import View
-from uqff.errors import InvalidError, MalformedError, located, quoted
+from uqff.errors import InvalidError, MalformedError, locate_errors, quote
 from uqff.formats.gguf.reading import read_gguf
 from uqff.formats.gguf.schemas import MAGIC
-from uqff.formats.impostors import impostor
+from uqff.formats.impostors import diagnose_impostor
 from uqff.quant.codec import Importance
 from uqff.quant.dtypes import F32
 from uqff.storage.source import Source, Span
@@ -28,11 +28,15 @@ _SUMS, _COUNTS = ".in_sum2", ".counts"
 
 def _divided(span: Span, calls: int) -> Importance:
     with np.errstate(all="ignore"):
-        means: Importance = span.source.read(span.offset, span.nbytes).view("<f4") / np.float32(calls or 1)
+        means: Importance = span.source.read(span.offset, span.nbytes).view("<f4") / np.float32(
+            calls or 1
+        )
     return means
 
 
-def _binary(source: Source, integer: Any, head: Any) -> Iterator[tuple[str, Callable[[], Importance]]]:
+def _binary(
+    source: Source, integer: Any, head: Any
+) -> Iterator[tuple[str, Callable[[], Importance]]]:
     position = 0
 
     def take(nbytes: int) -> Span:
@@ -45,19 +49,29 @@ def _binary(source: Source, integer: Any, head: Any) -> Iterator[tuple[str, Call
     def parse(schema: Any) -> Any:
         return schema.parse(take(schema.sizeof()).read_bytes())
 
-    for _ in range(parse(integer)):  # each entry takes bytes, so a false count ends at the end of the file
+    for _ in range(
+        parse(integer)
+    ):  # each entry takes bytes, so a false count ends at the end of the file
         name = take(parse(integer))
         limits.NAME_LENGTH.check(name.nbytes)
         fields = parse(head)
         values = take(4 * fields.length)
         if not name.nbytes or not values.nbytes:
-            raise MalformedError("imatrix-complete", "it is no importance matrix: an entry has no name or no values")
-        yield name.read_bytes().decode(errors="replace"), functools.partial(_divided, values, fields.get("calls", 1))
+            raise MalformedError(
+                "imatrix-complete", "it is no importance matrix: an entry has no name or no values"
+            )
+        yield (
+            name.read_bytes().decode(errors="replace"),
+            functools.partial(_divided, values, fields.get("calls", 1)),
+        )
 
 
 def _mean(sums: View, counts: View) -> Importance:
     """An expert that no token reached gets zeros, and with them is quantized as if there were no matrix."""
-    total, count = (view.read_values(0, view.size, F32).view("<f4").reshape(counts.size, -1) for view in (sums, counts))
+    total, count = (
+        view.read_values(0, view.size, F32).view("<f4").reshape(counts.size, -1)
+        for view in (sums, counts)
+    )
     with np.errstate(all="ignore"):
         return np.where(count == 0, 0, total / count).astype(np.float32).reshape(-1)
 
@@ -65,8 +79,12 @@ def _mean(sums: View, counts: View) -> Importance:
 def _gguf(source: Source) -> Iterator[tuple[str, Callable[[], Importance]]]:
     file = read_gguf(source)
     if (kind := file.metadata.get("general.type")) != "imatrix":
-        raise InvalidError("imatrix-entries", f"it is no importance matrix: its general.type is {quoted(kind)}")
-    for name in dict.fromkeys(key.rpartition(".")[0] for key in file.views if key.endswith((_SUMS, _COUNTS))):
+        raise InvalidError(
+            "imatrix-entries", f"it is no importance matrix: its general.type is {quote(kind)}"
+        )
+    for name in dict.fromkeys(
+        key.rpartition(".")[0] for key in file.views if key.endswith((_SUMS, _COUNTS))
+    ):
         sums, counts = file.views.get(name + _SUMS), file.views.get(name + _COUNTS)
         if (
             sums is None
@@ -75,7 +93,11 @@ def _gguf(source: Source) -> Iterator[tuple[str, Callable[[], Importance]]]:
             or not sums.size
             or counts.size * sums.shape[-1] != sums.size
         ):
-            raise InvalidError("imatrix-entries", f"it needs {_SUMS} and {_COUNTS}, with a count a row", tensor=name)
+            raise InvalidError(
+                "imatrix-entries",
+                f"it needs {_SUMS} and {_COUNTS}, with a count a row",
+                tensor=name,
+            )
         yield name, functools.partial(_mean, sums, counts)
 
 
@@ -85,14 +107,16 @@ def read_imatrix(source: Source) -> Entries:
     form = _CIMATRIX if start[4:8] == bytes(4) else _LEGACY
     entries: Entries = {}
     try:
-        with located(source.name):
+        with locate_errors(source.name):
             for name, read in _gguf(source) if start.startswith(MAGIC) else _binary(source, *form):
                 if name in entries:
                     raise InvalidError("names-unique", "it has more than one entry", tensor=name)
                 entries[name] = read
                 limits.TENSOR_COUNT.check(len(entries))
             if not entries:
-                raise MalformedError("imatrix-complete", "it is no importance matrix, or one without entries")
+                raise MalformedError(
+                    "imatrix-complete", "it is no importance matrix, or one without entries"
+                )
     except MalformedError as error:
-        raise impostor(start, source.name) or error from None
+        raise diagnose_impostor(start, source.name) or error from None
     return entries

@@ -22,7 +22,10 @@ _DOWNLOADS = (
         rb'(?i)\{\s*"error"|(entry|repository) not found|invalid username|access to model|not found|40[134]\b',
         "it is a server's error message; check the address and your access, and download the file again",
     ),
-    (rb"\0{16}", "it starts with zeros, as a file does whose download or writing never finished; get it again"),
+    (
+        rb"\0{16}",
+        "it starts with zeros, as a file does whose download or writing never finished; get it again",
+    ),
 )
 _OTHER_FORMATS = (
     (rb"PK\x03\x04", _PICKLE.format("zip archive, such as a PyTorch")),
@@ -30,11 +33,14 @@ _OTHER_FORMATS = (
     (rb"\x93NUMPY", "it is a numpy .npy file; load it with numpy and store it with uqff.save"),
     (rb"\x89HDF", "it is an HDF5 file; get the model's safetensors files"),
     (rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ", "it is compressed; unpack it first"),
-    (rb"lmgg|fmgg|tjgg", "it is a GGML file from before GGUF; get the model as GGUF or safetensors"),
+    (
+        rb"lmgg|fmgg|tjgg",
+        "it is a GGML file from before GGUF; get the model as GGUF or safetensors",
+    ),
 )
 
 
-def impostor(head: bytes, file: str) -> UqffError | None:
+def diagnose_impostor(head: bytes, file: str) -> UqffError | None:
     """Explain a file that failed to parse, if its start gives it away."""
     for pattern, message in _DOWNLOADS:
         if re.match(pattern, head):

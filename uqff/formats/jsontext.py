@@ -5,8 +5,8 @@ from collections import Counter
 from typing import Any
 
 from uqff import limits
-from uqff.errors import MalformedError, located, quoted
-from uqff.formats.impostors import impostor
+from uqff.errors import MalformedError, locate_errors, quote
+from uqff.formats.impostors import diagnose_impostor
 from uqff.storage.source import Source
 
 
@@ -14,7 +14,7 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result = dict(pairs)
     if len(result) < len(pairs):
         key = Counter(key for key, _ in pairs).most_common(1)[0][0]
-        raise MalformedError("json-unique-keys", f"the key {quoted(key)} appears more than once")
+        raise MalformedError("json-unique-keys", f"the key {quote(key)} appears more than once")
     return result
 
 
@@ -23,7 +23,11 @@ def check_nesting(value: Any) -> None:
     while level := [inner for inner in level if isinstance(inner, dict | list)]:
         depth += 1
         limits.NESTING.check(depth)
-        level = [inner for outer in level for inner in (outer.values() if isinstance(outer, dict) else outer)]
+        level = [
+            inner
+            for outer in level
+            for inner in (outer.values() if isinstance(outer, dict) else outer)
+        ]
 
 
 def parse_object(text: str | bytes, what: str, **options: Any) -> dict[str, Any]:
@@ -33,11 +37,13 @@ def parse_object(text: str | bytes, what: str, **options: Any) -> dict[str, Any]
     except RecursionError:
         raise limits.NESTING.exceeded() from None
     except UnicodeError as error:
-        raise MalformedError("json-valid", f"{what} is not UTF-8 text ({error}); save it as UTF-8") from None
+        raise MalformedError(
+            "json-valid", f"{what} is not UTF-8 text ({error}); save it as UTF-8"
+        ) from None
     except ValueError as error:
         raise MalformedError("json-valid", f"{what} is not valid JSON: {error}") from None
     if not isinstance(value, dict):
-        raise MalformedError("json-valid", f"{what} is {quoted(value, 40)}, not a JSON object")
+        raise MalformedError("json-valid", f"{what} is {quote(value, 40)}, not a JSON object")
     return value
 
 
@@ -50,13 +56,13 @@ def read_object(source: Source) -> dict[str, Any]:
     """Read a config, an index or a report."""
     content = read_side_file(source)
     try:
-        with located(source.name):
+        with locate_errors(source.name):
             value = parse_object(content, "the file")
             check_nesting(value)
     except MalformedError as error:
-        raise impostor(content[:64], source.name) or error from None
+        raise diagnose_impostor(content[:64], source.name) or error from None
     return value
 
 
-def pretty(value: Any) -> bytes:
+def format_json(value: Any) -> bytes:
     return (json.dumps(value, indent=2) + "\n").encode()

@@ -9,7 +9,7 @@ import numpy as np
 
 from uqff.core.model import Model
 from uqff.core.view import UNIT, View
-from uqff.jobs.workers import Crew
+from uqff.execution.workers import Crew
 from uqff.models.architectures import architecture, is_tied
 from uqff.models.experts import separate_experts
 from uqff.models.layout import head_and_embedding
@@ -85,13 +85,15 @@ def paired(first: Model, second: Model) -> tuple[dict[str, View], dict[str, View
 
 def _read(view: View, start: int, stop: int) -> Array:
     dtype = F32 if view.dtype.is_float and view.dtype.bits < 32 else view.dtype
-    with view.located():
+    with view.locate_errors():
         return to_array(view.read_values(start, stop, dtype), dtype)
 
 
 def _squares(values: Array) -> float:
     parts = values.view(np.float64)
-    return float(np.einsum("i,i", parts, parts))  # not dot, whose BLAS would start threads within ours
+    return float(
+        np.einsum("i,i", parts, parts)
+    )  # not dot, whose BLAS would start threads within ours
 
 
 def _sums(reference: Array, other: Array) -> _Sums:
@@ -101,8 +103,14 @@ def _sums(reference: Array, other: Array) -> _Sums:
     largest = float(np.abs(difference).max())
     if not math.isfinite(largest):
         shared = ~np.isfinite(x) & ((x == y) | (np.isnan(x) & np.isnan(y)))
-        return _sums(np.where(shared, 0, x), np.where(shared, 0, y)) if shared.any() else _Sums(0, 0, *[math.inf] * 2)
-    if reference.dtype.kind in "iu" and other.dtype.kind in "iu" and np.abs(x).max() >= 2**53:  # float64 rounds these
+        return (
+            _sums(np.where(shared, 0, x), np.where(shared, 0, y))
+            if shared.any()
+            else _Sums(0, 0, *[math.inf] * 2)
+        )
+    if (
+        reference.dtype.kind in "iu" and other.dtype.kind in "iu" and np.abs(x).max() >= 2**53
+    ):  # float64 rounds these
         difference = (other.astype(object) - reference.astype(object)).astype(np.float64)
         largest = float(np.abs(difference).max())
     return _Sums(_squares(x), _squares(y), _squares(difference), largest)
@@ -129,20 +137,28 @@ def compared_nbytes(pairs: Sequence[tuple[View, View]]) -> int:
     return sum(reference.nbytes + other.nbytes for reference, other in pairs)
 
 
-def distances(pairs: Sequence[tuple[View, View]], threads: int, tick: Callable[[int], object]) -> list[Distance]:
+def distances(
+    pairs: Sequence[tuple[View, View]], threads: int, tick: Callable[[int], object]
+) -> list[Distance]:
     """Compare tensors of equal size a unit at a time. `tick` is told how much of `compared_nbytes` is done."""
     pieces: list[list[_Sums]] = [[] for _ in pairs]
     weights = [compared_nbytes([pair]) for pair in pairs]
 
     def tasks() -> Iterator[tuple[int, int, int]]:
-        return ((number, *span) for number, (view, _) in enumerate(pairs) for span in floats.spans(view.size, UNIT))
+        return (
+            (number, *span)
+            for number, (view, _) in enumerate(pairs)
+            for span in floats.split_range(view.size, UNIT)
+        )
 
     def work(task: tuple[int, int, int]) -> int:
         number, start, stop = task
         reference, other = (_read(view, start, stop) for view in pairs[number])
         with np.errstate(all="ignore"):
-            spans = floats.spans(stop - start, floats.CHUNK // 2)
-            pieces[number].append(_total([_sums(reference[low:high], other[low:high]) for low, high in spans]))
+            spans = floats.split_range(stop - start, floats.CHUNK // 2)
+            pieces[number].append(
+                _total([_sums(reference[low:high], other[low:high]) for low, high in spans])
+            )
         size = pairs[number][0].size
         return weights[number] * stop // size - weights[number] * start // size
 

@@ -7,18 +7,25 @@ from pathlib import Path
 from typing import Any, Literal
 
 from uqff.core.model import Model
-from uqff.formats.sharding import parse_size
-from uqff.jobs.execute import Running, execute
-from uqff.jobs.plan import Dropped, Inputs, Outputs, Recipe, WrittenFile
-from uqff.jobs.source_digests import watch_sources
-from uqff.jobs.workers import Progress
+from uqff.core.plan import Dropped, Outputs, WrittenFile
+from uqff.errors import ArgumentError
+from uqff.execution.execute import Running, execute
+from uqff.execution.recipe import Inputs, Recipe
+from uqff.execution.source_digests import watch_sources
+from uqff.execution.workers import Progress
+from uqff.formats.shard_sizes import parse_size
 from uqff.models.pins import layer_codec
 from uqff.opening.models import Reading
-from uqff.quant.dtypes import DType, dtype_of
+from uqff.quant.dtypes import DType, find_dtype
 from uqff.storage.folder import Location
 
 # Imported when chosen: no conversion needs another's tables.
-_TARGETS = {"uqff": "to_uqff", "uqff-0": "to_uqff0", "safetensors": "to_safetensors", "gguf": "to_gguf"}
+_TARGETS = {
+    "uqff": "to_uqff",
+    "uqff-0": "to_uqff0",
+    "safetensors": "to_safetensors",
+    "gguf": "to_gguf",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +70,9 @@ class ConvertRecipe(Recipe[ConvertResult]):
 
     def plan(self, inputs: Inputs) -> tuple[Outputs, ConvertResult]:
         model = inputs.model(self.source, self.reading)
-        work = Conversion(self, model, None if self.original is None else inputs.model(self.original))
+        work = Conversion(
+            self, model, None if self.original is None else inputs.model(self.original)
+        )
         outputs: Outputs = importlib.import_module(f"uqff.jobs.{_TARGETS[self.to]}").plan(work)
         watch_sources(outputs.files, model, work.original)
         return outputs, ConvertResult(
@@ -101,10 +110,12 @@ def convert(
     """
     target = to or Path(output).suffix.lower().removeprefix(".")
     if target not in _TARGETS:
-        raise ValueError(f"say which format to write, with --to (to=): {', '.join(_TARGETS)}")
-    element = None if dtype is None else dtype_of(dtype)
+        raise ArgumentError(f"say which format to write, with --to (to=): {', '.join(_TARGETS)}")
+    element = None if dtype is None else find_dtype(dtype)
     if element is not None and (not element.is_float or element.bits < 8):
-        raise ValueError(f"the dtype must be a float of at least 8 bits, such as bf16, f16 or f32, not {element.name}")
+        raise ArgumentError(
+            f"the dtype must be a float of at least 8 bits, such as bf16, f16 or f32, not {element.name}"
+        )
     recipe = ConvertRecipe(
         source=source,
         output=Path(output),

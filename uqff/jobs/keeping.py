@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 from uqff.core.arrange import Concat, Rows, Transposed
 from uqff.core.model import Config, Model
-from uqff.core.recode import Cast, decoded, recoded
+from uqff.core.recode import Cast, decode_view, recode
 from uqff.core.view import View
-from uqff.errors import UnsupportedError
+from uqff.errors import ArgumentError, UnsupportedError
 from uqff.jobs.convert import Conversion, Recoded
 from uqff.models.pins import layer_codec
 from uqff.models.policy import Fit, fitted
@@ -32,10 +32,14 @@ def obstacle(weight: View) -> str | None:
     if weight.is_dense and (types := quantized_types(weight)):
         if len(types) > 1:
             return f"its pieces have different types, {' and '.join(sorted(types))}, and a layer has one"
-        return f"{types.pop()} must be decoded to be stacked, joined or reordered as the engine needs"
+        return (
+            f"{types.pop()} must be decoded to be stacked, joined or reordered as the engine needs"
+        )
     if not is_storable(weight.codec):
         return f"UQFF has no type {weight.codec.name}"
-    return f"mistral.rs cannot load {weight.codec.name}" if weight.codec.name in UNLOADABLE else None
+    return (
+        f"mistral.rs cannot load {weight.codec.name}" if weight.codec.name in UNLOADABLE else None
+    )
 
 
 def changed(work: Conversion, name: str, view: View, codec: Codec, reason: str) -> View:
@@ -43,7 +47,7 @@ def changed(work: Conversion, name: str, view: View, codec: Codec, reason: str) 
     before = "+".join(sorted(quantized_types(view))) or view.codec.name
     if before != codec.name:
         work.recoded.append(Recoded(name, before, codec.name, reason))
-    return recoded(view, codec)
+    return recode(view, codec)
 
 
 def fall_back(work: Conversion, name: str, weight: View, cause: str, fit: Fit = fitted) -> View:
@@ -56,16 +60,22 @@ def fall_back(work: Conversion, name: str, weight: View, cause: str, fit: Fit = 
 
 def check_options(work: Conversion) -> None:
     if work.recipe.dtype not in (None, *GGML_DENSE.values()):
-        raise ValueError("the engine runs dense tensors in bf16, f16 and f32 only; choose one of those as the dtype")
+        raise ArgumentError(
+            "the engine runs dense tensors in bf16, f16 and f32 only; choose one of those as the dtype"
+        )
     if work.recipe.fallback in UNLOADABLE:
-        raise ValueError(f"mistral.rs cannot load {work.recipe.fallback}; choose another fallback, such as q8_0")
+        raise ArgumentError(
+            f"mistral.rs cannot load {work.recipe.fallback}; choose another fallback, such as q8_0"
+        )
 
 
 def residual_tensor(work: Conversion, name: str, view: View) -> View:
     if work.recipe.dtype is not None and view.dtype.is_float:
-        return recoded(view, Dense(work.recipe.dtype))
+        return recode(view, Dense(work.recipe.dtype))
     if quantized_types(view):
-        return changed(work, name, view, decoded(view).codec, "the engine reads it as a plain tensor")
+        return changed(
+            work, name, view, decode_view(view).codec, "the engine reads it as a plain tensor"
+        )
     return view
 
 
@@ -79,7 +89,11 @@ def export_config(model: Model) -> Config | None:
 
 def set_name(model: Model, weights: Iterable[View]) -> str:
     """A UQFF source's own stem, else the quantized type that holds the most values."""
-    if model.format == "uqff" and model.variant and model.variant.replace(".", "_").replace("-", "_").isidentifier():
+    if (
+        model.format == "uqff"
+        and model.variant
+        and model.variant.replace(".", "_").replace("-", "_").isidentifier()
+    ):
         return model.variant
     totals: Counter[tuple[bool, str]] = Counter()
     for weight in weights:

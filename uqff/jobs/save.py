@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from uqff.formats.safetensors.dcp import rank_file, sharding_metadata
+from uqff.errors import ArgumentError
+from uqff.execution.destinations import destination, fill_all, named_view, staged
+from uqff.formats.safetensors.dcp import make_sharding_metadata, name_rank_file
 from uqff.formats.safetensors.writing import lay_out
-from uqff.formats.sharding import split
-from uqff.jobs.saving import destination, fill_all, named_view, staged
+from uqff.formats.shard_sizes import split_by_size
 from uqff.quant.codec import Shape
 
 
@@ -31,7 +32,7 @@ def save(
         view = named_view(value, name)
         groups.append(target.entries(name, view, shapes))
         shapes[name] = view.shape
-    cut = split(groups, lambda group: sum(entry.nbytes for entry in group), target.limit)
+    cut = split_by_size(groups, lambda group: sum(entry.nbytes for entry in group), target.limit)
     shards = [[entry for group in shard for entry in group] for shard in cut]
     shards[0] += target.opening_entries()
     files = [
@@ -45,22 +46,28 @@ def save(
         stage.publish(fill_all(files, stage), stale)
 
 
-def save_dcp(folder: str | os.PathLike[str], pieces: Mapping[str, tuple[Any, Sequence[int]]], *, rank: int) -> None:
+def save_dcp(
+    folder: str | os.PathLike[str], pieces: Mapping[str, tuple[Any, Sequence[int]]], *, rank: int
+) -> None:
     """Write one rank's file of a distributed checkpoint. Ranks count from 0, and may write at the same time.
 
     `pieces` maps each tensor's name to this rank's part of it, and to that part's first index along each axis.
     """
     if operator.index(rank) < 0:
-        raise ValueError(f"ranks count from 0, so there is no rank {rank}")
+        raise ArgumentError(f"ranks count from 0, so there is no rank {rank}")
     arrays, corners = {}, {}
     for name, piece in pieces.items():
         if not isinstance(piece, tuple | list) or len(piece) != 2:
             raise TypeError(f"the piece of {name!r} must be a pair: an array and its offsets")
         view, corner = named_view(piece[0], name), list(map(operator.index, piece[1]))
         if len(corner) != len(view.shape) or min(corner, default=0) < 0:
-            raise ValueError(
+            raise ArgumentError(
                 f"{name!r} has {len(view.shape)} axes and needs an offset from 0 up for each, not {corner}"
             )
         if view.size:  # to torch's reader an empty piece can hide a real one at the same offsets
             arrays[name], corners[name] = piece[0], corner
-    save(Path(folder, rank_file(operator.index(rank))), arrays, metadata=sharding_metadata(corners))
+    save(
+        Path(folder, name_rank_file(operator.index(rank))),
+        arrays,
+        metadata=make_sharding_metadata(corners),
+    )

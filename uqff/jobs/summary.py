@@ -62,26 +62,40 @@ def _shares(rows: Iterable[TensorRow], key: Callable[[TensorRow], str]) -> dict[
     groups = defaultdict(list)
     for row in rows:
         groups[key(row)].append(row)
-    shares = [Share(name, len(g), sum(r.parameters for r in g), sum(r.nbytes for r in g)) for name, g in groups.items()]
+    shares = [
+        Share(name, len(g), sum(r.parameters for r in g), sum(r.nbytes for r in g))
+        for name, g in groups.items()
+    ]
     return {share.name: share for share in sorted(shares, key=lambda share: -share.nbytes)}
 
 
 def _component(row: TensorRow) -> str:
-    return next((name for name, pattern in _COMPONENTS.items() if pattern.search(row.name.lower())), "other")
+    return next(
+        (name for name, pattern in _COMPONENTS.items() if pattern.search(row.name.lower())), "other"
+    )
 
 
 def _brief(value: Any) -> Any:
     """Metadata as JSON can hold it, with a long list, such as a vocabulary, given by its length."""
     if isinstance(value, str | int | float):
         return value
-    return f"<{len(value)} items>" if len(value) > 32 else list(map(_brief, getattr(value, "tolist", lambda: value)()))
+    return (
+        f"<{len(value)} items>"
+        if len(value) > 32
+        else list(map(_brief, getattr(value, "tolist", lambda: value)()))
+    )
 
 
 def summarize(model: Model) -> Summary:
     names = {file.path: file.name for file in model.files}
     rows = tuple(
         TensorRow(
-            name, v.shape, v.codec.name, v.nbytes, v.size, names.get(v.file or "") if isinstance(v, Stored) else None
+            name,
+            v.shape,
+            v.codec.name,
+            v.nbytes,
+            v.size,
+            names.get(v.file or "") if isinstance(v, Stored) else None,
         )
         for name, v in model.views.items()
     )
@@ -99,7 +113,10 @@ def summarize(model: Model) -> Summary:
         model.variant if model.format == "uqff" else None,
         " ".join(map(str, filter(None, producer))) or None,
         architecture if isinstance(architecture, str) else None,
-        tuple(Share(f.name, (s := held.get(f.name, nothing)).tensors, s.parameters, f.nbytes) for f in model.files),
+        tuple(
+            Share(f.name, (s := held.get(f.name, nothing)).tensors, s.parameters, f.nbytes)
+            for f in model.files
+        ),
         parameters,
         total,
         8 * payload / parameters if parameters else None,

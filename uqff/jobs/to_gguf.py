@@ -2,12 +2,13 @@
 
 import functools
 
-from uqff.core.recode import recoded
+from uqff.core.plan import Outputs
+from uqff.core.recode import recode
 from uqff.core.view import View
-from uqff.formats.gguf.writing import gguf_files, obstacle
+from uqff.errors import ArgumentError
+from uqff.formats.gguf.writing import find_type_obstacle, plan_gguf_files
 from uqff.jobs import gguf_types, keeping
 from uqff.jobs.convert import Conversion
-from uqff.jobs.plan import Outputs
 from uqff.jobs.restoring import whole_checkpoint
 from uqff.models.gguf.arranging import arrange_checkpoint, arrange_gguf
 from uqff.models.pins import layer_codec
@@ -19,7 +20,7 @@ _USUAL_NAME = "model.gguf"
 
 def _obstacle(weight: View) -> str | None:
     if not weight.is_dense:
-        return obstacle(weight.codec)
+        return find_type_obstacle(weight.codec)
     types = sorted(keeping.quantized_types(weight))  # those that were decoded on the way here
     if len(types) > 1:
         return f"its pieces have different types, {' and '.join(types)}, and a tensor has one"
@@ -33,16 +34,20 @@ def _matrix(work: Conversion, key: str, weight: View) -> View:
     if not weight.is_dense:
         return weight
     if recipe.dtype is not None:
-        return recoded(weight, Dense(recipe.dtype))
+        return recode(weight, Dense(recipe.dtype))
     codec = Dense(portable_dense(weight).dtype)
-    return keeping.changed(work, name, weight, codec, "llama.cpp runs a dense matrix in f32, f16 or bf16")
+    return keeping.changed(
+        work, name, weight, codec, "llama.cpp runs a dense matrix in f32, f16 or bf16"
+    )
 
 
 def plan(work: Conversion) -> Outputs:
     recipe, model = work.recipe, work.model
     gguf_types.check_output(recipe.output)
     if recipe.dtype not in (None, *GGML_DENSE.values()):
-        raise ValueError("llama.cpp runs dense matrices in bf16, f16 and f32 only; choose one of those as the dtype")
+        raise ArgumentError(
+            "llama.cpp runs dense matrices in bf16, f16 and f32 only; choose one of those as the dtype"
+        )
     if recipe.fallback is not None:
         gguf_types.check_choice(layer_codec(recipe.fallback))
     typed = functools.partial(_matrix, work)
@@ -51,8 +56,14 @@ def plan(work: Conversion) -> Outputs:
     elif work.original is None:
         arranged = arrange_gguf(model, typed)
     else:
-        raise ValueError("--original does not apply from GGUF to GGUF, which copies the tensors that are there")
+        raise ArgumentError(
+            "--original does not apply from GGUF to GGUF, which copies the tensors that are there"
+        )
     work.dropped |= arranged.dropped
     retyped = arranged.views != model.views
     name = recipe.file or _USUAL_NAME
-    return Outputs(gguf_files(name, arranged.metadata, arranged.views, recipe.max_shard_size, retyped=retyped))
+    return Outputs(
+        plan_gguf_files(
+            name, arranged.metadata, arranged.views, recipe.max_shard_size, retyped=retyped
+        )
+    )

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from uqff.errors import quoted
+from uqff.errors import quote
 from uqff.models import modules as m
 from uqff.models.sizes import Config, Sizes
 
@@ -20,7 +20,9 @@ class Architecture:
     class_name: str  # the entry in the config's `architectures`
     attention: m.Module = _BIASED
     mlp: m.Module = field(default_factory=m.GatedMlp)
-    defaults: Config = field(default_factory=dict)  # what transformers assumes for a key that configs leave out
+    defaults: Config = field(
+        default_factory=dict
+    )  # what transformers assumes for a key that configs leave out
     tied: bool = False  # the same, for `tie_word_embeddings`
     norms: tuple[str, ...] = _TWO_NORMS
     final_norm: str = "norm"
@@ -29,8 +31,12 @@ class Architecture:
     prefix: str = ""  # before the name of every tensor of the text model
     honours_adjacent_rope: bool = True  # whether the engine heeds `_mistralrs_qk_rope_layout`
     router_is_layer: bool = False
-    sliced: tuple[str, ...] = ()  # the ends of the keys of layers that the engine cuts in two as it loads them
-    stacks_records: bool = False  # whether 0.x files written on a GPU hold each projection of all experts as one
+    sliced: tuple[
+        str, ...
+    ] = ()  # the ends of the keys of layers that the engine cuts in two as it loads them
+    stacks_records: bool = (
+        False  # whether 0.x files written on a GPU hold each projection of all experts as one
+    )
     experts_only: bool = False  # whether 0.x files may leave attention to the residual
     head_record_last: bool = False
     embeds: bool = False  # whether the engine also runs it as an embedding model, which has no head
@@ -63,19 +69,29 @@ _DEEPSEEK = Architecture(
     stacks_records=True,
     experts_only=True,
 )
-_CORRECTED = replace(_DEEPSEEK, mlp=m.DeepseekMoe(corrected=True), defaults={"first_k_dense_replace": 1})
+_CORRECTED = replace(
+    _DEEPSEEK, mlp=m.DeepseekMoe(corrected=True), defaults={"first_k_dense_replace": 1}
+)
 
 _ROWS = (
     Architecture("llama", "LlamaForCausalLM", mlp=m.GatedMlp("mlp_bias")),
-    Architecture("mistral", "MistralForCausalLM", m.Attention(), defaults={"num_key_value_heads": 8}),
+    Architecture(
+        "mistral", "MistralForCausalLM", m.Attention(), defaults={"num_key_value_heads": 8}
+    ),
     Architecture("smollm3", "SmolLM3ForCausalLM", mlp=m.GatedMlp("mlp_bias"), tied=True),
     Architecture("qwen2", "Qwen2ForCausalLM", m.Attention(bias=True, output_bias=False)),
     Architecture("qwen3", "Qwen3ForCausalLM", _NORMED, defaults={"head_dim": 128}, embeds=True),
     Architecture("gemma", "GemmaForCausalLM", defaults={"head_dim": 256}, tied=True),
-    Architecture("gemma2", "Gemma2ForCausalLM", defaults={"head_dim": 256}, tied=True, norms=_GEMMA_NORMS),
+    Architecture(
+        "gemma2", "Gemma2ForCausalLM", defaults={"head_dim": 256}, tied=True, norms=_GEMMA_NORMS
+    ),
     _GEMMA3,
     replace(
-        _GEMMA3, name="gemma3", class_name="Gemma3ForConditionalGeneration", prefix="language_model.", embeds=False
+        _GEMMA3,
+        name="gemma3",
+        class_name="Gemma3ForConditionalGeneration",
+        prefix="language_model.",
+        embeds=False,
     ),
     Architecture(
         "glm4",
@@ -107,7 +123,9 @@ _ROWS = (
         tied=True,
         norm_bias=True,
     ),
-    Architecture("mixtral", "MixtralForCausalLM", m.Attention(), m.NumberedMoe("one"), router_is_layer=True),
+    Architecture(
+        "mixtral", "MixtralForCausalLM", m.Attention(), m.NumberedMoe("one"), router_is_layer=True
+    ),
     Architecture(
         "phimoe",
         "PhiMoEForCausalLM",
@@ -118,7 +136,12 @@ _ROWS = (
     ),
     Architecture("qwen3_moe", "Qwen3MoeForCausalLM", _NORMED, m.QwenMoe(), stacks_records=True),
     _DEEPSEEK,
-    replace(_CORRECTED, name="deepseek_v3", class_name="DeepseekV3ForCausalLM", defaults={"first_k_dense_replace": 3}),
+    replace(
+        _CORRECTED,
+        name="deepseek_v3",
+        class_name="DeepseekV3ForCausalLM",
+        defaults={"first_k_dense_replace": 3},
+    ),
     replace(_CORRECTED, name="glm4_moe_lite", class_name="Glm4MoeLiteForCausalLM"),
     replace(
         _CORRECTED,
@@ -159,7 +182,7 @@ _BY_CLASS = {row.class_name.lower(): row for row in _ROWS}
 def named(config: Config) -> str:
     """What a config calls its architecture, for a message."""
     name = config.get("model_type") or class_name(config) or config.get("architecture")
-    return quoted(name) if name else "(unnamed)"
+    return quote(name) if name else "(unnamed)"
 
 
 def class_name(config: Config) -> str:
@@ -175,7 +198,11 @@ def architecture(config: Config) -> Architecture | None:
     else:
         row = ARCHITECTURES.get(name) if isinstance(name, str) else None
     # A text model may carry the name of its multimodal family.
-    return _GEMMA3 if row is not None and row.name == "gemma3" and text_config(config) is config else row
+    return (
+        _GEMMA3
+        if row is not None and row.name == "gemma3" and text_config(config) is config
+        else row
+    )
 
 
 def text_config(config: Config) -> Mapping[str, Any]:

@@ -26,11 +26,15 @@ class Blueprint:
 def _most_tensors(views: Mapping[str, View] | None) -> int:
     if views is None:
         return limits.TENSOR_COUNT.maximum
-    held = sum(view.shape[0] if len(view.shape) == 3 and view.size else 1 for view in views.values())
+    held = sum(
+        view.shape[0] if len(view.shape) == 3 and view.size else 1 for view in views.values()
+    )
     return min(_SLACK_FACTOR * held + _SLACK, limits.TENSOR_COUNT.maximum)
 
 
-def blueprint(config: Config, views: Mapping[str, View] | None = None, *, headless: bool = False) -> Blueprint | None:
+def blueprint(
+    config: Config, views: Mapping[str, View] | None = None, *, headless: bool = False
+) -> Blueprint | None:
     """None for an unknown architecture. `views` are the tensors that the config came with, if it is from a file.
 
     An embedding model is `headless`, and its names lack `model.`. Not every such model says so in its config.
@@ -42,7 +46,9 @@ def blueprint(config: Config, views: Mapping[str, View] | None = None, *, headle
     headless = headless or class_name(config).endswith("Model")
     body = list(_body(row, c, "" if headless else f"{row.prefix}model.", most))
     if headless:
-        return Blueprint(dict(_tensors(body, c.hidden)), [_records(body, c.hidden)] if row.embeds else [])
+        return Blueprint(
+            dict(_tensors(body, c.hidden)), [_records(body, c.hidden)] if row.embeds else []
+        )
 
     head = Linear(f"{row.prefix}lm_head", c.size("vocab_size"), c.hidden, c.flag(row.head_bias))
     tensors = dict(_tensors([*body, head], c.hidden))
@@ -53,8 +59,14 @@ def blueprint(config: Config, views: Mapping[str, View] | None = None, *, headle
     whole = [*body, head] if row.head_record_last else [head, *body]
     selections = [whole]
     if row.experts_only:
-        selections.append([part for part in whole if not (isinstance(part, Linear) and ".self_attn." in part.key)])
-    stackings = (False, True) if row.stacks_records and any(isinstance(p, Experts) for p in body) else (False,)
+        selections.append(
+            [part for part in whole if not (isinstance(part, Linear) and ".self_attn." in part.key)]
+        )
+    stackings = (
+        (False, True)
+        if row.stacks_records and any(isinstance(p, Experts) for p in body)
+        else (False,)
+    )
     orders = [_records(parts, c.hidden, stacked) for parts in selections for stacked in stackings]
     if row.embeds:
         orders.append(_records(list(_body(row, c, "", most)), c.hidden))
@@ -71,8 +83,14 @@ def _body(row: Architecture, c: Sizes, prefix: str, most: int) -> Iterator[Part]
             total += len(part.names) * part.count if isinstance(part, Experts) else 1
             total += isinstance(part, Linear) and part.bias
             if total > most:
-                raise bad_config(f"its counts of blocks and experts call for more than {most:,} tensors, far too many")
-            yield Plain(at + part.name, part.shape) if isinstance(part, Plain) else replace(part, key=at + part.key)
+                raise bad_config(
+                    f"its counts of blocks and experts call for more than {most:,} tensors, far too many"
+                )
+            yield (
+                Plain(at + part.name, part.shape)
+                if isinstance(part, Plain)
+                else replace(part, key=at + part.key)
+            )
     yield from norm(prefix + row.final_norm, c.hidden, row.norm_bias)
 
 
@@ -81,8 +99,14 @@ def _expert_shape(experts: Experts, projection: str, hidden: int) -> Shape:
 
 
 def _each_expert(experts: Experts, hidden: int) -> Iterator[tuple[str, Shape]]:
-    shapes = [(name, _expert_shape(experts, projection, hidden)) for name, projection in experts.names]
-    return ((f"{experts.key}.{number}.{name}", shape) for number in range(experts.count) for name, shape in shapes)
+    shapes = [
+        (name, _expert_shape(experts, projection, hidden)) for name, projection in experts.names
+    ]
+    return (
+        (f"{experts.key}.{number}.{name}", shape)
+        for number in range(experts.count)
+        for name, shape in shapes
+    )
 
 
 def _tensors(parts: list[Part], hidden: int) -> Iterator[tuple[str, Shape]]:
@@ -101,12 +125,17 @@ def _records(parts: list[Part], hidden: int, stacked: bool = False) -> RecordOrd
     order: RecordOrder = []
     for part in parts:
         if isinstance(part, Experts) and stacked:
-            order += [(f"{part.key}.{name}", (part.count, *_expert_shape(part, name, hidden))) for name in PROJECTIONS]
+            order += [
+                (f"{part.key}.{name}", (part.count, *_expert_shape(part, name, hidden)))
+                for name in PROJECTIONS
+            ]
         elif isinstance(part, Experts):
             order += _each_expert(part, hidden)
         elif isinstance(part, Linear) and part.records == "halves":
             parent = part.key.rpartition(".")[0]
-            order += [(f"{parent}.{name}", (part.rows // 2, part.columns)) for name in PROJECTIONS[:2]]
+            order += [
+                (f"{parent}.{name}", (part.rows // 2, part.columns)) for name in PROJECTIONS[:2]
+            ]
         elif isinstance(part, Linear) and part.records == "one":
             order.append((part.key, (part.rows, part.columns)))
     return order

@@ -23,7 +23,9 @@ def _names(key: str) -> Iterator[str]:
     yield key
     if name := ANY_NAMES.to_gguf(_TEXT_MODEL.sub("model.", key).removeprefix("language_model.")):
         yield f"{name}.weight"
-        yield from (f"{re.sub(pattern, other, name)}.weight" for pattern, other in _SAME_INPUT.items())
+        yield from (
+            f"{re.sub(pattern, other, name)}.weight" for pattern, other in _SAME_INPUT.items()
+        )
 
 
 @dataclass(slots=True)

@@ -6,11 +6,11 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
-from uqff.core.arrange import Concat, Transposed, rope_permuted
+from uqff.core.arrange import Concat, Transposed, permute_rope
 from uqff.core.model import Assets, Config, Model
 from uqff.core.view import View
-from uqff.errors import InvalidError, UnsupportedError, located, quoted
-from uqff.formats.jsontext import parse_object, pretty
+from uqff.errors import InvalidError, UnsupportedError, locate_errors, quote
+from uqff.formats.jsontext import format_json, parse_object
 from uqff.models.architectures import architecture, head_counts, is_tied, sizes
 from uqff.models.experts import unstack_experts
 from uqff.models.gguf.layout import from_gguf
@@ -29,7 +29,9 @@ def split_rope_halves(views: Views, config: Config) -> None:
     """The engine keeps a GGUF's order of Q and K rows when it exports one, and says so only in the config."""
     layout, known = config.pop(ROPE_LAYOUT, "half_split"), architecture(config)
     if layout not in ("adjacent", "half_split"):
-        raise UnsupportedError("rope-layout", f"{ROPE_LAYOUT} is {quoted(layout)}, not adjacent or half_split")
+        raise UnsupportedError(
+            "rope-layout", f"{ROPE_LAYOUT} is {quote(layout)}, not adjacent or half_split"
+        )
     if layout == "half_split" or (known is not None and not known.honours_adjacent_rope):
         return
     heads = dict(zip("qk", head_counts(config), strict=True))
@@ -38,13 +40,17 @@ def split_rope_halves(views: Views, config: Config) -> None:
             if not view.size or not view.shape or view.shape[0] % (2 * heads[match[1]]):
                 message = f"its shape {list(view.shape)} does not divide into {heads[match[1]]} heads of even size"
                 raise InvalidError("rope-layout", message, file=view.file, tensor=name)
-            views[name] = rope_permuted(view, heads[match[1]], to_adjacent=False)
+            views[name] = permute_rope(view, heads[match[1]], to_adjacent=False)
 
 
 def head_and_embedding(views: Views) -> tuple[str | None, str | None]:
     """The names of the output head's and the token embedding's weights, where there are such."""
     head, embedding = (
-        min((name for name in views if f".{name}".endswith(f".{leaf}.weight")), key=len, default=None)
+        min(
+            (name for name in views if f".{name}".endswith(f".{leaf}.weight")),
+            key=len,
+            default=None,
+        )
         for leaf in ("lm_head", "embed_tokens")
     )
     return head, embedding
@@ -65,7 +71,9 @@ def _drop_tied_head(views: Views, config: Config) -> None:
     """Before 1.2 a tied model had a quantized copy of its embedding for a head."""
     head, embedding = head_and_embedding(views)
     if head is not None and is_tied(config):
-        views.setdefault(embedding or head.replace("lm_head", "model.embed_tokens"), views.pop(head))
+        views.setdefault(
+            embedding or head.replace("lm_head", "model.embed_tokens"), views.pop(head)
+        )
 
 
 def _mend_phi_norm(views: Views, config: Config) -> None:
@@ -99,17 +107,21 @@ def _no_padding(views: Views, config: Config) -> None:
 
 def fuse_glm4(views: Views, config: Config) -> None:
     """0.x holds the halves of GLM4's gate_up_proj as two records."""
-    for name in [name for name in views if config.get("model_type") == "glm4" and ".mlp.gate_proj." in name]:
+    for name in [
+        name for name in views if config.get("model_type") == "glm4" and ".mlp.gate_proj." in name
+    ]:
         gate, up = views[name], views.get(up_name := name.replace(".gate_proj.", ".up_proj."))
         if up is not None and gate.shape and up.shape == gate.shape:
-            views[name.replace(".gate_proj.", ".gate_up_proj.")] = Concat([gate, up], (2 * up.shape[0], *up.shape[1:]))
+            views[name.replace(".gate_proj.", ".gate_up_proj.")] = Concat(
+                [gate, up], (2 * up.shape[0], *up.shape[1:])
+            )
             del views[name], views[up_name]
 
 
 def stepped(model: Model, *steps: Callable[[Views, Config], None]) -> Model:
     """Apply steps that change the tensors and the config in place, to copies of both."""
     views, config = dict(model.views), dict(model.config or {})
-    with located(model.folder.path("config.json")):
+    with locate_errors(model.folder.path("config.json")):
         for step in steps:
             step(views, config)
     return replace(model, views=views, config=None if model.config is None else config)
@@ -122,7 +134,10 @@ def mended(model: Model) -> Model:
 
 def _without_nulls(content: Config, keep: tuple[str, ...] = ()) -> Config:
     kept = {key: value for key, value in content.items() if value is not None or key in keep}
-    return {key: _without_nulls(value) if isinstance(value, dict) else value for key, value in kept.items()}
+    return {
+        key: _without_nulls(value) if isinstance(value, dict) else value
+        for key, value in kept.items()
+    }
 
 
 def _tokenizer_config(content: bytes, *, was_gguf: bool) -> bytes:
@@ -134,9 +149,11 @@ def _tokenizer_config(content: bytes, *, was_gguf: bool) -> bytes:
     settings = _without_nulls(settings, keep=("bos_token", "eos_token", "pad_token", "unk_token"))
     if isinstance(length := settings.get("model_max_length"), float) and length.is_integer():
         settings["model_max_length"] = int(length)
-    if was_gguf:  # else transformers picks the architecture's class, which overrides parts of tokenizer.json
+    if (
+        was_gguf
+    ):  # else transformers picks the architecture's class, which overrides parts of tokenizer.json
         settings.setdefault("tokenizer_class", "PreTrainedTokenizerFast")
-    return pretty(settings)
+    return format_json(settings)
 
 
 def _mended_assets(model: Model) -> Assets:
@@ -148,8 +165,17 @@ def _mended_assets(model: Model) -> Assets:
 
 
 def _from_uqff(model: Model) -> Model:
-    model = mended(replace(model, views=unstack_experts(model.views), assets=partial(_mended_assets, model)))
-    steps = _no_padding, split_rope_halves, fold_rope_tensors, _drop_tied_head, fuse_glm4, _name_activation
+    model = mended(
+        replace(model, views=unstack_experts(model.views), assets=partial(_mended_assets, model))
+    )
+    steps = (
+        _no_padding,
+        split_rope_halves,
+        fold_rope_tensors,
+        _drop_tied_head,
+        fuse_glm4,
+        _name_activation,
+    )
     return stepped(model, *steps)
 
 

@@ -86,7 +86,11 @@ def fused_attention(c: Sizes, block: int) -> Iterator[Part]:
 
 
 def latent_attention(c: Sizes, block: int) -> Iterator[Part]:
-    plain, rotated, values = c.size("qk_nope_head_dim"), c.size("qk_rope_head_dim"), c.size("v_head_dim")
+    plain, rotated, values = (
+        c.size("qk_nope_head_dim"),
+        c.size("qk_rope_head_dim"),
+        c.size("v_head_dim"),
+    )
     latent, bias = c.size("kv_lora_rank"), c.flag("attention_bias")
     if rank := c.size("q_lora_rank", 0):
         yield Linear("self_attn.q_a_proj", rank, c.hidden, bias)
@@ -102,14 +106,18 @@ def latent_attention(c: Sizes, block: int) -> Iterator[Part]:
 
 def qwen_next_mixer(c: Sizes, block: int) -> Iterator[Part]:
     kind = c.kind("layer_types", block)
-    if kind == "full_attention" or (kind is None and (block + 1) % c.size("full_attention_interval", 4) == 0):
+    if kind == "full_attention" or (
+        kind is None and (block + 1) % c.size("full_attention_interval", 4) == 0
+    ):
         yield from Attention("attention_bias", head_norms=True, gated=True)(c, block)
         return
     heads, head_dim = c.size("linear_num_value_heads"), c.size("linear_value_head_dim")
     keys, values = c.size("linear_num_key_heads") * c.size("linear_key_head_dim"), heads * head_dim
     yield Linear("linear_attn.in_proj_qkvz", 2 * (keys + values), c.hidden, records="none")
     yield Linear("linear_attn.in_proj_ba", 2 * heads, c.hidden, records="none")
-    yield Plain("linear_attn.conv1d.weight", (2 * keys + values, 1, c.size("linear_conv_kernel_dim")))
+    yield Plain(
+        "linear_attn.conv1d.weight", (2 * keys + values, 1, c.size("linear_conv_kernel_dim"))
+    )
     yield from (Plain(f"linear_attn.{name}", (heads,)) for name in ("A_log", "dt_bias"))
     yield from norm("linear_attn.norm", head_dim)
     yield Linear("linear_attn.out_proj", c.hidden, values)
@@ -119,7 +127,11 @@ def granite_mixer(c: Sizes, block: int) -> Iterator[Part]:
     if c.kind("layer_types", block) in ("attention", "full_attention"):
         yield from Attention("attention_bias")(c, block)
         return
-    heads, inner, bias = c.size("mamba_n_heads"), c.size("mamba_expand") * c.hidden, c.flag("mamba_proj_bias")
+    heads, inner, bias = (
+        c.size("mamba_n_heads"),
+        c.size("mamba_expand") * c.hidden,
+        c.flag("mamba_proj_bias"),
+    )
     convolved = inner + 2 * c.size("mamba_n_groups") * c.size("mamba_d_state")
     yield Linear("mamba.in_proj", inner + convolved + heads, c.hidden, bias, records="none")
     yield Plain("mamba.conv1d.weight", (convolved, 1, c.size("mamba_d_conv")))
@@ -149,7 +161,9 @@ class FusedMlp:
     records: Literal["one", "halves"]
 
     def __call__(self, c: Sizes, block: int) -> Iterator[Part]:
-        yield Linear("mlp.gate_up_proj", 2 * c.size("intermediate_size"), c.hidden, records=self.records)
+        yield Linear(
+            "mlp.gate_up_proj", 2 * c.size("intermediate_size"), c.hidden, records=self.records
+        )
         yield Linear("mlp.down_proj", c.hidden, c.size("intermediate_size"))
 
 
@@ -185,9 +199,17 @@ class QwenMoe:
 
     def __call__(self, c: Sizes, block: int) -> Iterator[Part]:
         # transformers 5 saves the count under the second name.
-        key = "num_local_experts" if c.get("num_experts") is None and c.get("num_local_experts") else "num_experts"
+        key = (
+            "num_local_experts"
+            if c.get("num_experts") is None and c.get("num_local_experts")
+            else "num_experts"
+        )
         count = c.size(key, least=0, most=MAX_COUNT)
-        if not count or block in c.items("mlp_only_layers") or (block + 1) % c.size("decoder_sparse_step", 1):
+        if (
+            not count
+            or block in c.items("mlp_only_layers")
+            or (block + 1) % c.size("decoder_sparse_step", 1)
+        ):
             yield from GatedMlp()(c, block)
             return
         yield from _routed(c, count)
@@ -203,7 +225,9 @@ class DeepseekMoe:
 
     def __call__(self, c: Sizes, block: int) -> Iterator[Part]:
         count, kind = c.count("n_routed_experts"), c.kind("mlp_layer_types", block)
-        by_rule = block >= c.count("first_k_dense_replace") and block % c.size("moe_layer_freq", 1) == 0
+        by_rule = (
+            block >= c.count("first_k_dense_replace") and block % c.size("moe_layer_freq", 1) == 0
+        )
         if not count or not (by_rule if kind is None else kind == "sparse"):
             yield from GatedMlp(self.bias)(c, block)
             return
@@ -212,7 +236,9 @@ class DeepseekMoe:
         if self.corrected and c.get("topk_method") in (None, "noaux_tc"):
             yield Plain("mlp.gate.e_score_correction_bias", (count,))
         if shared := c.count("n_shared_experts"):
-            yield from _gated(c, "mlp.shared_experts", shared * c.size("moe_intermediate_size"), c.flag(self.bias))
+            yield from _gated(
+                c, "mlp.shared_experts", shared * c.size("moe_intermediate_size"), c.flag(self.bias)
+            )
 
 
 def granite_mlp(c: Sizes, block: int) -> Iterator[Part]:
@@ -231,7 +257,10 @@ def gpt_oss_moe(c: Sizes, block: int) -> Iterator[Part]:
     quantization = c.get("quantization_config")
     packed = isinstance(quantization, dict) and quantization.get("quant_method") == "mxfp4"
     yield Linear("mlp.router", count, c.hidden, bias=True, records="none")
-    for name, rows, columns in (("gate_up_proj", 2 * width, c.hidden), ("down_proj", c.hidden, width)):
+    for name, rows, columns in (
+        ("gate_up_proj", 2 * width, c.hidden),
+        ("down_proj", c.hidden, width),
+    ):
         if packed:
             yield Plain(f"mlp.experts.{name}_blocks", (count, rows, columns // 32, 16))
             yield Plain(f"mlp.experts.{name}_scales", (count, rows, columns // 32))

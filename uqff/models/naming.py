@@ -19,7 +19,11 @@ def _keys(model: Model, findings: Findings) -> list[str] | None:
             findings.tolerate(error)
             return None
     if plan is None or not plan.record_orders:
-        cause = f"the layer order of {named(model.config)} is unknown" if model.config else "there is no config.json"
+        cause = (
+            f"the layer order of {named(model.config)} is unknown"
+            if model.config
+            else "there is no config.json"
+        )
         findings.warn("records-named", f"{cause}, {keep}", file=model.name)
         return None
     shapes = [model.views[f"{number}.weight"].shape for number in range(len(model.layers))]
@@ -28,7 +32,9 @@ def _keys(model: Model, findings: Findings) -> list[str] | None:
             return [key for key, _ in order]
     order = next((order for order in plan.record_orders if len(order) == len(shapes)), [])
     if not order:
-        cause = f"it has {len(shapes)} records, and config.json calls for {len(plan.record_orders[0])}"
+        cause = (
+            f"it has {len(shapes)} records, and config.json calls for {len(plan.record_orders[0])}"
+        )
     else:
         at = next(number for number, shape in enumerate(shapes) if shape != order[number][1])
         key, shape = order[at]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from uqff.core.model import Config, Model
-from uqff.core.recode import decoded, recoded
+from uqff.core.recode import decode_view, recode
 from uqff.core.view import View
 from uqff.formats.uqff1.writing import LayerViews
 from uqff.models.architectures import architecture
@@ -20,8 +20,12 @@ from uqff.quant.types import TYPES
 
 # The engine reads these as plain tensors, and looks for those in the residual only.
 _ROUTER = re.compile(r"(^|\.)(gate|router|router\.layer|router\.proj|shared_expert_gate)$")
-_TABLE = re.compile(r"(^|\.)(position_embeddings?|pos_embed|pos_emb|embed_positions|wpe|token_type_embeddings)$")
-_FUSED_STACK = re.compile(r"\.block_sparse_moe\.(in|out)put_linear$")  # Granite's experts, which stay fused
+_TABLE = re.compile(
+    r"(^|\.)(position_embeddings?|pos_embed|pos_emb|embed_positions|wpe|token_type_embeddings)$"
+)
+_FUSED_STACK = re.compile(
+    r"\.block_sparse_moe\.(in|out)put_linear$"
+)  # Granite's experts, which stay fused
 
 _PROMOTED = {
     **dict.fromkeys(("q2k", "q3k", "q4k", "q4_0", "q4_1"), "q6k"),
@@ -29,7 +33,14 @@ _PROMOTED = {
     **dict.fromkeys(("afq2", "afq3", "afq4"), "afq6"),
     "afq6": "afq8",
 }
-_SHORTER_BLOCKS = {"q2k": "q4_0", "q3k": "q4_0", "q4k": "q4_1", "q5k": "q5_0", "q6k": "q5_1", "q8k": "q8_1"}
+_SHORTER_BLOCKS = {
+    "q2k": "q4_0",
+    "q3k": "q4_0",
+    "q4k": "q4_1",
+    "q5k": "q5_0",
+    "q6k": "q5_1",
+    "q8k": "q8_1",
+}
 _NEAREST_GGML = {
     "afq2": "q2k",
     "afq3": "q3k",
@@ -71,8 +82,12 @@ def arrange(model: Model) -> Arrangement:
         key, weight = name.removesuffix(".weight"), views.pop(name)
         # A bias left in the residual would be dropped without a word. As F32 it runs beside every type.
         fits = f"{key}.bias" in views and views[f"{key}.bias"].shape == weight.shape[:-1]
-        layers[key] = LayerViews(weight, recoded(views.pop(f"{key}.bias"), Dense(F32)) if fits else None)
-    return Arrangement(layers, {name: decoded(view) for name, view in views.items()}, dropped, config)
+        layers[key] = LayerViews(
+            weight, recode(views.pop(f"{key}.bias"), Dense(F32)) if fits else None
+        )
+    return Arrangement(
+        layers, {name: decode_view(view) for name, view in views.items()}, dropped, config
+    )
 
 
 def promoted(key: str, default: Codec) -> Codec:
@@ -97,12 +112,21 @@ def is_sliced(key: str, config: Config | None) -> bool:
     return known is not None and key.endswith(known.sliced)
 
 
-def fitted(weight: View, codec: Codec, *, pinned: bool = False, sliced: bool = False) -> tuple[Codec, str | None]:
+def fitted(
+    weight: View, codec: Codec, *, pinned: bool = False, sliced: bool = False
+) -> tuple[Codec, str | None]:
     """The nearest type that holds the layer and that the engine runs, with the reason if it is another."""
     reasons = []
     # AFQ experts run on Metal, so whoever asks for them by name gets them.
-    if len(weight.shape) == 3 and codec.name in _NEAREST_GGML and not (pinned and codec.family == Family.AFQ):
-        reasons.append(f"the engine cannot run {codec.name} experts" + " on a CPU" * (codec.family == Family.AFQ))
+    if (
+        len(weight.shape) == 3
+        and codec.name in _NEAREST_GGML
+        and not (pinned and codec.family == Family.AFQ)
+    ):
+        reasons.append(
+            f"the engine cannot run {codec.name} experts"
+            + " on a CPU" * (codec.family == Family.AFQ)
+        )
         codec = TYPES[_NEAREST_GGML[codec.name]]
     # The blocks of F8Q8 run on across the ends of rows that they do not divide.
     straddles = codec.family == Family.F8Q8 and weight.shape[-1] % codec.block_size != 0
@@ -111,5 +135,8 @@ def fitted(weight: View, codec: Codec, *, pinned: bool = False, sliced: bool = F
         codec = TYPES[_NEAREST_GGML[codec.name]]
     cause = None
     while misfit := codec.misfit(weight.shape):
-        codec, cause = TYPES.get(_SHORTER_BLOCKS.get(codec.name, "")) or portable_dense(weight), misfit
+        codec, cause = (
+            TYPES.get(_SHORTER_BLOCKS.get(codec.name, "")) or portable_dense(weight),
+            misfit,
+        )
     return codec, ", and ".join([*reasons, *filter(None, [cause])]) or None

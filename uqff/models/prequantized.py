@@ -8,7 +8,7 @@ import numpy as np
 
 from uqff.core.model import Config, Model
 from uqff.core.view import Derived, View
-from uqff.errors import InvalidError, UnsupportedError, quoted
+from uqff.errors import InvalidError, UnsupportedError, quote
 from uqff.models.architectures import text_config
 from uqff.quant.dense import DATA, Dense
 from uqff.quant.dtypes import F32
@@ -50,13 +50,20 @@ class Scaled(Derived):
         grid_height, grid_width = -(-height // tall), -(-width // wide)
         first, last = start // width, -(-stop // width)
         matrix, row = np.divmod(np.arange(first, last), height)
-        grid_rows = (matrix * grid_height + row // tall) % (self.scales.size // grid_width)  # a stack may share one
+        grid_rows = (matrix * grid_height + row // tall) % (
+            self.scales.size // grid_width
+        )  # a stack may share one
         low, high = int(grid_rows.min()), int(grid_rows.max()) + 1
-        grid = self.scales.read_values(low * grid_width, high * grid_width, F32).view("<f4").reshape(-1, grid_width)
+        grid = (
+            self.scales.read_values(low * grid_width, high * grid_width, F32)
+            .view("<f4")
+            .reshape(-1, grid_width)
+        )
         factors = np.repeat(grid[grid_rows - low], min(wide, width), axis=1)[:, :width].reshape(-1)
         with np.errstate(all="ignore"):
             values = (
-                self.base.read_values(start, stop, F32).view("<f4") * factors[start - first * width :][: stop - start]
+                self.base.read_values(start, stop, F32).view("<f4")
+                * factors[start - first * width :][: stop - start]
             )
         return {DATA: values.astype("<f4", copy=False).view(np.uint8)}
 
@@ -68,9 +75,16 @@ def _declared_block(settings: Config) -> tuple[int, int]:
         if isinstance(groups, dict)
         else []
     )
-    sizes = [settings.get("weight_block_size"), *(w.get("block_structure") for w in weights if isinstance(w, dict))]
+    sizes = [
+        settings.get("weight_block_size"),
+        *(w.get("block_structure") for w in weights if isinstance(w, dict)),
+    ]
     for size in sizes:
-        if isinstance(size, list) and len(size) == 2 and all(type(n) is int and 0 < n < 2**31 for n in size):
+        if (
+            isinstance(size, list)
+            and len(size) == 2
+            and all(type(n) is int and 0 < n < 2**31 for n in size)
+        ):
             return size[0], size[1]
     return 128, 128
 
@@ -112,18 +126,26 @@ def _is_fp8(view: View) -> bool:
 
 def _holds_codes(name: str, view: View) -> bool:
     """Whether a matrix may need a scale to mean anything. Integer masks and index tables do not."""
-    narrow = view.dtype.bits <= 8 if view.dtype.is_float else re.search(r"weight|_proj$", name) is not None
+    narrow = (
+        view.dtype.bits <= 8
+        if view.dtype.is_float
+        else re.search(r"weight|_proj$", name) is not None
+    )
     return narrow and len(view.shape) >= 2
 
 
 def _check_no_scale_is_left(model: Model, views: Mapping[str, View]) -> None:
     """Every tool has its own names for scales, so any that lies beside codes counts."""
-    coded = {name.rpartition(".")[0]: view for name, view in views.items() if _holds_codes(name, view)}
+    coded = {
+        name.rpartition(".")[0]: view for name, view in views.items() if _holds_codes(name, view)
+    }
     for name in views:
         module, _, leaf = name.rpartition(".")
         codes = coded.get(module) or coded.get(module.removesuffix(".weight"))
         if codes is not None and _is_fp8(codes) and "scale" in leaf:
-            raise _refuse(model, "FP8 whose scales are not named weight_scale or weight_scale_inv", name)
+            raise _refuse(
+                model, "FP8 whose scales are not named weight_scale or weight_scale_inv", name
+            )
         if leaf in ("weight_scale", "weight_scale_inv") or (codes is not None and "scale" in leaf):
             raise _refuse(model, "scaled weights that are not FP8", name)
 
@@ -141,9 +163,13 @@ def dequantized(model: Model) -> tuple[Model, dict[str, str]]:
     settings = _settings(model.config or {})
     method = settings.get("quant_method")
     if method is not None and str(method).lower() not in _FP8_METHODS:
-        raise _refuse(model, quoted(method))
+        raise _refuse(model, quote(method))
     if name := next(filter(_ANY_FOREIGN.search, model.views), None):
-        raise _refuse(model, next(label for pattern, label in _FOREIGN.items() if re.search(pattern, name)), name)
+        raise _refuse(
+            model,
+            next(label for pattern, label in _FOREIGN.items() if re.search(pattern, name)),
+            name,
+        )
     views, dropped, declared = dict(model.views), {}, _declared_block(settings)
     for name, view in model.views.items():
         is_fp8 = _is_fp8(view)

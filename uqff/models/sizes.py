@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from uqff.errors import InvalidError, quoted
+from uqff.errors import InvalidError, quote
 
 Config = Mapping[str, Any]
 
@@ -13,7 +13,9 @@ MAX_COUNT = 1 << 16  # of blocks, or of experts in a block
 
 
 def bad_config(message: str) -> InvalidError:
-    return InvalidError("config-sizes", f"{message}; use the config of the original checkpoint", file="config.json")
+    return InvalidError(
+        "config-sizes", f"{message}; use the config of the original checkpoint", file="config.json"
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,13 +28,15 @@ class Sizes:
     def get(self, key: str) -> Any:
         return self.config.get(key, self.defaults.get(key))
 
-    def size(self, key: str, otherwise: int | None = None, *, least: int = 1, most: int = MAX_SIZE) -> int:
+    def size(
+        self, key: str, otherwise: int | None = None, *, least: int = 1, most: int = MAX_SIZE
+    ) -> int:
         """A whole number. `otherwise` stands in for one that is absent or null."""
         value = self.get(key)
         if value is None and otherwise is not None:
             return otherwise
         if type(value) is not int or not least <= value <= most:
-            found = quoted(value) if key in self.config else "missing"
+            found = quote(value) if key in self.config else "missing"
             raise bad_config(f"{key} is {found}, expected a whole number from {least} to {most:,}")
         return value
 
@@ -44,13 +48,13 @@ class Sizes:
         """A switch that the config names, or one that the architecture fixes."""
         value = self.get(switch) if isinstance(switch, str) else switch
         if value is not None and not isinstance(value, bool):
-            raise bad_config(f"{switch} is {quoted(value)}, expected true or false")
+            raise bad_config(f"{switch} is {quote(value)}, expected true or false")
         return bool(value)
 
     def items(self, key: str) -> list[Any]:
         value = self.get(key)
         if value is not None and not isinstance(value, list):
-            raise bad_config(f"{key} is {quoted(value)}, expected a list")
+            raise bad_config(f"{key} is {quote(value)}, expected a list")
         return value or []
 
     def kind(self, key: str, block: int) -> object:
@@ -79,5 +83,7 @@ class Sizes:
     @property
     def head_dim(self) -> int:
         if self.get("head_dim") is None and self.heads > self.hidden:
-            raise bad_config(f"num_attention_heads is {self.heads}, above the hidden_size of {self.hidden}")
+            raise bad_config(
+                f"num_attention_heads is {self.heads}, above the hidden_size of {self.hidden}"
+            )
         return self.size("head_dim", self.hidden // self.heads)

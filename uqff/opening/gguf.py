@@ -2,7 +2,7 @@
 
 from uqff.core.model import Model
 from uqff.errors import Findings
-from uqff.formats.gguf.splits import merged, read_parts
+from uqff.formats.gguf.splits import merge_parts, read_parts
 from uqff.storage.folder import Folder
 
 
@@ -11,4 +11,6 @@ def open_gguf(name: str, folder: Folder, file: str, findings: Findings) -> Model
     parts = []
     with findings.guard():
         parts = read_parts(folder, file, findings)
-    return Model(name, "gguf", folder, tuple(part.file for part in parts), merged(parts, findings))
+    return Model(
+        name, "gguf", folder, tuple(part.file for part in parts), merge_parts(parts, findings)
+    )

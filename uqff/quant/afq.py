@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from uqff.errors import ArgumentError
 from uqff.quant import fit, floats, searches
 from uqff.quant.bits import pack_stream, unpack_stream
 from uqff.quant.blockwise import Blockwise
@@ -24,8 +25,14 @@ class Afq(Blockwise):
     scale_dtype: DType = F32
 
     def __post_init__(self) -> None:
-        if self.bits not in BITS or self.group_size not in GROUP_SIZES or self.scale_dtype not in (F32, F16, BF16):
-            raise ValueError(f"AFQ has {BITS} bits in groups of {GROUP_SIZES}, and f32, f16 or bf16 scales: {self}")
+        if (
+            self.bits not in BITS
+            or self.group_size not in GROUP_SIZES
+            or self.scale_dtype not in (F32, F16, BF16)
+        ):
+            raise ArgumentError(
+                f"AFQ has {BITS} bits in groups of {GROUP_SIZES}, and f32, f16 or bf16 scales: {self}"
+            )
 
     @property
     def name(self) -> str:
@@ -45,7 +52,9 @@ class Afq(Blockwise):
     def parts(self, shape: Shape) -> dict[str, Part]:
         *rows, length = shape
         codes = Part(U32, (*rows, length * self.bits // 32), self.group_size * self.bits // 8)
-        scales = Part(self.scale_dtype, (*rows, length // self.group_size), self.scale_dtype.nbytes(1))
+        scales = Part(
+            self.scale_dtype, (*rows, length // self.group_size), self.scale_dtype.nbytes(1)
+        )
         return {MAIN: codes, "scales": scales, "biases": scales}
 
     @property
@@ -61,5 +70,9 @@ class Afq(Blockwise):
         return values
 
     def _encode(self, x: Array, w: Array | None, search: Search) -> tuple[Array, ...]:
-        q, *parameters = fit.scale_and_offset(x, w, (1 << self.bits) - 1, search.trials, self.scale_dtype)
-        return pack_stream(q.astype(np.uint8).T, self.bits), *(floats.narrow(v, self.scale_dtype) for v in parameters)
+        q, *parameters = fit.scale_and_offset(
+            x, w, (1 << self.bits) - 1, search.trials, self.scale_dtype
+        )
+        return pack_stream(q.astype(np.uint8).T, self.bits), *(
+            floats.narrow(v, self.scale_dtype) for v in parameters
+        )

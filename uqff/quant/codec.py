@@ -56,7 +56,10 @@ class Part:
         if not self.step:
             return [(0, self.nbytes)]
         lane_nbytes = self.nbytes // self.lanes
-        return [(lane * lane_nbytes + start * self.step, (stop - start) * self.step) for lane in range(self.lanes)]
+        return [
+            (lane * lane_nbytes + start * self.step, (stop - start) * self.step)
+            for lane in range(self.lanes)
+        ]
 
 
 class Codec(ABC):
@@ -96,7 +99,12 @@ class Codec(ABC):
 
     @abstractmethod
     def encode(
-        self, data: Bytes, dtype: DType, *, importance: Importance | None = None, peak: float | None = None
+        self,
+        data: Bytes,
+        dtype: DType,
+        *,
+        importance: Importance | None = None,
+        peak: float | None = None,
     ) -> dict[str, Bytes]:
         """The inverse of `decode`, for F32, F16 or BF16 values. Raises `InvalidError` on what the type cannot hold.
 

@@ -21,7 +21,9 @@ def convert(data: Bytes, source: DType, target: DType) -> Bytes:
     if source.is_float and target.is_float and min(source.bits, target.bits) >= 8:
         return cast(data, source, target)
     array = to_array(data, source)
-    if source.is_float and source.bits < 32:  # ml_dtypes has no direct cast between some of its types
+    if (
+        source.is_float and source.bits < 32
+    ):  # ml_dtypes has no direct cast between some of its types
         array = array.astype("float32")
     return to_bytes(array.astype(target.numpy))
 
@@ -55,6 +57,11 @@ class Dense(Codec):
         out[:] = convert(parts[DATA], self.dtype, dtype)
 
     def encode(
-        self, data: Bytes, dtype: DType, *, importance: Importance | None = None, peak: float | None = None
+        self,
+        data: Bytes,
+        dtype: DType,
+        *,
+        importance: Importance | None = None,
+        peak: float | None = None,
     ) -> dict[str, Bytes]:
         return {DATA: convert(data, dtype, self.dtype)}

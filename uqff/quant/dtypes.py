@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from uqff.errors import ArgumentError
 from uqff.storage.buffers import Array, Bytes, aligned_copy, allocate
 
 
@@ -69,11 +70,13 @@ DTYPES = {
         DType("u64", 64, "uint64"),
     )
 }
-U8, U32, I32, F16, BF16, F32, F8_E4M3 = (DTYPES[name] for name in ("u8", "u32", "i32", "f16", "bf16", "f32", "f8_e4m3"))
+U8, U32, I32, F16, BF16, F32, F8_E4M3 = (
+    DTYPES[name] for name in ("u8", "u32", "i32", "f16", "bf16", "f32", "f8_e4m3")
+)
 _BY_ARRAY_NAME = {dtype.array_name: dtype for dtype in DTYPES.values()}
 
 
-def dtype_of(spec: Any) -> DType:
+def find_dtype(spec: Any) -> DType:
     """Find an element type from our name for it, or from anything that numpy or torch takes for a dtype.
 
     Our names count bits: "f4" is the 4-bit float and "i8" one byte. So numpy's codes, which count bytes, are refused.
@@ -87,9 +90,13 @@ def dtype_of(spec: Any) -> DType:
     try:
         if isinstance(spec, str) and spec[1:].isdigit():
             raise KeyError(spec)
-        return _BY_ARRAY_NAME[np.dtype(spec).type.__name__ if np.dtype(spec).kind == "V" else np.dtype(spec).name]
+        return _BY_ARRAY_NAME[
+            np.dtype(spec).type.__name__ if np.dtype(spec).kind == "V" else np.dtype(spec).name
+        ]
     except (KeyError, TypeError):
-        raise TypeError(f"no tensor file holds the dtype {spec!r}; choose from {', '.join(DTYPES)}") from None
+        raise TypeError(
+            f"no tensor file holds the dtype {spec!r}; choose from {', '.join(DTYPES)}"
+        ) from None
 
 
 def to_array(data: Bytes, dtype: DType, shape: tuple[int, ...] = (-1,)) -> Array:
@@ -105,9 +112,11 @@ def to_array(data: Bytes, dtype: DType, shape: tuple[int, ...] = (-1,)) -> Array
 
 def to_bytes(array: Array) -> Bytes:
     """Return an array's row-major file bytes, whatever its strides and byte order. This copies only where it must."""
-    dtype = dtype_of(array.dtype)
+    dtype = find_dtype(array.dtype)
     # Swapping goes through unsigned words: ml_dtypes cannot be trusted with a byte order other than the host's.
-    words = np.ascontiguousarray(array).reshape(-1).view(f"{array.dtype.byteorder}u{dtype.word_nbytes}")
+    words = (
+        np.ascontiguousarray(array).reshape(-1).view(f"{array.dtype.byteorder}u{dtype.word_nbytes}")
+    )
     data: Bytes = words.astype(f"<u{dtype.word_nbytes}", copy=False).view(np.uint8)
     return _pack(data, dtype.bits) if dtype.bits < 8 else data
 
@@ -124,5 +133,7 @@ def _unpack(data: Bytes, bits: int) -> Bytes:
 
 def _pack(codes: Bytes, bits: int) -> Bytes:
     if codes.size * bits % 8:
-        raise ValueError(f"{codes.size} elements of {bits} bits do not fill whole bytes")
-    return np.packbits(np.unpackbits(codes[:, None], axis=1, count=bits, bitorder="little"), bitorder="little")
+        raise ArgumentError(f"{codes.size} elements of {bits} bits do not fill whole bytes")
+    return np.packbits(
+        np.unpackbits(codes[:, None], axis=1, count=bits, bitorder="little"), bitorder="little"
+    )

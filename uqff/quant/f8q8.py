@@ -50,7 +50,9 @@ class F8q8(Blockwise):
         return searches.f8q8(weighted)
 
     def _decode(self, *parts: Array) -> Array:
-        values: Array = parts[0][:, 1:].view(np.int8) * (floats.widen(parts[0][:, :1], F8_E4M3) / ENGINE_E4M3_MAX)
+        values: Array = parts[0][:, 1:].view(np.int8) * (
+            floats.widen(parts[0][:, :1], F8_E4M3) / ENGINE_E4M3_MAX
+        )
         return values
 
     def _encode(self, x: Array, w: Array | None, search: Search) -> tuple[Array, ...]:

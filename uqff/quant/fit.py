@@ -95,7 +95,9 @@ class Best:
     def offer(self, cost: Array, *values: Array) -> None:
         better = cost < self.cost
         self.cost = np.where(better, cost, self.cost)
-        self.values = tuple(np.where(better, new, old) for new, old in zip(values, self.values, strict=True))
+        self.values = tuple(
+            np.where(better, new, old) for new, old in zip(values, self.values, strict=True)
+        )
 
 
 def symmetric(
@@ -162,7 +164,9 @@ def affine(x: Array, w: Array | None, top: int, low: Array, trials: Iterable[Arr
         variance = total(wq * q) - sum_q * mean_q
         slope = covariance / variance
         sound = (slope > 0.125) & (slope < 2)
-        best.offer(np.where(sound, -slope * covariance, np.inf), slope, mean_q + base, variance * share)
+        best.offer(
+            np.where(sound, -slope * covariance, np.inf), slope, mean_q + base, variance * share
+        )
     return Line(best.values[0] * step, best.values[1], low + centre * step, best.values[2])
 
 
@@ -174,7 +178,9 @@ def scale_and_offset(
     line = affine(x, w, top, low, trials)
     scale = stored_step(line.scale + ZERO, dtype)
     # With no usable scale, the whole group becomes the point of its range that is nearest to zero.
-    offset = np.where(inverse(scale) > 0, line.mean - line.mean_code * scale, np.clip(ZERO, low, x.max(0)))
+    offset = np.where(
+        inverse(scale) > 0, line.mean - line.mean_code * scale, np.clip(ZERO, low, x.max(0))
+    )
     offset = stored(offset + ZERO, dtype)
     finite(scale * top + offset)
     return codes(finite(x - offset), scale, 0, top), scale, offset

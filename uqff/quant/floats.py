@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from uqff.errors import ArgumentError
 from uqff.quant import kernels
 from uqff.quant.dtypes import BF16, DTYPES, F8_E4M3, F16, F32, DType, to_array, to_bytes
 from uqff.quant.kernels import DTYPE_CODES
@@ -19,14 +20,14 @@ _NUMPY = {F32: "<f4", F64: "<f8"}
 _ORDERED = (F16, BF16, F32, F64, F8_E4M3, DTYPES["f8_e5m2"])
 
 
-def spans(count: int, step: int = CHUNK) -> Iterator[tuple[int, int]]:
+def split_range(count: int, step: int = CHUNK) -> Iterator[tuple[int, int]]:
     return ((start, min(start + step, count)) for start in range(0, count, step))
 
 
 def count_of(data: Bytes, dtype: DType) -> int:
     count, rest = divmod(data.size * 8, dtype.bits)
     if rest or not dtype.is_float:
-        raise ValueError(f"expected whole floats, found {data.size} bytes of {dtype.name}")
+        raise ArgumentError(f"expected whole floats, found {data.size} bytes of {dtype.name}")
     return count
 
 
@@ -73,11 +74,17 @@ def narrow(values: Array, dtype: DType) -> Bytes:
     if dtype == F8_E4M3:
         size = np.minimum(bits & 0x7FFFFFFF, 0x43F00000)  # 480, whose code would be that of NaN
         normal = ((size + (0x7FFFF + (size >> 20 & 1))) >> 20) - (120 << 3)
-        subnormal = (size.view(np.float32) + np.float32(1 << 14)).view(np.uint32)  # in steps of 2^-9
+        subnormal = (size.view(np.float32) + np.float32(1 << 14)).view(
+            np.uint32
+        )  # in steps of 2^-9
         codes: Array = np.where(size < 121 << 23, subnormal, normal) | bits >> 24 & 0x80
         return codes.astype(np.uint8)
     with np.errstate(over="ignore", invalid="ignore"):
-        return values.astype(_NUMPY[dtype]).view(np.uint8) if dtype in _NUMPY else to_bytes(values.astype(dtype.numpy))
+        return (
+            values.astype(_NUMPY[dtype]).view(np.uint8)
+            if dtype in _NUMPY
+            else to_bytes(values.astype(dtype.numpy))
+        )
 
 
 def rounded(values: Array, dtype: DType) -> Array:
@@ -102,7 +109,7 @@ def cast(data: Bytes, source: DType, target: DType, out: Bytes | None = None) ->
             return data
         out = allocate(target.nbytes(count))
     if count_of(out, target) != count:
-        raise ValueError(f"{count} values of {target.name} do not take {out.size} bytes")
+        raise ArgumentError(f"{count} values of {target.name} do not take {out.size} bytes")
     if source == target:
         out[:] = data
         return out
@@ -110,20 +117,28 @@ def cast(data: Bytes, source: DType, target: DType, out: Bytes | None = None) ->
     if None not in codes and kernels.run("cast", data, codes[0], out, codes[1]):
         return out
     with np.errstate(over="ignore", invalid="ignore"):
-        for start, stop in spans(count):
+        for start, stop in split_range(count):
             piece = data[source.nbytes(start) : source.nbytes(stop)]
             values = _to_odd(piece) if source == F64 and target != F32 else widen(piece, source)
             out[target.nbytes(start) : target.nbytes(stop)] = narrow(values, target)
     return out
 
 
-def peak(data: Bytes, dtype: DType) -> float:
+def find_peak(data: Bytes, dtype: DType) -> float:
     """The largest magnitude: NaN if any value is NaN, else infinite if any is, and 0 if there are no values."""
-    if dtype in DTYPE_CODES and (found := kernels.run("peak", data, DTYPE_CODES[dtype])) is not None:
+    if (
+        dtype in DTYPE_CODES
+        and (found := kernels.run("peak", data, DTYPE_CODES[dtype])) is not None
+    ):
         return float(found)
-    pieces = [data[dtype.nbytes(a) : dtype.nbytes(b)] for a, b in spans(count_of(data, dtype), 4 * CHUNK)]
+    pieces = [
+        data[dtype.nbytes(a) : dtype.nbytes(b)]
+        for a, b in split_range(count_of(data, dtype), 4 * CHUNK)
+    ]
     if dtype not in _ORDERED:
         return float(np.max([np.abs(widen(piece, dtype)).max() for piece in pieces], initial=0))
     word, mask = f"<u{dtype.word_nbytes}", (1 << dtype.bits - 1) - 1
-    largest = np.array([max(((piece.view(word) & mask).max() for piece in pieces), default=0)], word)
+    largest = np.array(
+        [max(((piece.view(word) & mask).max() for piece in pieces), default=0)], word
+    )
     return float(cast(largest.view(np.uint8), dtype, F64).view("<f8")[0])

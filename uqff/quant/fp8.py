@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from uqff.errors import ArgumentError
 from uqff.quant import floats, kernels
 from uqff.quant.blockwise import checked, refusal, whole_blocks
 from uqff.quant.codec import MAIN, Codec, Family, Importance, Part, Shape
@@ -56,27 +57,36 @@ class Fp8(Codec):
         if kernels.run("decode_fp8", codes, out, DTYPE_CODES[dtype], float(scale)):
             return
         with np.errstate(all="ignore"):
-            table = floats.narrow(floats.widen(np.arange(256, dtype=np.uint8), F8_E4M3) * scale, dtype)
+            table = floats.narrow(
+                floats.widen(np.arange(256, dtype=np.uint8), F8_E4M3) * scale, dtype
+            )
         word = f"<u{dtype.word_nbytes}"
-        for start, stop in floats.spans(count):
+        for start, stop in floats.split_range(count):
             out.view(word)[start:stop] = table.view(word)[codes[start:stop]]
 
     def encode(
-        self, data: Bytes, dtype: DType, *, importance: Importance | None = None, peak: float | None = None
+        self,
+        data: Bytes,
+        dtype: DType,
+        *,
+        importance: Importance | None = None,
+        peak: float | None = None,
     ) -> dict[str, Bytes]:
         """The engine's arithmetic, which rounds every step to BF16."""
-        own_peak = floats.peak(data, dtype)
+        own_peak = floats.find_peak(data, dtype)
         peak = own_peak if peak is None or not math.isfinite(own_peak) else peak
         if not peak <= _LARGEST:
             raise refusal(self.name, peak)
         if own_peak > peak:
-            raise ValueError(f"the values reach {own_peak}, which is above the stated peak {peak}")
+            raise ArgumentError(
+                f"the values reach {own_peak}, which is above the stated peak {peak}"
+            )
         with np.errstate(all="ignore"):
             gain = _bf16(1 / _bf16(np.abs(np.array([peak], np.float32))))
             gain = np.minimum(_bf16(gain * ENGINE_E4M3_MAX), ENGINE_E4M3_MAX)
         codes = allocate(floats.count_of(data, dtype))
         if not kernels.run("encode_fp8", data, DTYPE_CODES[dtype], codes, float(gain[0])):
-            for start, stop in floats.spans(codes.size):
+            for start, stop in floats.split_range(codes.size):
                 x = _bf16(floats.widen(data[dtype.nbytes(start) : dtype.nbytes(stop)], dtype))
                 codes[start:stop] = floats.narrow(np.clip(_bf16(x * gain), -448, 448), F8_E4M3)
         scalars = (floats.narrow(value, F32) for value in (1 / gain, 1 / gain, gain))

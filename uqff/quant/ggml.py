@@ -52,7 +52,9 @@ class Ggml(Blockwise):
     label: str
     scheme: Scheme = field(repr=False, compare=False)
     fields: str = field(repr=False, compare=False)
-    planes: tuple[Plane, ...] = field(default=(), repr=False, compare=False)  # lowest bits first; none for signed bytes
+    planes: tuple[Plane, ...] = field(
+        default=(), repr=False, compare=False
+    )  # lowest bits first; none for signed bytes
     scales: Scales | None = field(default=None, repr=False, compare=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -90,14 +92,22 @@ class Ggml(Blockwise):
         return self.scheme.search(self._format.bits, weighted)
 
     def parts(self, shape: Shape) -> dict[str, Part]:
-        return {MAIN: Part(U8, (math.prod(shape) // self.block_size * self.block_nbytes,), self.block_nbytes)}
+        return {
+            MAIN: Part(
+                U8, (math.prod(shape) // self.block_size * self.block_nbytes,), self.block_nbytes
+            )
+        }
 
     def _codes(self, blocks: Array) -> Array:
         if not self.planes:
             return blocks["qs"].astype(np.float32)
-        low, *high = (unpack_planes(blocks[plane.name], plane.bits, plane.width) for plane in self.planes)
+        low, *high = (
+            unpack_planes(blocks[plane.name], plane.bits, plane.width) for plane in self.planes
+        )
         codes = (low | high[0] << self.planes[0].bits if high else low).view(np.int8)
-        return (codes - (1 << self._format.bits - 1) if self.scheme.centred else codes).astype(np.float32)
+        return (codes - (1 << self._format.bits - 1) if self.scheme.centred else codes).astype(
+            np.float32
+        )
 
     def _decode(self, *parts: Array) -> Array:
         blocks = parts[0].view(self.block_dtype)[:, 0]
@@ -142,15 +152,27 @@ def _pack_q3k(scales: Array) -> Array:
 
 def _unpack_q4k(data: Array) -> Array:
     scales, mins, rest = np.hsplit(data, 3)
-    return np.hstack([scales & 63, rest & 15 | scales >> 6 << 4, mins & 63, rest >> 4 | mins >> 6 << 4])
+    return np.hstack(
+        [scales & 63, rest & 15 | scales >> 6 << 4, mins & 63, rest >> 4 | mins >> 6 << 4]
+    )
 
 
 def _pack_q4k(both: Array) -> Array:
     scales, late_scales, mins, late_mins = np.hsplit(both.view(np.uint8), 4)
-    return np.hstack([scales | late_scales >> 4 << 6, mins | late_mins >> 4 << 6, late_scales & 15 | late_mins << 4])
+    return np.hstack(
+        [
+            scales | late_scales >> 4 << 6,
+            mins | late_mins >> 4 << 6,
+            late_scales & 15 | late_mins << 4,
+        ]
+    )
 
 
-_Q2K = Scales(16, lambda data: unpack_planes(data, 4, 16), lambda both: pack_planes(both.view(np.uint8), 4, 16))
+_Q2K = Scales(
+    16,
+    lambda data: unpack_planes(data, 4, 16),
+    lambda both: pack_planes(both.view(np.uint8), 4, 16),
+)
 _Q3K = Scales(16, _unpack_q3k, _pack_q3k)
 _Q4K = Scales(32, _unpack_q4k, _pack_q4k)
 _Q6K = Scales(16, np.asarray, np.asarray)

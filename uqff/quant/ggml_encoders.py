@@ -14,7 +14,9 @@ Encoded: TypeAlias = tuple[Array, dict[str, Array]]
 _ONE = np.ones((), np.float32)
 
 
-def _weighted(x: Array, w: Array, levels: tuple[int, int], peak: Array, search: Search, dtype: DType) -> Encoded:
+def _weighted(
+    x: Array, w: Array, levels: tuple[int, int], peak: Array, search: Search, dtype: DType
+) -> Encoded:
     fit.stored(peak / levels[0], dtype)
     d = fit.symmetric(x, w, levels, peak, _ONE, lambda v: floats.rounded(v, dtype), search.trials)
     return fit.codes(x, d, *levels), {"d": d}
@@ -39,7 +41,9 @@ def offset(x: Array, w: Array | None, bits: int, search: Search) -> Encoded:
     if w is not None:
         q, d, m = fit.scale_and_offset(x, w, top, search.trials, F16)
         return q, {"d": d, "m": m}
-    m = np.take_along_axis(x, x.argmin(0)[None], 0)[0]  # the first, which decides the sign of a zero
+    m = np.take_along_axis(x, x.argmin(0)[None], 0)[
+        0
+    ]  # the first, which decides the sign of a zero
     d = (x.max(0) - m) / top + fit.ZERO
     fields = {"d": fit.stored(d, F16), "m": fit.stored(m, F16)}
     return np.minimum((x - m) * fit.inverse(d) + 0.5, top), fields
@@ -85,7 +89,9 @@ def k_centred(x: Array, w: Array | None, bits: int, search: Search) -> Encoded:
     peaks = fit.signed_peak(x)
     d = fit.stored_step(fit.signed_peak(peaks) / (search.trials[0, 0] * -most), F16)
     levels = -half, half - 1
-    scales = fit.symmetric(x, w, levels, peaks, d, lambda v: np.rint(np.clip(v, -most, most - 1)), search.trials)
+    scales = fit.symmetric(
+        x, w, levels, peaks, d, lambda v: np.rint(np.clip(v, -most, most - 1)), search.trials
+    )
     return _join(fit.codes(x, scales * d, *levels)) + half, {"d": d, "scales": scales}
 
 
@@ -96,9 +102,14 @@ def k_offset(x: Array, w: Array | None, bits: int, search: Search) -> Encoded:
     scale, mean_code, mean, variance = fit.affine(x, w, top, np.minimum(x.min(0), 0), search.trials)
     depth = mean_code * scale - mean
     # The lowest code cannot stand for a value above zero, so such a line is fitted again through the origin.
-    through_origin = (variance * scale + mean_code * mean) * fit.inverse(variance + mean_code * mean_code)
+    through_origin = (variance * scale + mean_code * mean) * fit.inverse(
+        variance + mean_code * mean_code
+    )
     scale = np.where(depth < 0, through_origin, scale)
-    d, dmin = (fit.stored_step(np.maximum(fit.finite(v).max(0), 0) / most + fit.ZERO, F16) for v in (scale, depth))
+    d, dmin = (
+        fit.stored_step(np.maximum(fit.finite(v).max(0), 0) / most + fit.ZERO, F16)
+        for v in (scale, depth)
+    )
     nearest, dmin_gain = fit.codes(scale, d, 0, most), fit.inverse(dmin)
     best = fit.Best(nearest, np.zeros_like(nearest))
     for scale_nudge, min_nudge in search.nudges:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from uqff.errors import UnsupportedError
+from uqff.errors import ArgumentError, UnsupportedError
 from uqff.extras import require
 from uqff.quant import floats
 from uqff.quant.codec import MAIN, Codec, Family, Importance, Part, Shape
@@ -36,10 +36,18 @@ class GgmlOnly(Codec):
     def misfit(self, shape: Shape) -> str | None:
         if not shape:
             return "it has no rows"
-        return f"its row length {shape[-1]} is no multiple of {self.values}" if shape[-1] % self.values else None
+        return (
+            f"its row length {shape[-1]} is no multiple of {self.values}"
+            if shape[-1] % self.values
+            else None
+        )
 
     def parts(self, shape: Shape) -> dict[str, Part]:
-        return {MAIN: Part(U8, (math.prod(shape) // self.values * self.block_nbytes,), self.block_nbytes)}
+        return {
+            MAIN: Part(
+                U8, (math.prod(shape) // self.values * self.block_nbytes,), self.block_nbytes
+            )
+        }
 
     def decode(self, parts: Mapping[str, Bytes], out: Bytes, dtype: DType) -> None:
         if not out.size:
@@ -55,9 +63,14 @@ class GgmlOnly(Codec):
             raise UnsupportedError("type-known", message) from None
 
     def encode(
-        self, data: Bytes, dtype: DType, *, importance: Importance | None = None, peak: float | None = None
+        self,
+        data: Bytes,
+        dtype: DType,
+        *,
+        importance: Importance | None = None,
+        peak: float | None = None,
     ) -> dict[str, Bytes]:
-        raise ValueError(f"{self.name} is read and copied, and never encoded")
+        raise ArgumentError(f"{self.name} is read and copied, and never encoded")
 
 
 GGML_ONLY = {

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from uqff.errors import UnsupportedError
+from uqff.errors import ArgumentError, UnsupportedError
 from uqff.quant import fit, floats, kernels, searches
 from uqff.quant.blockwise import checked, refusal, whole_blocks
 from uqff.quant.codec import MAIN, Codec, Family, Importance, Part, Shape
@@ -32,7 +32,9 @@ class Hqq(Codec):
 
     def __post_init__(self) -> None:
         if self.bits not in BITS or self.group_size < 1 or self.scale_dtype not in (F32, F16, BF16):
-            raise ValueError(f"HQQ has {BITS} bits in groups of 1 or more, and f32, f16 or bf16 scales: {self}")
+            raise ArgumentError(
+                f"HQQ has {BITS} bits in groups of 1 or more, and f32, f16 or bf16 scales: {self}"
+            )
 
     @property
     def name(self) -> str:
@@ -65,7 +67,9 @@ class Hqq(Codec):
             return f"its {math.prod(shape)} values are no multiple of {self.group_size}"
         rows = groups if self.axis else self.group_size
         if self.bits != 3 and rows % self._slabs:  # only 3 bits are padded
-            return f"its {rows} rows of codes are no multiple of the {self._slabs} that share a byte"
+            return (
+                f"its {rows} rows of codes are no multiple of the {self._slabs} that share a byte"
+            )
         return None
 
     def parts(self, shape: Shape) -> dict[str, Part]:
@@ -80,7 +84,9 @@ class Hqq(Codec):
 
     def _require_axis(self) -> None:
         if self.axis:
-            raise UnsupportedError("hqq-axis", f"is HQQ along axis {self.axis}; as in the engine, only 0 is supported")
+            raise UnsupportedError(
+                "hqq-axis", f"is HQQ along axis {self.axis}; as in the engine, only 0 is supported"
+            )
 
     def packed_row(self, row: int) -> int:
         """The lane of the main part that holds this row of the matrix."""
@@ -102,47 +108,70 @@ class Hqq(Codec):
     ) -> None:
         self._require_axis()
         columns = floats.count_of(out, dtype) // len(rows)
-        layout = self.parts((self.group_size, columns)) | {MAIN: Part(self._word, (lanes, columns), 0)}
+        layout = self.parts((self.group_size, columns)) | {
+            MAIN: Part(self._word, (lanes, columns), 0)
+        }
         main, *parameters = checked(layout, parts)
         words = main.view(f"<u{self._word.word_nbytes}").reshape(lanes, columns)
         targets = out.reshape(len(rows), dtype.nbytes(columns))
-        for start, stop in floats.spans(columns, floats.CHUNK // 2):
+        for start, stop in floats.split_range(columns, floats.CHUNK // 2):
             span = slice(self.scale_dtype.nbytes(start), self.scale_dtype.nbytes(stop))
             scales, zeros = (floats.cast(part[span], self.scale_dtype, F32) for part in parameters)
-            for row, target in zip(rows, targets[:, dtype.nbytes(start) : dtype.nbytes(stop)], strict=True):
+            for row, target in zip(
+                rows, targets[:, dtype.nbytes(start) : dtype.nbytes(stop)], strict=True
+            ):
                 lane, shift = words[self.packed_row(row) % lanes, start:stop], self._shift(row)
-                if not kernels.run("decode_hqq", self.bits, shift, target, DTYPE_CODES[dtype], lane, scales, zeros):
+                if not kernels.run(
+                    "decode_hqq", self.bits, shift, target, DTYPE_CODES[dtype], lane, scales, zeros
+                ):
                     q = (lane >> shift & (1 << self.bits) - 1).astype(np.float32)
                     with np.errstate(all="ignore"):  # a file may hold any scale
-                        target[:] = floats.narrow((q - zeros.view("<f4")) * scales.view("<f4"), dtype)
+                        target[:] = floats.narrow(
+                            (q - zeros.view("<f4")) * scales.view("<f4"), dtype
+                        )
 
     def encode(
-        self, data: Bytes, dtype: DType, *, importance: Importance | None = None, peak: float | None = None
+        self,
+        data: Bytes,
+        dtype: DType,
+        *,
+        importance: Importance | None = None,
+        peak: float | None = None,
     ) -> dict[str, Bytes]:
         """A least-squares search for each column. A column spans many rows of a weight, so importance has no part."""
         self._require_axis()
         columns = whole_blocks(self, data, dtype)
-        parts = {name: allocate(part.nbytes) for name, part in self.parts((self.group_size, columns)).items()}
+        parts = {
+            name: allocate(part.nbytes)
+            for name, part in self.parts((self.group_size, columns)).items()
+        }
         search, done = searches.affine(self.bits, False), None
         if self.group_size <= kernels.MAX_BLOCK_SIZE:
             form = Format.of("hqq", self.bits, self.group_size, self.scale_dtype)
-            done = kernels.run("encode", form, data, DTYPE_CODES[dtype], searches.NONE, *search, *parts.values())
+            done = kernels.run(
+                "encode", form, data, DTYPE_CODES[dtype], searches.NONE, *search, *parts.values()
+            )
         if done is None:
-            done = np.isfinite(floats.peak(data, dtype)) and self._encode_in_numpy(data, dtype, search.trials, parts)
+            done = np.isfinite(floats.find_peak(data, dtype)) and self._encode_in_numpy(
+                data, dtype, search.trials, parts
+            )
         if not done:
-            raise refusal(self.name, floats.peak(data, dtype))
+            raise refusal(self.name, floats.find_peak(data, dtype))
         return parts
 
-    def _encode_in_numpy(self, data: Bytes, dtype: DType, trials: Array, parts: dict[str, Bytes]) -> bool:
+    def _encode_in_numpy(
+        self, data: Bytes, dtype: DType, trials: Array, parts: dict[str, Bytes]
+    ) -> bool:
         columns = whole_blocks(self, data, dtype)
         rows = data.reshape(self.group_size, dtype.nbytes(columns))
         words = parts[MAIN].view(f"<u{self._word.word_nbytes}").reshape(self._lanes, columns)
         words[:] = 0
         with np.errstate(all="ignore"):
-            for start, stop in floats.spans(columns, -(-floats.CHUNK // self.group_size)):
+            for start, stop in floats.split_range(columns, -(-floats.CHUNK // self.group_size)):
                 try:
                     q, *parameters = self._fit(
-                        floats.widen(rows[:, dtype.nbytes(start) : dtype.nbytes(stop)], dtype), trials
+                        floats.widen(rows[:, dtype.nbytes(start) : dtype.nbytes(stop)], dtype),
+                        trials,
                     )
                 except fit.ScaleOverflowError:
                     return False
@@ -161,6 +190,9 @@ class Hqq(Codec):
         least = np.abs(line.mean) / (1 << 15 if self.scale_dtype == F32 else top)
         scale = fit.stored_step(np.maximum(line.scale, least) + fit.ZERO, self.scale_dtype)
         gain = fit.inverse(scale)
-        zero = fit.stored(np.where(gain > 0, line.mean_code - line.mean * gain, fit.ZERO) + fit.ZERO, self.scale_dtype)
+        zero = fit.stored(
+            np.where(gain > 0, line.mean_code - line.mean * gain, fit.ZERO) + fit.ZERO,
+            self.scale_dtype,
+        )
         fit.finite(np.maximum(np.abs(zero), np.abs(top - zero)) * scale)
         return np.rint(np.clip(x * gain + zero, 0, top)), scale, zero

@@ -45,7 +45,10 @@ class Mxfp4(Blockwise):
 
     def parts(self, shape: Shape) -> dict[str, Part]:
         *rows, length = shape
-        return {MAIN: Part(U8, (*rows, length // 2), 16), "scales": Part(U8, (*rows, length // 32), 1)}
+        return {
+            MAIN: Part(U8, (*rows, length // 2), 16),
+            "scales": Part(U8, (*rows, length // 32), 1),
+        }
 
     @property
     def _format(self) -> Format:
@@ -71,6 +74,10 @@ class Mxfp4(Blockwise):
             r = _nearest(size * (1 / factor)) * factor - size
             best.offer(fit.total(r * r, w), np.full_like(peak, factor))
         v = _nearest(size * (1 / best.values[0]))
-        q = np.where(v < 1, (v + v).astype(np.int32), (v.view(np.int32) >> 22) - 252).astype(np.uint8)
+        q = np.where(v < 1, (v + v).astype(np.int32), (v.view(np.int32) >> 22) - 252).astype(
+            np.uint8
+        )
         q |= (x < 0).view(np.uint8) << 3
-        return pack_stream(q.T, 4), (exponent + (best.values[0].view(np.int32) >> 23) - 127).astype(np.uint8)
+        return pack_stream(q.T, 4), (exponent + (best.values[0].view(np.int32) >> 23) - 127).astype(
+            np.uint8
+        )

@@ -34,21 +34,60 @@ def _spread(first: float, last: float, count: int) -> list[float]:
 def _ends(bits: int, moves: Iterable[tuple[float, float]]) -> list[tuple[float, float]]:
     """Trials that put the least and the largest value so many quarter steps beyond the lowest and the highest code."""
     top = (1 << bits) - 1
-    return [((top + (below + above) / 4) / top, -below / 4) for below, above in dict.fromkeys(moves)]
+    return [
+        ((top + (below + above) / 4) / top, -below / 4) for below, above in dict.fromkeys(moves)
+    ]
 
 
 # The lists below come from a greedy search on SmolLM2's weights, cut off where another pass saved little error.
 # Few bits gain by clipping the ends, and many bits by trying grids until one happens to fit.
 _CLIPPING = [(3, 3), (4, 2), (2, 4), (4, 1), (1, 4), (1, 1), (2, 0), (0, 2), (3, 0), (0, 3)]
-_BALANCED = [(1, 1), (3, 0), (0, 2), (2, 0), (0, 3), (2, 2), (1, -3), (0, 1), (1, 0), (3, 1), (2, 3), (-1, 1)]
-_SHIFTING = [(0, 0), (1, -3), (-3, -3), (-1, 1), (1, -1), (0, -3), (-3, -1), (-1, -3), (1, 2), (-3, 0), (2, 0), (-1, 2)]
-_AFFINE = {1: _CLIPPING, 2: _CLIPPING, 3: _BALANCED, 4: _BALANCED, 5: _SHIFTING, 6: _SHIFTING, 8: _SHIFTING}
+_BALANCED = [
+    (1, 1),
+    (3, 0),
+    (0, 2),
+    (2, 0),
+    (0, 3),
+    (2, 2),
+    (1, -3),
+    (0, 1),
+    (1, 0),
+    (3, 1),
+    (2, 3),
+    (-1, 1),
+]
+_SHIFTING = [
+    (0, 0),
+    (1, -3),
+    (-3, -3),
+    (-1, 1),
+    (1, -1),
+    (0, -3),
+    (-3, -1),
+    (-1, -3),
+    (1, 2),
+    (-3, 0),
+    (2, 0),
+    (-1, 2),
+]
+_AFFINE = {
+    1: _CLIPPING,
+    2: _CLIPPING,
+    3: _BALANCED,
+    4: _BALANCED,
+    5: _SHIFTING,
+    6: _SHIFTING,
+    8: _SHIFTING,
+}
 _K_AFFINE = {
     2: [(1, 1), (2, 0), (0, 2), (2, 1), (1, 2)],
     4: [(1, 1), (2, -1), (0, 2), (1, 0), (1, -3), (-1, 0)],
     5: [(0, 0), (1, -3), (-1, 1), (1, -1), (-3, -3)],
 }
-_K_SYMMETRIC: dict[int, list[float]] = {3: [-4, -4.375, 0, -3.25, -3.75], 6: [-30, -32, -31, -29, 0, -28]}
+_K_SYMMETRIC: dict[int, list[float]] = {
+    3: [-4, -4.375, 0, -3.25, -3.75],
+    6: [-30, -32, -31, -29, 0, -28],
+}
 _NUDGES = [(0, 0), (-1, 0), (1, 0)]
 
 # Uneven weights spread the best scales further, and whoever brings an importance matrix cares more for error.

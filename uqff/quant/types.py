@@ -10,5 +10,13 @@ from uqff.quant.mxfp4 import Mxfp4
 
 TYPES: dict[str, Codec] = {
     codec.name: codec
-    for codec in (*GGML_TYPES.values(), Hqq(4), Hqq(8), Fp8(), *map(afq.Afq, afq.BITS), F8q8(), Mxfp4())
+    for codec in (
+        *GGML_TYPES.values(),
+        Hqq(4),
+        Hqq(8),
+        Fp8(),
+        *map(afq.Afq, afq.BITS),
+        F8q8(),
+        Mxfp4(),
+    )
 }

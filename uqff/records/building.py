@@ -6,13 +6,13 @@ from uqff import limits
 from uqff.core.model import Version
 from uqff.core.plan import PartOf, Piece, piece_nbytes
 from uqff.core.view import View
-from uqff.errors import UnsupportedError
+from uqff.errors import ArgumentError, UnsupportedError
 from uqff.quant.codec import Family, Shape
 from uqff.quant.dense import DATA
 from uqff.quant.dtypes import DType
 from uqff.records import schemas
 from uqff.records.families import LAYOUTS, WEIGHT, arrays_of, check_bias, check_u32, fields_of
-from uqff.records.versions import DEFAULT, DTYPE_SINCE, KIND_SINCE, NEWEST, VERSIONS, dotted
+from uqff.records.versions import DEFAULT, DTYPE_SINCE, KIND_SINCE, NEWEST, VERSIONS, format_version
 
 
 class _Pieces:
@@ -42,7 +42,9 @@ def _require(since: Version | None, version: Version, what: str, tensor: str | N
     if since is None:
         raise UnsupportedError("type-known", f"no UQFF record holds {what}", tensor=tensor)
     if since > version:
-        message = f"UQFF {dotted(version)} lacks {what}, which came with {dotted(since)}"
+        message = (
+            f"UQFF {format_version(version)} lacks {what}, which came with {format_version(since)}"
+        )
         raise UnsupportedError("version-holds", message, tensor=tensor)
 
 
@@ -52,7 +54,12 @@ def _tensor(dtype: DType, shape: Shape, payload: PartOf, version: Version) -> di
     limits.check_shape(shape)
     check_u32(max(shape, default=0), "a dimension", name)
     check_u32(piece_nbytes(payload), "the size in bytes", name)
-    return {"byte_length": piece_nbytes(payload), "dtype": dtype.name, "shape": list(shape), "data": payload}
+    return {
+        "byte_length": piece_nbytes(payload),
+        "dtype": dtype.name,
+        "shape": list(shape),
+        "data": payload,
+    }
 
 
 def _dense(view: View, version: Version) -> dict[str, Any]:
@@ -72,7 +79,9 @@ def lowest_version(weight: View) -> Version:
 
 def layer_pieces(weight: View, bias: View | None, version: Version) -> list[Piece]:
     if version[0] != 0 or version < VERSIONS[0] or not all(0 <= number < 256 for number in version):
-        raise ValueError(f"records have the versions {', '.join(map(dotted, VERSIONS))}, not {dotted(version)}")
+        raise ArgumentError(
+            f"records have the versions {', '.join(map(format_version, VERSIONS))}, not {format_version(version)}"
+        )
     family = weight.codec.family
     body = fields_of(weight)
     _require(KIND_SINCE[family], version, f"the type {weight.codec.name}", weight.name)

@@ -11,9 +11,9 @@ import numpy as np
 
 from uqff.core.model import Version
 from uqff.core.plan import Piece, stream_pieces
-from uqff.core.tensor import Tensor, view_of
+from uqff.core.tensor import Tensor, make_view
 from uqff.core.view import Stored
-from uqff.errors import Findings, located
+from uqff.errors import Findings, locate_errors
 from uqff.quant.codec import Shape
 from uqff.quant.dtypes import to_array
 from uqff.records.building import layer_pieces, lowest_version, tensor_pieces
@@ -61,7 +61,7 @@ def _seeking(stream: BinaryIO) -> Iterator[Cursor]:
     try:
         source = StreamSource(stream)
         cursor = Cursor(source, end, max(end, source.size))
-        with located(name):
+        with locate_errors(name):
             yield cursor
         end = cursor.position
     finally:
@@ -77,7 +77,7 @@ def _reading(source: Any) -> Iterator[Cursor]:
         with _seeking(source) as cursor:
             yield cursor
     else:
-        with located(stream_name(source)):
+        with locate_errors(stream_name(source)):
             yield PipeCursor(source, stream_name(source))
 
 
@@ -112,7 +112,7 @@ def skip_tensor(stream: BinaryIO) -> TensorHeader:
 
 def write_tensor(stream: BinaryIO, array: Any) -> None:
     """Write any array as a tensor record. One that is refused leaves the stream untouched."""
-    _write(stream, tensor_pieces(view_of(array)))
+    _write(stream, tensor_pieces(make_view(array)))
 
 
 def read_layer(source: Any) -> Layer:
@@ -128,11 +128,17 @@ def skip_layer(stream: BinaryIO) -> LayerHeader:
     with _seeking(stream) as cursor:
         version, weight, bias = parse_layer(cursor, Findings())
         bias_header = None if bias is None else _header(bias)
-        return LayerHeader(version, weight.codec.name, weight.shape, weight.main.offset, weight.nbytes, bias_header)
+        return LayerHeader(
+            version, weight.codec.name, weight.shape, weight.main.offset, weight.nbytes, bias_header
+        )
 
 
-def write_layer(stream: BinaryIO, weight: Any, bias: Any = None, version: Version | None = None) -> None:
+def write_layer(
+    stream: BinaryIO, weight: Any, bias: Any = None, version: Version | None = None
+) -> None:
     """Write a `Tensor`, or an array as an Unquant layer. The version defaults to the lowest that holds it."""
-    view = view_of(weight)
+    view = make_view(weight)
     major, minor, patch = lowest_version(view) if version is None else version
-    _write(stream, layer_pieces(view, None if bias is None else view_of(bias), (major, minor, patch)))
+    _write(
+        stream, layer_pieces(view, None if bias is None else make_view(bias), (major, minor, patch))
+    )

@@ -40,7 +40,9 @@ Slots: TypeAlias = Mapping[str, Slot]
 
 def _one_of(value: int, allowed: tuple[int, ...], what: str) -> int:
     if value not in allowed:
-        raise UnsupportedError("type-known", f"{what} is {value}; known are {', '.join(map(str, allowed))}")
+        raise UnsupportedError(
+            "type-known", f"{what} is {value}; known are {', '.join(map(str, allowed))}"
+        )
     return value
 
 
@@ -85,7 +87,9 @@ def _afq(fields: Fields, slots: Slots) -> tuple[Codec, Shape]:
 
 @dataclass(frozen=True, slots=True)
 class Layout:
-    fields: Mapping[str, DType]  # integers, with their width in 1.x; "shape" is a vector and the others are scalars
+    fields: Mapping[
+        str, DType
+    ]  # integers, with their width in 1.x; "shape" is a vector and the others are scalars
     arrays: tuple[str, ...]
     resolve: Callable[[Fields, Slots], tuple[Codec, Shape]]
     flat: bool = False  # whether the main payload is a plain run of bytes
@@ -98,7 +102,9 @@ LAYOUTS = {
         lambda fields, _: (ggml_codec(fields["dtype"]), tuple(fields["shape"])),
         flat=True,
     ),
-    Family.UNQUANT: Layout({}, (WEIGHT,), lambda _, slots: (Dense(slots[WEIGHT].dtype), slots[WEIGHT].shape)),
+    Family.UNQUANT: Layout(
+        {}, (WEIGHT,), lambda _, slots: (Dense(slots[WEIGHT].dtype), slots[WEIGHT].shape)
+    ),
     Family.HQQ: Layout(
         {
             "shape": U32,
@@ -115,13 +121,21 @@ LAYOUTS = {
     Family.FP8: Layout(
         {"dtype": U32},
         (WEIGHT, "dequant_w_scale", "dequant_x_scale", "quant_scale"),
-        lambda fields, slots: (Fp8(_one_of(fields["dtype"], (9,), "FP8's dtype code")), slots[WEIGHT].shape),
+        lambda fields, slots: (
+            Fp8(_one_of(fields["dtype"], (9,), "FP8's dtype code")),
+            slots[WEIGHT].shape,
+        ),
     ),
     Family.AFQ: Layout({"bits": U8, "group_size": U8}, (WEIGHT, "scales", "biases"), _afq),
     Family.F8Q8: Layout(
-        {"num_blocks": U32, "shape": U32}, (WEIGHT,), lambda fields, _: (F8q8(), tuple(fields["shape"])), flat=True
+        {"num_blocks": U32, "shape": U32},
+        (WEIGHT,),
+        lambda fields, _: (F8q8(), tuple(fields["shape"])),
+        flat=True,
     ),
-    Family.MXFP4: Layout({}, (WEIGHT, "scales"), lambda _, slots: (Mxfp4(), _widened(slots[WEIGHT].shape, 2))),
+    Family.MXFP4: Layout(
+        {}, (WEIGHT, "scales"), lambda _, slots: (Mxfp4(), _widened(slots[WEIGHT].shape, 2))
+    ),
 }
 
 
@@ -135,7 +149,9 @@ def resolve(family: Family, fields: Fields, slots: Slots, name: str | None = Non
     codec, shape = layout.resolve(fields, slots)
     limits.check_shape(shape)
     if cause := codec.misfit(shape):
-        raise InvalidError("layer-shape", f"{codec.name} cannot hold the shape {list(shape)}: {cause}")
+        raise InvalidError(
+            "layer-shape", f"{codec.name} cannot hold the shape {list(shape)}: {cause}"
+        )
     spans = {}
     for array, (part_name, part) in zip(layout.arrays, codec.parts(shape).items(), strict=True):
         slot, needs = slots[array], f"{codec.name} of shape {list(shape)} needs"
@@ -146,11 +162,15 @@ def resolve(family: Family, fields: Fields, slots: Slots, name: str | None = Non
         elif layout.flat or (slot.dtype, slot.shape) != (part.dtype, part.shape):
             expected = "u8" if layout.flat else f"{part.dtype.name} {list(part.shape)}"
             found = f"{slot.dtype.name} {list(slot.shape)}"
-            raise InvalidError("layer-parts", f"its {array} array is {found}, and {needs} {expected}")
+            raise InvalidError(
+                "layer-parts", f"its {array} array is {found}, and {needs} {expected}"
+            )
         spans[part_name] = slot.span
     view = Stored(shape, codec, spans, name)
     if fields.get("num_blocks", view.block_count) != view.block_count:
-        message = f"it declares {fields['num_blocks']:,} blocks, and its shape needs {view.block_count:,}"
+        message = (
+            f"it declares {fields['num_blocks']:,} blocks, and its shape needs {view.block_count:,}"
+        )
         raise InvalidError("payload-length", message)
     return view
 
@@ -174,16 +194,22 @@ def fields_of(weight: View) -> dict[str, Any]:
     """The inverse of `resolve`, for the integers."""
     codec = weight.codec
     if not is_storable(codec):
-        raise UnsupportedError("type-known", f"UQFF has no layer of the type {codec.name}", tensor=weight.name)
+        raise UnsupportedError(
+            "type-known", f"UQFF has no layer of the type {codec.name}", tensor=weight.name
+        )
     derived: dict[str, Any] = {
         "shape": list(weight.shape),
         "num_blocks": weight.block_count,
         "dtype": codec.dtype_code if isinstance(codec, Fp8) else ggml_code(codec),
     }
     names = LAYOUTS[codec.family].fields
-    fields: dict[str, Any] = {name: derived[name] if name in derived else int(getattr(codec, name)) for name in names}
+    fields: dict[str, Any] = {
+        name: derived[name] if name in derived else int(getattr(codec, name)) for name in names
+    }
     for name, value in fields.items():
-        check_u32(max(value, default=0) if name == "shape" else value, f"the field {name}", weight.name)
+        check_u32(
+            max(value, default=0) if name == "shape" else value, f"the field {name}", weight.name
+        )
     return fields
 
 
@@ -200,6 +226,9 @@ def arrays_of(weight: View) -> dict[str, tuple[DType, Shape, PartOf]]:
     """The inverse of `resolve`, for the arrays."""
     layout = LAYOUTS[weight.codec.family]
     return {
-        array: (*((U8, (part.nbytes,)) if layout.flat else (part.dtype, part.shape)), PartOf(weight, name))
+        array: (
+            *((U8, (part.nbytes,)) if layout.flat else (part.dtype, part.shape)),
+            PartOf(weight, name),
+        )
         for array, (name, part) in zip(layout.arrays, weight.parts.items(), strict=True)
     }

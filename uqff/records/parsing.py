@@ -19,7 +19,8 @@ from uqff.storage.source import MemorySource, Source, Span
 
 def _cut_short(wanted: int, left: int) -> MalformedError:
     return MalformedError(
-        "record-complete", f"the record is cut short: it needs {wanted:,} more bytes, and has {left:,}"
+        "record-complete",
+        f"the record is cut short: it needs {wanted:,} more bytes, and has {left:,}",
     )
 
 
@@ -69,7 +70,9 @@ def _parse(schema: Any, cursor: Cursor) -> Any:
 def _slot(record: Any) -> Slot:
     if record.dtype not in DTYPE_SINCE:
         cause = f"is reserved for {record.dtype}" if isinstance(record.dtype, str) else "is unknown"
-        raise UnsupportedError("type-known", f"the dtype code {int(record.dtype)} {cause}; readable are 0 to 9")
+        raise UnsupportedError(
+            "type-known", f"the dtype code {int(record.dtype)} {cause}; readable are 0 to 9"
+        )
     dtype, shape = DTYPES[record.dtype], tuple(record.shape)
     limits.check_shape(shape)
     if (needed := dtype.nbytes(math.prod(shape))) != record.byte_length:
@@ -99,7 +102,10 @@ def parse_layer(cursor: Cursor, findings: Findings, name: str | None = None) -> 
         slots = {WEIGHT: Slot(U8, (body.data.nbytes,), body.data)}
     else:
         arrays = {array: body[array] for array in layout.arrays}
-        slots = {key: Slot(F32, (), got) if isinstance(got, Span) else _slot(got) for key, got in arrays.items()}
+        slots = {
+            key: Slot(F32, (), got) if isinstance(got, Span) else _slot(got)
+            for key, got in arrays.items()
+        }
     weight = resolve(family, {field: body[field] for field in layout.fields}, slots, name)
     bias = _slot(body.bias) if body.has_bias else None
     if bias is not None:

@@ -97,7 +97,9 @@ HqqLayer = cs.Struct(
     _BIAS,
 )
 
-_F32 = Payload(lambda _: 4)  # kept as bytes: a trip through a Python float would change a NaN's bits
+_F32 = Payload(
+    lambda _: 4
+)  # kept as bytes: a trip through a Python float would change a NaN's bits
 
 Fp8Layer = cs.Struct(
     _HAS_BIAS,
@@ -134,7 +136,9 @@ Mxfp4Layer = cs.Struct(
     _BIAS,
 )
 
-LAYER_BODIES = dict(enumerate([GgmlLayer, UnquantLayer, HqqLayer, Fp8Layer, AfqLayer, F8q8Layer, Mxfp4Layer]))
+LAYER_BODIES = dict(
+    enumerate([GgmlLayer, UnquantLayer, HqqLayer, Fp8Layer, AfqLayer, F8q8Layer, Mxfp4Layer])
+)
 
 LayerRecord = cs.Struct(
     "version" / VersionWord,

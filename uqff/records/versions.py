@@ -26,15 +26,17 @@ DTYPE_SINCE: dict[str, Version] = {
 }
 
 
-def dotted(version: Version) -> str:
+def format_version(version: Version) -> str:
     return ".".join(map(str, version))
 
 
 def check_readable(version: Version, findings: Findings) -> None:
     if version[0] != NEWEST[0]:
-        message = f"the record has the version {dotted(version)}, and records are known up to {dotted(NEWEST)}"
+        message = f"the record has the version {format_version(version)}, and records are known up to {format_version(NEWEST)}"
         raise UnsupportedError("version-major", message)
     if version[1] > NEWEST[1]:
-        message = f"the record version {dotted(version)} is newer than {dotted(NEWEST)}, and is read as that"
-        if all(finding.message != message for finding in findings.found):  # once, not for every record of a file
+        message = f"the record version {format_version(version)} is newer than {format_version(NEWEST)}, and is read as that"
+        if all(
+            finding.message != message for finding in findings.found
+        ):  # once, not for every record of a file
             findings.warn("record-minor", message)

@@ -12,24 +12,28 @@ from uqff.core.indexing import read_index
 from uqff.core.tensor import read_array
 from uqff.core.torch_bridge import is_torch, to_torch
 from uqff.core.view import ArrayView, View
-from uqff.errors import UqffError, quoted
+from uqff.errors import UqffError, quote
+from uqff.execution.workers import Crew, choose_thread_count
 from uqff.formats.safetensors.patching import check_whole
 from uqff.formats.safetensors.reading import Container, read_container
-from uqff.jobs.workers import Crew, thread_count
 from uqff.storage.buffers import as_bytes
 from uqff.storage.folder import LocalFolder
 from uqff.storage.source import MemorySource
 
 Reader: TypeAlias = Callable[[View], Any]
 
-_THREAD_NBYTES = 1 << 20  # for smaller tensors, threads would only take turns at the interpreter's lock
+_THREAD_NBYTES = (
+    1 << 20
+)  # for smaller tensors, threads would only take turns at the interpreter's lock
 _MOST_THREADS = 8  # enough to saturate the memory bus
 
 
 class SafetensorError(UqffError):
     """A bad file, an unknown name or a closed handle. Only a bad file has a `rule`."""
 
-    def __init__(self, message: str, *, rule: str = "", file: str | None = None, tensor: str | None = None) -> None:
+    def __init__(
+        self, message: str, *, rule: str = "", file: str | None = None, tensor: str | None = None
+    ) -> None:
         super().__init__(rule, message, file=file, tensor=tensor)
         self.args = (message,)
 
@@ -39,16 +43,18 @@ def translated() -> Iterator[None]:
     try:
         yield
     except UqffError as error:
-        raise SafetensorError(error.message, rule=error.rule, file=error.file, tensor=error.tensor) from None
+        raise SafetensorError(
+            error.message, rule=error.rule, file=error.file, tensor=error.tensor
+        ) from None
 
 
 def _reader(framework: str, device: Any) -> Reader:
     if framework in ("pt", "torch", "pytorch"):
         return lambda view: to_torch(view, view.dtype).to("cpu" if device is None else device)
     if framework not in ("np", "numpy"):
-        raise SafetensorError(f"the framework is 'numpy' or 'pt', not {quoted(framework)}")
+        raise SafetensorError(f"the framework is 'numpy' or 'pt', not {quote(framework)}")
     if device not in ("cpu", None):
-        raise SafetensorError(f"numpy has no device {quoted(device)}")
+        raise SafetensorError(f"numpy has no device {quote(device)}")
     return read_array
 
 
@@ -64,7 +70,7 @@ def _read_all(container: Container, read: Reader) -> dict[str, Any]:
     with translated():
         # torch keeps its default device and its modes for each thread, so it stays on the caller's.
         if read is read_array:
-            Crew(large, load).run(min(thread_count(None), len(large), _MOST_THREADS))
+            Crew(large, load).run(min(choose_thread_count(None), len(large), _MOST_THREADS))
         for name in views:
             if tensors[name] is None:
                 load(name)
@@ -104,13 +110,20 @@ class safe_open:
     """One open safetensors file. Tensors come in writable memory of their own, so both backends read with pread."""
 
     def __init__(
-        self, filename: str | os.PathLike[str], framework: str, device: Any = "cpu", *, backend: str = "mmap"
+        self,
+        filename: str | os.PathLike[str],
+        framework: str,
+        device: Any = "cpu",
+        *,
+        backend: str = "mmap",
     ) -> None:
         if backend not in ("mmap", "pread"):
-            raise SafetensorError(f"the backend is 'mmap' or 'pread', not {quoted(backend)}")
+            raise SafetensorError(f"the backend is 'mmap' or 'pread', not {quote(backend)}")
         self._read, self._path = _reader(framework, device), os.fsdecode(filename)
         if os.path.isdir(self._path):
-            raise IsADirectoryError(errno.EISDIR, "this is a folder; uqff.open reads those", self._path)
+            raise IsADirectoryError(
+                errno.EISDIR, "this is a folder; uqff.open reads those", self._path
+            )
         parent, name = os.path.split(self._path)
         folder = LocalFolder(parent, mapped=False)
         with translated(), contextlib.ExitStack() as undo:
@@ -132,7 +145,9 @@ class safe_open:
 
     def _view(self, name: str) -> View:
         if (slot := self._open().entries.get(name)) is None:
-            raise SafetensorError(f"the file does not contain the tensor {quoted(name)}", file=self._path)
+            raise SafetensorError(
+                f"the file does not contain the tensor {quote(name)}", file=self._path
+            )
         return slot.view(name)
 
     def keys(self) -> list[str]:

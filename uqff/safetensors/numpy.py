@@ -16,7 +16,9 @@ def save(tensor_dict: Mapping[str, Array], metadata: Mapping[str, str] | None = 
 
 
 def save_file(
-    tensor_dict: Mapping[str, Array], filename: str | os.PathLike[str], metadata: Mapping[str, str] | None = None
+    tensor_dict: Mapping[str, Array],
+    filename: str | os.PathLike[str],
+    metadata: Mapping[str, str] | None = None,
 ) -> None:
     """Write a file, replacing any other of that name at once and keeping its mode."""
     save_path(tensor_dict, filename, metadata)

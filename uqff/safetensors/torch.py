@@ -17,7 +17,9 @@ def save(tensors: Mapping[str, Any], metadata: Mapping[str, str] | None = None) 
 
 
 def save_file(
-    tensors: Mapping[str, Any], filename: str | os.PathLike[str], metadata: Mapping[str, str] | None = None
+    tensors: Mapping[str, Any],
+    filename: str | os.PathLike[str],
+    metadata: Mapping[str, str] | None = None,
 ) -> None:
     """Write a file, replacing any other of that name at once and keeping its mode."""
     save_path(tensors, filename, metadata)
@@ -28,7 +30,9 @@ def load(data: bytes) -> dict[str, Any]:
     return load_bytes(data, "pt")
 
 
-def load_file(filename: str | os.PathLike[str], device: Any = "cpu", *, backend: str = "mmap") -> dict[str, Any]:
+def load_file(
+    filename: str | os.PathLike[str], device: Any = "cpu", *, backend: str = "mmap"
+) -> dict[str, Any]:
     """Read a file into tensors on `device`."""
     with safe_open(filename, "pt", device, backend=backend) as file:
         return file.get_tensors()
@@ -43,7 +47,9 @@ def _tied(state: Mapping[str, Any], preferred: Collection[str] = ()) -> dict[str
     tied: dict[str, str] = {}
     for names in sharing.values():
         nbytes = state[names[0]].untyped_storage().nbytes()
-        if whole := [name for name in names if state[name].is_contiguous() and state[name].nbytes == nbytes]:
+        if whole := [
+            name for name in names if state[name].is_contiguous() and state[name].nbytes == nbytes
+        ]:
             tied |= {name: whole[0] for name in names if name != whole[0]}
     return tied
 
@@ -62,15 +68,27 @@ def save_model(
 
 
 def load_model(
-    model: Any, filename: str | os.PathLike[str], strict: bool = True, device: Any = "cpu", *, backend: str = "mmap"
+    model: Any,
+    filename: str | os.PathLike[str],
+    strict: bool = True,
+    device: Any = "cpu",
+    *,
+    backend: str = "mmap",
 ) -> tuple[set[str], list[str]]:
     """Load what `save_model` wrote into a module, and return the missing and the unexpected names."""
     stored = load_file(filename, device, backend=backend)
     tied = _tied(model.state_dict(), stored)
     absent, extra = model.load_state_dict(stored, strict=False)
-    missing, unexpected = set(absent) - tied.keys(), [*extra, *(name for name in tied if name in stored)]
+    missing, unexpected = (
+        set(absent) - tied.keys(),
+        [*extra, *(name for name in tied if name in stored)],
+    )
     if strict and (missing or unexpected):
         faults = {"Missing": missing, "Unexpected": unexpected}
-        listed = "; ".join(f"{kind} key(s): {sorted(names)}" for kind, names in faults.items() if names)
-        raise RuntimeError(f"{os.fspath(filename)} does not fit the state_dict of {type(model).__name__}. {listed}")
+        listed = "; ".join(
+            f"{kind} key(s): {sorted(names)}" for kind, names in faults.items() if names
+        )
+        raise RuntimeError(
+            f"{os.fspath(filename)} does not fit the state_dict of {type(model).__name__}. {listed}"
+        )
     return missing, unexpected

@@ -50,7 +50,9 @@ else:
 def read_at(fd: int, out: Bytes, offset: int) -> int:
     """Fill `out` and return the count of bytes read, which is short only at the end of the file."""
     done, target = 0, out.data
-    while done < len(target) and (count := _pread(fd, target[done : done + _MOST_AT_ONCE], offset + done)):
+    while done < len(target) and (
+        count := _pread(fd, target[done : done + _MOST_AT_ONCE], offset + done)
+    ):
         done += count
     return done
 
@@ -96,7 +98,10 @@ def try_lock(fd: int) -> bool:
     try:
         _lock(fd)
     except OSError as error:
-        return error.errno not in (errno.EAGAIN, errno.EACCES)  # they say so with all manner of codes
+        return error.errno not in (
+            errno.EAGAIN,
+            errno.EACCES,
+        )  # they say so with all manner of codes
     return True
 
 

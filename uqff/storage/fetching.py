@@ -10,6 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from uqff.errors import ArgumentError
 from uqff.storage.buffers import Bytes, allocate, as_bytes
 
 T = TypeVar("T")
@@ -50,13 +51,15 @@ class Fetcher:
         self._lock = threading.RLock()
         self._queue: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
         self._threads = 0
-        self._chunks: OrderedDict[tuple[Fetch, int], Chunk] = OrderedDict()  # the least recently used first
+        self._chunks: OrderedDict[tuple[Fetch, int], Chunk] = (
+            OrderedDict()
+        )  # the least recently used first
         self._starts: dict[Fetch, list[int]] = defaultdict(list)
         self._nbytes = 0
 
     def check_open(self, name: str) -> None:
         if self.closed.is_set():
-            raise ValueError(f"{name} is closed")
+            raise ArgumentError(f"{name} is closed")
 
     def retrying(self, name: str, attempt: Callable[[], T]) -> T:
         """A fault that outlasts the retries is an `OSError`, so that a job keeps its staged work."""
@@ -122,7 +125,9 @@ class Fetcher:
                     continue
                 if chunk is None or chunk.stop <= start:
                     following = bisect.bisect_right(starts, start)
-                    chunk = self._request(fetch, start, min(start + piece, limit, *starts[following : following + 1]))
+                    chunk = self._request(
+                        fetch, start, min(start + piece, limit, *starts[following : following + 1])
+                    )
                 else:
                     self._chunks.move_to_end((fetch, chunk.start))
                 chunks.append(chunk)
@@ -160,7 +165,11 @@ class Fetcher:
 
 def _memory(nbytes: int) -> Bytes:
     """malloc keeps what a thread has freed for that thread, which would double the cache. A mapping goes back."""
-    return as_bytes(mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)) if nbytes >= 1 << 17 else allocate(nbytes)
+    return (
+        as_bytes(mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY))
+        if nbytes >= 1 << 17
+        else allocate(nbytes)
+    )
 
 
 def _cost(chunk: Chunk) -> int:

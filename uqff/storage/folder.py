@@ -9,14 +9,16 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any, BinaryIO, TypeAlias
 
-from uqff.errors import InvalidError, quoted
+from uqff.errors import InvalidError, quote
 from uqff.storage.buffers import as_bytes
 from uqff.storage.source import FileSource, MemorySource, Source, StreamSource, stream_name
 
 Location: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO
 
 _URL = re.compile(r"(\w+::)*[A-Za-z][A-Za-z0-9+.-]+://")  # one letter would be a drive
-_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")  # wide spaces and joiners are part of many scripts
+_CONTROL = re.compile(
+    "[\x00-\x1f\x7f-\x9f\ud800-\udfff]"
+)  # wide spaces and joiners are part of many scripts
 
 
 class Folder(ABC):
@@ -105,13 +107,19 @@ LONE = "<file>"
 def is_inside(name: str) -> bool:
     """Whether a file name stays in its folder on every platform. Links are not resolved: Hub caches are links."""
     windows = PureWindowsPath(name)
-    return bool(PurePosixPath(name).parts) and not (_CONTROL.search(name) or windows.anchor or ".." in windows.parts)
+    return bool(PurePosixPath(name).parts) and not (
+        _CONTROL.search(name) or windows.anchor or ".." in windows.parts
+    )
 
 
 def check_inside(name: object, file: str) -> str:
     """Return a file name that `file` gives, if it stays in the folder."""
     if not isinstance(name, str) or not is_inside(name):
-        raise InvalidError("name-in-folder", f"it names {quoted(name)}, which is no file inside its folder", file=file)
+        raise InvalidError(
+            "name-in-folder",
+            f"it names {quote(name)}, which is no file inside its folder",
+            file=file,
+        )
     return name
 
 
@@ -130,7 +138,9 @@ def locate(location: Location, *, mapped: bool = True) -> tuple[Folder, str | No
         if os.path.isdir(path):
             return LocalFolder(path, mapped=mapped), None
         if not os.path.exists(path):
-            cause = "a link whose target is gone" if os.path.islink(path) else "no such file or folder"
+            cause = (
+                "a link whose target is gone" if os.path.islink(path) else "no such file or folder"
+            )
             raise FileNotFoundError(errno.ENOENT, cause, path)
         return LocalFolder(os.path.dirname(path), mapped=mapped), os.path.basename(path)
     return LoneFolder(_lone_source(location)), LONE
@@ -141,7 +151,9 @@ def _lone_source(given: Any) -> Source:
         return MemorySource(as_bytes(memoryview(given)))
     except TypeError:
         if not hasattr(given, "read"):
-            raise TypeError(f"expected a path, a URL, bytes or a binary file, not {type(given).__name__}") from None
+            raise TypeError(
+                f"expected a path, a URL, bytes or a binary file, not {type(given).__name__}"
+            ) from None
     name = stream_name(given)
     if is_seekable(given):
         return StreamSource(given, given.tell())

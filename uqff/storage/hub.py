@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from uqff import limits
+from uqff.errors import ArgumentError
 from uqff.extras import require
 from uqff.storage.folder import Folder
 from uqff.storage.remote import RemoteFolder
@@ -32,13 +33,18 @@ _PAGE = re.compile(
     rf"(?:/(?:resolve|blob|tree)/(?P<revision>{_REVISION})(?P<path>/[^?#]*)?|/)?(?:\?.*)?",
     re.A,
 )
-_ADVICE = "; check the name and revision on the Hub, and for a private or gated model run `hf auth login`"
+_ADVICE = (
+    "; check the name and revision on the Hub, and for a private or gated model run `hf auth login`"
+)
 
 
 def from_page(url: str) -> str | None:
     """The hf:// form of an address that was copied from the Hub's site."""
     match = _PAGE.fullmatch(url)
-    return match and f"hf://{match['repo']}@{match['revision'] or 'main'}{unquote(match['path'] or '')}"
+    return (
+        match
+        and f"hf://{match['repo']}@{match['revision'] or 'main'}{unquote(match['path'] or '')}"
+    )
 
 
 class _Cached(FileSource):
@@ -61,10 +67,16 @@ class HubFolder(RemoteFolder):
     def __init__(self, name: str, kind: str, repo: str, mapped: bool) -> None:
         super().__init__(name)
         self._hub = require("huggingface_hub", "remote", "reading from the Hugging Face Hub")
-        self._settings: Any = require("huggingface_hub.constants", "remote", "reading from the Hugging Face Hub")
+        self._settings: Any = require(
+            "huggingface_hub.constants", "remote", "reading from the Hugging Face Hub"
+        )
         self._kind, self._repo, self._mapped = kind, repo, mapped
         offline = self._settings.HF_HUB_OFFLINE
-        token = None if offline or self._settings.HF_HUB_DISABLE_IMPLICIT_TOKEN else self._hub.get_token()
+        token = (
+            None
+            if offline or self._settings.HF_HUB_DISABLE_IMPLICIT_TOKEN
+            else self._hub.get_token()
+        )
         self._client = Client(self.fetcher, self._settings.ENDPOINT, token, _ADVICE)
         self.commit, self.prefix = "", ""
         self.files: set[str] = set()
@@ -74,23 +86,34 @@ class HubFolder(RemoteFolder):
         url = f"{self._settings.ENDPOINT}/api/{self._kind}s/{self._repo}/revision/{quote(revision, safe='')}"
         try:
             if self._settings.HF_HUB_OFFLINE:
-                raise ConnectionError(errno.EIO, "it is not in the Hub's cache, and HF_HUB_OFFLINE is set", self.name)
+                raise ConnectionError(
+                    errno.EIO, "it is not in the Hub's cache, and HF_HUB_OFFLINE is set", self.name
+                )
             self.fetcher.retrying(self.name, lambda: self._list(url))
         except ConnectionError:
             if not self._list_cache(revision):
                 raise
-            log.info("The Hub is not reached, so %s is read from its cache, at commit %s.", self.name, self.commit[:8])
+            log.info(
+                "The Hub is not reached, so %s is read from its cache, at commit %s.",
+                self.name,
+                self.commit[:8],
+            )
 
     def _list(self, url: str) -> None:
         with self._client.get(url, self.name) as response:
             content = self._client.body(response, limits.JSON_NBYTES.maximum)
         try:
             info = json.loads(content or b"")
-            self.commit, self.files = info["sha"], {str(entry["rfilename"]) for entry in info["siblings"]}
+            self.commit, self.files = (
+                info["sha"],
+                {str(entry["rfilename"]) for entry in info["siblings"]},
+            )
             if not re.fullmatch(_COMMIT, self.commit):
-                raise ValueError
+                raise ArgumentError
         except (ValueError, LookupError, TypeError, RecursionError):
-            raise OSError(errno.EIO, "the answer is not the Hub's; check HF_ENDPOINT and proxies", self.name) from None
+            raise OSError(
+                errno.EIO, "the answer is not the Hub's; check HF_ENDPOINT and proxies", self.name
+            ) from None
 
     def _list_cache(self, revision: str) -> bool:
         cache = Path(self._settings.HF_HUB_CACHE, f"{self._kind}s--{self._repo.replace('/', '--')}")
@@ -98,11 +121,17 @@ class HubFolder(RemoteFolder):
         self.commit = ref.read_text(errors="replace").strip() if ref.is_file() else revision
         if re.fullmatch(_COMMIT, self.commit):
             snapshot = cache / "snapshots" / self.commit
-            self.files = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
+            self.files = {
+                path.relative_to(snapshot).as_posix()
+                for path in snapshot.rglob("*")
+                if path.is_file()
+            }
         return bool(self.files)
 
     def names(self) -> list[str]:
-        inside = (file.removeprefix(self.prefix) for file in self.files if file.startswith(self.prefix))
+        inside = (
+            file.removeprefix(self.prefix) for file in self.files if file.startswith(self.prefix)
+        )
         return sorted({file.partition("/")[0] for file in inside})
 
     def has(self, name: str) -> bool:
@@ -113,7 +142,9 @@ class HubFolder(RemoteFolder):
             raise self.missing(name)
         file = self.prefix + name
         pinned = f"{self._repo} {self.commit} {file}"
-        cached = self._hub.try_to_load_from_cache(self._repo, file, revision=self.commit, repo_type=self._kind)
+        cached = self._hub.try_to_load_from_cache(
+            self._repo, file, revision=self.commit, repo_type=self._kind
+        )
         if isinstance(cached, str | os.PathLike):
             return _Cached(os.fspath(cached), self.path(name), pinned, self._mapped)
         kind = "" if self._kind == "model" else f"{self._kind}s/"
@@ -130,7 +161,9 @@ class HubFolder(RemoteFolder):
 
 def locate(url: str, mapped: bool) -> tuple[Folder, str | None]:
     if (match := _URL.fullmatch(url)) is None:
-        raise ValueError("an address on the Hub is hf://org/name, then @revision and /path if needed")
+        raise ArgumentError(
+            "an address on the Hub is hf://org/name, then @revision and /path if needed"
+        )
     root = url[: match.end("revision" if match["revision"] else "repo")]
     folder = HubFolder(root, match["kind"] or "model", match["repo"], mapped)
     try:

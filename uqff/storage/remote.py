@@ -47,14 +47,18 @@ class RemoteSource(Source):
         for chunk in self._cover(offset, min(stop + ahead, limit), max(piece, out.size), limit):
             low, high = max(offset, chunk.start), min(stop, chunk.stop)
             if low < high:
-                out[low - offset : high - offset] = chunk.data.result()[low - chunk.start : high - chunk.start]
+                out[low - offset : high - offset] = chunk.data.result()[
+                    low - chunk.start : high - chunk.start
+                ]
 
     def read_into(self, offset: int, out: Bytes) -> None:
         if out.size <= PIECE_NBYTES or not self.ranged:
             self._read(offset, out, 0, offset + out.size)
             return
         pieces = [
-            self.fetcher.submit(functools.partial(self.fetch, offset + at, out[at : at + PIECE_NBYTES]))
+            self.fetcher.submit(
+                functools.partial(self.fetch, offset + at, out[at : at + PIECE_NBYTES])
+            )
             for at in range(0, out.size, PIECE_NBYTES)
         ]
         try:
@@ -75,7 +79,13 @@ class RemoteSource(Source):
             self.read_into(span.offset + offset, out)
             return
         reach = out.size * 4 ** min(repeats, 10 if span.nbytes <= _SMALL_SPAN else 2)
-        self._read(span.offset + offset, out, reach, span.offset + span.nbytes, min(reach, 4 * PIECE_NBYTES) * 3 // 4)
+        self._read(
+            span.offset + offset,
+            out,
+            reach,
+            span.offset + span.nbytes,
+            min(reach, 4 * PIECE_NBYTES) * 3 // 4,
+        )
 
     def read_bytes(self, offset: int, nbytes: int) -> bytes:
         # A header of unknown length is read field by field, so each request that continues another is twice as long.

@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import BinaryIO, NamedTuple
 
-from uqff.errors import InvalidError
+from uqff.errors import ArgumentError, InvalidError
 from uqff.storage import disk
 from uqff.storage.buffers import Bytes, allocate, as_bytes
 
@@ -63,7 +63,9 @@ class Source(ABC):
         """Release what is held. Closing twice is harmless."""
 
     def changed(self) -> InvalidError:
-        return InvalidError("source-stable", "the file changed while it was being read; try again", file=self.name)
+        return InvalidError(
+            "source-stable", "the file changed while it was being read; try again", file=self.name
+        )
 
 
 class Span(NamedTuple):
@@ -142,7 +144,7 @@ class FileSource(Source):
         """Borrow the descriptor. It is not closed while borrowed, or its number might come to mean another file."""
         with self._lock:
             if self._closed:
-                raise ValueError(f"{self.name} is closed")
+                raise ArgumentError(f"{self.name} is closed")
             self._readers += 1
             return self._fd
 
@@ -162,12 +164,16 @@ class FileSource(Source):
             mapping = self._mapping
             if self._mapped and mapping is None:
                 try:
-                    mapping = self._mapping = as_bytes(mmap.mmap(fd, self.size, access=mmap.ACCESS_READ))
+                    mapping = self._mapping = as_bytes(
+                        mmap.mmap(fd, self.size, access=mmap.ACCESS_READ)
+                    )
                 except (OSError, ValueError):  # some file systems cannot map
                     self._mapped = False
             if mapping is None:
                 return self.read(offset, nbytes)
-            if os.fstat(fd).st_size < offset + nbytes:  # touching the lost pages would be a bus fault
+            if (
+                os.fstat(fd).st_size < offset + nbytes
+            ):  # touching the lost pages would be a bus fault
                 raise self.changed()
             return mapping[offset : offset + nbytes]
 

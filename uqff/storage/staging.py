@@ -35,7 +35,13 @@ def _keep_mode(old: Path, new: Path) -> None:
     try:
         shutil.copymode(old, new)
     except OSError as error:  # mounted buckets and the like have no modes
-        if error.errno not in (errno.ENOENT, errno.EPERM, errno.EACCES, errno.ENOSYS, errno.ENOTSUP):
+        if error.errno not in (
+            errno.ENOENT,
+            errno.EPERM,
+            errno.EACCES,
+            errno.ENOSYS,
+            errno.ENOTSUP,
+        ):
             raise
 
 
@@ -46,7 +52,9 @@ class Staging:
         self.folder = folder
         self.path = folder / staging_name(file)
         self.keep = False
-        self.finished: str | None = None  # the fingerprint of an interrupted publication that entering completed
+        self.finished: str | None = (
+            None  # the fingerprint of an interrupted publication that entering completed
+        )
         self._output = folder / (file or "")
         self._sync = sync
         self._made: list[Path] = []
@@ -55,7 +63,9 @@ class Staging:
     def __enter__(self) -> Self:
         self._made = [path for path in (self.folder, *self.folder.parents) if not path.exists()]
         if not self._made and not self.folder.is_dir():
-            raise NotADirectoryError(errno.ENOTDIR, "this is a file, and the output needs a folder", str(self.folder))
+            raise NotADirectoryError(
+                errno.ENOTDIR, "this is a file, and the output needs a folder", str(self.folder)
+            )
         try:
             self._take_lock()
             if (self.path / COMMIT).exists():
@@ -72,12 +82,18 @@ class Staging:
         while self._lock_fd is None:
             self.path.mkdir(parents=True, exist_ok=True)
             if self.path.is_symlink():  # its content gets deleted, so it must be ours
-                raise OSError(errno.ELOOP, "the staging folder is a link; remove it", str(self.path))
+                raise OSError(
+                    errno.ELOOP, "the staging folder is a link; remove it", str(self.path)
+                )
             with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as undo:
                 fd = disk.create(self.path / _LOCK)
                 undo.callback(os.close, fd)
                 if not disk.try_lock(fd):
-                    raise OSError(errno.EBUSY, "another job is writing here; wait for it to end", str(self._output))
+                    raise OSError(
+                        errno.EBUSY,
+                        "another job is writing here; wait for it to end",
+                        str(self._output),
+                    )
                 # The last holder removes the lock file, and a lock on a removed file excludes nobody.
                 if os.path.samestat(os.fstat(fd), os.stat(self.path / _LOCK)):
                     self._lock_fd = fd
@@ -94,20 +110,29 @@ class Staging:
             return True
         self._empty()
         if fingerprint is not None:
-            disk.sync_folder(self.path)  # old journals must be gone for good before the new fingerprint covers them
+            disk.sync_folder(
+                self.path
+            )  # old journals must be gone for good before the new fingerprint covers them
             disk.write_file(mark, fingerprint.encode())
         return False
 
-    def publish(self, moves: Mapping[str, str], stale: Iterable[str] = (), fingerprint: str | None = None) -> None:
+    def publish(
+        self, moves: Mapping[str, str], stale: Iterable[str] = (), fingerprint: str | None = None
+    ) -> None:
         """Rename staged files, which the caller has synced, to their final names in order. Then remove `stale`."""
         stale = sorted(set(stale) - set(moves.values()))
         for staged, name in moves.items():
             if (self.folder / name).is_dir():
-                raise IsADirectoryError(errno.EISDIR, "a folder is in the way", str(self.folder / name))
+                raise IsADirectoryError(
+                    errno.EISDIR, "a folder is in the way", str(self.folder / name)
+                )
             _keep_mode(self.folder / name, self.path / staged)
         if len(moves) + len(stale) > 1 or fingerprint is not None:
             draft = self.path / "commit.draft"
-            disk.write_file(draft, json.dumps({"moves": moves, "stale": stale, "fingerprint": fingerprint}).encode())
+            disk.write_file(
+                draft,
+                json.dumps({"moves": moves, "stale": stale, "fingerprint": fingerprint}).encode(),
+            )
             os.replace(draft, self.path / COMMIT)
             disk.sync_folder(self.path)
         self._move(moves, stale)
@@ -117,11 +142,16 @@ class Staging:
         file = str(self.path / COMMIT)
         try:
             commit = json.loads((self.path / COMMIT).read_bytes())
-            moves = {check_inside(old, file): check_inside(new, file) for old, new in commit["moves"].items()}
+            moves = {
+                check_inside(old, file): check_inside(new, file)
+                for old, new in commit["moves"].items()
+            }
             stale = [check_inside(name, file) for name in commit["stale"]]
             fingerprint: str | None = commit["fingerprint"]
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            raise InvalidError("publish-complete", "it is damaged; remove its folder", file=file) from None
+            raise InvalidError(
+                "publish-complete", "it is damaged; remove its folder", file=file
+            ) from None
         self._move({old: new for old, new in moves.items() if (self.path / old).exists()}, stale)
         return fingerprint
 
@@ -138,7 +168,9 @@ class Staging:
 
     def _empty(self) -> None:
         # Without the fingerprint no journal is believed, so it goes first. The commit goes last.
-        names = sorted(os.listdir(self.path), key=lambda name: (name != _FINGERPRINT, name == COMMIT))
+        names = sorted(
+            os.listdir(self.path), key=lambda name: (name != _FINGERPRINT, name == COMMIT)
+        )
         for name in names:
             if name != _LOCK:
                 (self.path / name).unlink()
@@ -163,4 +195,7 @@ class Staging:
 def names_in(commit: Mapping[str, object]) -> list[object]:
     """The files that a commit replaces or removes."""
     moves, stale = commit.get("moves"), commit.get("stale")
-    return [*(moves.values() if isinstance(moves, dict) else ()), *(stale if isinstance(stale, list) else ())]
+    return [
+        *(moves.values() if isinstance(moves, dict) else ()),
+        *(stale if isinstance(stale, list) else ()),
+    ]

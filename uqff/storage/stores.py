@@ -15,7 +15,17 @@ from uqff.storage.source import Source
 T = TypeVar("T")
 
 # fsspec has no common key for a file's version, and its `ukey` hashes fields that change without the content.
-_VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "modify", "CRC", "created")
+_VERSION_KEYS = (
+    "ETag",
+    "etag",
+    "generation",
+    "mtime",
+    "LastModified",
+    "last_modified",
+    "modify",
+    "CRC",
+    "created",
+)
 
 
 def _version(info: Mapping[str, Any]) -> str | None:
@@ -41,7 +51,9 @@ class StoreFolder(RemoteFolder):
             except (FileNotFoundError, NotADirectoryError):
                 raise FileNotFoundError(errno.ENOENT, "no such file or folder", name) from None
             except PermissionError:
-                raise PermissionError(errno.EACCES, "access is denied; check your credentials", name) from None
+                raise PermissionError(
+                    errno.EACCES, "access is denied; check your credentials", name
+                ) from None
             except (PassingError, MemoryError):
                 raise
             except Exception as error:
@@ -52,15 +64,22 @@ class StoreFolder(RemoteFolder):
         return self.fetcher.retrying(name, attempt)
 
     def info(self, path: str, name: str) -> Mapping[str, Any]:
-        self.system.invalidate_cache(path)  # file systems are shared within a process, and remember listings
+        self.system.invalidate_cache(
+            path
+        )  # file systems are shared within a process, and remember listings
         return dict(self.call(name, functools.partial(self.system.info, path)))
 
     def names(self) -> list[str]:
         if self._names is None:
             self.system.invalidate_cache(self.root)
             try:
-                paths = self.call(self.name, functools.partial(self.system.ls, self.root, detail=False))
-            except (PermissionError, FileNotFoundError):  # files may be readable in a folder that cannot be listed
+                paths = self.call(
+                    self.name, functools.partial(self.system.ls, self.root, detail=False)
+                )
+            except (
+                PermissionError,
+                FileNotFoundError,
+            ):  # files may be readable in a folder that cannot be listed
                 paths = []
             self._names = sorted({path.rstrip("/").rpartition("/")[2] for path in paths})
         return self._names
@@ -84,15 +103,26 @@ class StoreSource(RemoteSource):
     def __init__(self, folder: StoreFolder, path: str, name: str, info: Mapping[str, Any]) -> None:
         super().__init__(name, folder.fetcher)
         if info.get("size") is None:
-            raise OSError(errno.EIO, "the store does not tell the file's size; download it first", name)
-        self._folder, self._path, self.size, self._version = folder, path, int(info["size"]), _version(info)
+            raise OSError(
+                errno.EIO, "the store does not tell the file's size; download it first", name
+            )
+        self._folder, self._path, self.size, self._version = (
+            folder,
+            path,
+            int(info["size"]),
+            _version(info),
+        )
         self.prefetch([(0, HEAD_NBYTES)])
 
     def fetch(self, offset: int, out: Bytes) -> None:
         def read() -> bytes:
-            content: bytes = self._folder.system.cat_file(self._path, start=offset, end=offset + out.size)
+            content: bytes = self._folder.system.cat_file(
+                self._path, start=offset, end=offset + out.size
+            )
             if len(content) != out.size:
-                raise PassingError(f"the store sends {len(content):,} bytes for a range of {out.size:,}")
+                raise PassingError(
+                    f"the store sends {len(content):,} bytes for a range of {out.size:,}"
+                )
             return content
 
         try:

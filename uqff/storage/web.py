@@ -27,7 +27,9 @@ _ERRNO = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 410: errno.EN
 _RANGE = re.compile(r"bytes (\d{1,19})-(\d{1,19})/(\d{1,19})")
 _STEP = 256 << 10
 _SAMPLE_NBYTES = 1024
-_INDEX_PAGE = re.compile(r"<title>\s*(Index of|Directory listing for) ", re.I)  # Apache and nginx; Python
+_INDEX_PAGE = re.compile(
+    r"<title>\s*(Index of|Directory listing for) ", re.I
+)  # Apache and nginx; Python
 _LINK = re.compile(r'href="(?:\./)?([^"/?#]+)/?"', re.I)
 
 
@@ -46,23 +48,36 @@ def _root_cause(error: BaseException) -> str:
 class Client:
     """Sends `token` to `home` and nowhere else. `advice` is added to a refusal."""
 
-    def __init__(self, fetcher: Fetcher, home: str, token: str | None = None, advice: str = "") -> None:
+    def __init__(
+        self, fetcher: Fetcher, home: str, token: str | None = None, advice: str = ""
+    ) -> None:
         self._requests = require("requests", "remote", "reading from a URL")
-        self._faults = (self._requests.RequestException, require("urllib3", "remote", "HTTP").exceptions.HTTPError)
+        self._faults = (
+            self._requests.RequestException,
+            require("urllib3", "remote", "HTTP").exceptions.HTTPError,
+        )
         self.fetcher, self._home, self._token, self._advice = fetcher, home, token, advice
         self._sessions: dict[int, Any] = {}
 
     def _session(self) -> Any:
-        if os.getpid() not in self._sessions:  # a forked process must not read from its parent's connections
+        if (
+            os.getpid() not in self._sessions
+        ):  # a forked process must not read from its parent's connections
             session = self._requests.Session()
-            session.headers.update({"User-Agent": f"uqff/{__version__}", "Accept-Encoding": "identity"})
+            session.headers.update(
+                {"User-Agent": f"uqff/{__version__}", "Accept-Encoding": "identity"}
+            )
             for scheme in ("http://", "https://"):
-                session.mount(scheme, self._requests.adapters.HTTPAdapter(pool_maxsize=CONNECTIONS + 1))
+                session.mount(
+                    scheme, self._requests.adapters.HTTPAdapter(pool_maxsize=CONNECTIONS + 1)
+                )
             self._sessions.setdefault(os.getpid(), session)
         return self._sessions[os.getpid()]
 
     def _sign(self, request: Any) -> Any:
-        request.headers["Authorization"] = f"Bearer {self._token}"  # requests drops it on a redirect to another origin
+        request.headers["Authorization"] = (
+            f"Bearer {self._token}"  # requests drops it on a redirect to another origin
+        )
         return request
 
     @contextlib.contextmanager
@@ -70,28 +85,49 @@ class Client:
         """One try, with the body still to be read. Errors name `name`, never the URL."""
         headers = {} if span is None else {"Range": f"bytes={span[0]}-{span[1] - 1}"}
         try:
-            auth = self._sign if self._token and urlsplit(url)[:2] == urlsplit(self._home)[:2] else None
-            with self._session().get(url, headers=headers, auth=auth, stream=True, timeout=TIMEOUTS) as response:
+            auth = (
+                self._sign
+                if self._token and urlsplit(url)[:2] == urlsplit(self._home)[:2]
+                else None
+            )
+            with self._session().get(
+                url, headers=headers, auth=auth, stream=True, timeout=TIMEOUTS
+            ) as response:
                 self.fetcher.answered, code = True, response.status_code
                 if code not in (200, 206, 416):
                     self._refuse(response, name)
-                if response.headers.get("Content-Encoding", "identity").lower() not in ("identity", ""):
-                    raise OSError(errno.EIO, "the server compresses the file; download it first", name)
+                if response.headers.get("Content-Encoding", "identity").lower() not in (
+                    "identity",
+                    "",
+                ):
+                    raise OSError(
+                        errno.EIO, "the server compresses the file; download it first", name
+                    )
                 yield response
         except self._faults as error:
             cause = f"the connection failed ({redacted(_root_cause(error))})"
             if isinstance(error, ValueError | self._requests.TooManyRedirects):
                 raise OSError(errno.EINVAL, cause, name) from None
             raise PassingError(cause) from None
-        except ValueError:  # of an address or a token that cannot be sent, which the message would show
+        except (
+            ValueError
+        ):  # of an address or a token that cannot be sent, which the message would show
             self.fetcher.check_open(name)
-            raise OSError(errno.EINVAL, "the address, a redirect or the token is malformed", name) from None
+            raise OSError(
+                errno.EINVAL, "the address, a redirect or the token is malformed", name
+            ) from None
 
     def _refuse(self, response: Any, name: str) -> None:
         code, wait = response.status_code, response.headers.get("Retry-After", "")
         if code in _PASSING:
-            raise PassingError(_status(code), float(wait) if re.fullmatch(r"[0-9]{1,9}", wait) else 0)
-        raise OSError(_ERRNO.get(code, errno.EIO), _status(code) + (self._advice if code in _ERRNO else ""), name)
+            raise PassingError(
+                _status(code), float(wait) if re.fullmatch(r"[0-9]{1,9}", wait) else 0
+            )
+        raise OSError(
+            _ERRNO.get(code, errno.EIO),
+            _status(code) + (self._advice if code in _ERRNO else ""),
+            name,
+        )
 
     def body(self, response: Any, most: int) -> bytes | None:
         """None if it is longer than `most`."""
@@ -101,7 +137,9 @@ class Client:
         content = bytearray()
         while len(content) <= most and (chunk := response.raw.read(_STEP)):
             content += chunk
-        if length.isdecimal() and len(content) < int(length):  # urllib3 checks this only from version 2
+        if length.isdecimal() and len(content) < int(
+            length
+        ):  # urllib3 checks this only from version 2
             raise PassingError("the server sends short")
         return bytes(content) if len(content) <= most else None
 
@@ -117,11 +155,18 @@ def _version(response: Any) -> str | None:
 
 def _sent_range(response: Any, start: int, stop: int) -> tuple[int, int]:
     """The length of a partial answer, which may be less than was asked for, and the size of the file."""
-    match = _RANGE.fullmatch(response.headers.get("Content-Range", "")) if response.status_code == 206 else None
+    match = (
+        _RANGE.fullmatch(response.headers.get("Content-Range", ""))
+        if response.status_code == 206
+        else None
+    )
     if match is not None:
         first, last, size = map(int, match.groups())
         length = last + 1 - first
-        if start == first <= last < min(stop, size) and response.headers.get("Content-Length") in (None, str(length)):
+        if start == first <= last < min(stop, size) and response.headers.get("Content-Length") in (
+            None,
+            str(length),
+        ):
             return length, size
     raise PassingError("the server sends another range than was asked for")
 
@@ -133,7 +178,9 @@ class WebSource(RemoteSource):
         super().__init__(name, client.fetcher)
         self._client, self._url, self._pinned = client, url, pinned
         self._target = url  # where redirects lead. Going there directly halves the requests, and spares the Hub's quota
-        self._sample: tuple[int, bytes] | None = None  # an offset and what was found there, by the latest fetch
+        self._sample: tuple[int, bytes] | None = (
+            None  # an offset and what was found there, by the latest fetch
+        )
         self._sampling, self._stale = threading.Lock(), False
         head = self.fetcher.retrying(name, self._first)
         self._head = head[:HEAD_NBYTES]
@@ -157,7 +204,11 @@ class WebSource(RemoteSource):
 
     def _whole(self, response: Any) -> bytes:
         if (content := self._client.body(response, WHOLE_NBYTES)) is None:
-            raise OSError(errno.EIO, "the server does not send ranges of the file; download it first", self.name)
+            raise OSError(
+                errno.EIO,
+                "the server does not send ranges of the file; download it first",
+                self.name,
+            )
         return content
 
     def fetch(self, offset: int, out: Bytes) -> None:
@@ -183,14 +234,18 @@ class WebSource(RemoteSource):
         def attempt() -> None:
             nonlocal done
             try:
-                with self._client.get(self._target, self.name, (offset + done, offset + out.size)) as response:
+                with self._client.get(
+                    self._target, self.name, (offset + done, offset + out.size)
+                ) as response:
                     self._target = response.url
                     for chunk in self._checked(response, offset + done, offset + out.size):
                         out[done : done + len(chunk)] = as_bytes(chunk)
                         done += len(chunk)
             except (PassingError, OSError) as error:
                 redirected, self._target = self._target != self._url, self._url
-                if redirected and isinstance(error, OSError):  # a signed address expires within the hour
+                if redirected and isinstance(
+                    error, OSError
+                ):  # a signed address expires within the hour
                     raise PassingError(error.strerror or "the request failed") from None
                 raise
 
@@ -221,7 +276,9 @@ class WebSource(RemoteSource):
     def identity(self) -> str | None:
         # The query string is left out, as signatures change. Where it picks the file, the file's start tells.
         start = hashlib.sha256(self._head).hexdigest()
-        return self._pinned or (self._version and f"{self.name} {self.size} {self._version} {start}")
+        return self._pinned or (
+            self._version and f"{self.name} {self.size} {self._version} {start}"
+        )
 
     def check_unchanged(self) -> None:
         if self.identity is None:  # otherwise every answer has been checked
@@ -232,7 +289,10 @@ class WebSource(RemoteSource):
 class WebFolder(RemoteFolder):
     """Siblings are asked for with the same query string, as a signature may cover a whole folder."""
 
-    absent = (FileNotFoundError, PermissionError)  # S3 and its kin answer 403 for a file that is not there
+    absent = (
+        FileNotFoundError,
+        PermissionError,
+    )  # S3 and its kin answer 403 for a file that is not there
 
     def __init__(self, base: str, query: str, given: dict[str, str]) -> None:
         super().__init__(redacted(base))
@@ -244,17 +304,28 @@ class WebFolder(RemoteFolder):
         """From the server's own index page. Most have none, and may say so in any way, so this is tried once."""
         if self._names is None:
             page, url = "", f"{self._base}/{self._query}"
-            with contextlib.suppress(OSError, PassingError), self._client.get(url, self.name) as response:
+            with (
+                contextlib.suppress(OSError, PassingError),
+                self._client.get(url, self.name) as response,
+            ):
                 if "html" in response.headers.get("Content-Type", ""):
-                    page = (self._client.body(response, PIECE_NBYTES) or b"").decode(errors="replace")
-            links = {unquote(html.unescape(link)) for link in _LINK.findall(page)} if _INDEX_PAGE.search(page) else ()
+                    page = (self._client.body(response, PIECE_NBYTES) or b"").decode(
+                        errors="replace"
+                    )
+            links = (
+                {unquote(html.unescape(link)) for link in _LINK.findall(page)}
+                if _INDEX_PAGE.search(page)
+                else ()
+            )
             self._names = sorted(link for link in links if "/" not in link and link.strip("."))
         return self._names
 
     def _connect(self, name: str) -> Source:
         url = f"{self._base}/{self._given.get(name) or quote(name)}{self._query}"
         source = WebSource(self._client, url, self.path(name))
-        if source.is_page and name not in self._given:  # some servers answer every address with a page
+        if (
+            source.is_page and name not in self._given
+        ):  # some servers answer every address with a page
             raise self.missing(name)
         return source
 
@@ -270,7 +341,9 @@ def locate(url: str) -> tuple[Folder, str | None]:
     base, _, spelled = address.rpartition("/")
     name = unquote(spelled)
     with contextlib.ExitStack() as undo:
-        around = WebFolder(base, query, {name: spelled})  # a signature covers the path as it is spelled
+        around = WebFolder(
+            base, query, {name: spelled}
+        )  # a signature covers the path as it is spelled
         undo.callback(around.close)
         if not around.has(name) or getattr(around.open(name), "is_page", False):
             inside = WebFolder(address, query, {})

@@ -5,7 +5,9 @@ import struct
 
 def file(header, nbytes=0):
     text = header if isinstance(header, bytes) else header.encode()
-    return struct.pack("<Q", len(text)) + text + bytes(number % 256 for number in range(2, nbytes + 2))
+    return (
+        struct.pack("<Q", len(text)) + text + bytes(number % 256 for number in range(2, nbytes + 2))
+    )
 
 
 def entry(name="a", dtype="U8", shape="1", offsets="0,1", more=""):
@@ -46,7 +48,9 @@ ACCEPTED = {
     "entry within an unknown field": of(entry(more=',"x":{' + entry("b") + "}")),
     "keys out of order": of(B, A, nbytes=2),
     "misaligned": of(A, entry("b", "F32", "1", "1,5"), nbytes=5),
-    "empty tensors on boundaries": of(empty("x", 0), A, empty("y", 1), empty("z", 1), B, empty("w", 2), nbytes=2),
+    "empty tensors on boundaries": of(
+        empty("x", 0), A, empty("y", 1), empty("z", 1), B, empty("w", 2), nbytes=2
+    ),
     "scalar": of(entry(shape="")),
     "F4 pair": of(entry(dtype="F4", shape="2")),
     "F4 odd rows": of(entry(dtype="F4", shape="2,3", offsets="0,3"), nbytes=3),
@@ -92,7 +96,10 @@ REFUSED = {
     "unknown dtype": (of(entry(dtype="C128")), "type-known"),
     "lower-case dtype": (of(entry(dtype="u8")), "type-known"),
     "three offsets": (of(entry(offsets="0,1,1")), "entry-fields"),
-    **{f"length {n}": (of(entry(shape=n)), "entry-fields") for n in ("1.0", "1e0", "-1", "true", '"1"', 2**64)},
+    **{
+        f"length {n}": (of(entry(shape=n)), "entry-fields")
+        for n in ("1.0", "1e0", "-1", "true", '"1"', 2**64)
+    },
     "offset -0": (of(entry(offsets="-0,1")), "entry-fields"),
     "length 01": (of(entry(shape="01")), "json-valid"),
     "offset 01": (of(entry(offsets="0,01")), "json-valid"),
@@ -104,10 +111,16 @@ REFUSED = {
     "trailing bytes": (of(A, nbytes=2), "payloads-tile"),
     "cut short": (of(A, nbytes=0), "data-in-bounds"),
     "wrong size": (of(entry(dtype="F32")), "entry-size"),
-    "empty tensor inside another": (of(entry(shape="2", offsets="0,2"), empty("b", 1), nbytes=2), "payloads-tile"),
+    "empty tensor inside another": (
+        of(entry(shape="2", offsets="0,2"), empty("b", 1), nbytes=2),
+        "payloads-tile",
+    ),
     "empty tensor past the end": (of(A, empty("b", 2)), "payloads-tile"),
     "scalar without bytes": (of(entry(shape="", offsets="0,0"), nbytes=0), "entry-size"),
-    "overflow before the 0": (of(entry(shape=f"{2**63},{2**63},0", offsets="0,0"), nbytes=0), "limit-elements"),
+    "overflow before the 0": (
+        of(entry(shape=f"{2**63},{2**63},0", offsets="0,0"), nbytes=0),
+        "limit-elements",
+    ),
     "overflow in bits": (of(entry(shape=2**61, offsets=f"0,{2**61}")), "limit-elements"),
     "F4 odd": (of(entry(dtype="F4", shape="3")), "entry-size"),
     "F4 scalar": (of(entry(dtype="F4", shape="", offsets="0,0"), nbytes=0), "entry-size"),
@@ -122,7 +135,10 @@ REFUSED_BY_US_ONLY = {
     "array for an entry": (of('"a":["U8",[1],[0,1]]'), "entry-fields"),
     "object for a dtype": (of(A.replace('"U8"', '{"U8":null}')), "entry-fields"),
     "rank 100": (of(entry(shape=",".join("1" * 100))), "limit-rank"),
-    "overflow after the 0": (of(entry(shape=f"0,{2**63},{2**63}", offsets="0,0"), nbytes=0), "limit-elements"),
+    "overflow after the 0": (
+        of(entry(shape=f"0,{2**63},{2**63}", offsets="0,0"), nbytes=0),
+        "limit-elements",
+    ),
     "long name": (of(entry("n" * 65_536)), "limit-name"),
     "100 levels": (of(entry(more=',"x":' + "[" * 100 + "]" * 100)), "limit-nesting"),
 }

@@ -43,10 +43,18 @@ def refusal(source, **options):
 
 
 ROWS = [((0, 2), (0, 8)), ((2, 4), (0, 8)), ((4, 6), (0, 8))]
-PINWHEEL = [((0, 2), (0, 5)), ((0, 4), (5, 8)), ((4, 6), (3, 8)), ((2, 6), (0, 3)), ((2, 4), (3, 5))]
+PINWHEEL = [
+    ((0, 2), (0, 5)),
+    ((0, 4), (5, 8)),
+    ((4, 6), (3, 8)),
+    ((2, 6), (0, 3)),
+    ((2, 4), (3, 5)),
+]
 
 
-@pytest.mark.parametrize("source", ["sharded", "sharded/shard-00002-model-00001-of-00001.safetensors"])
+@pytest.mark.parametrize(
+    "source", ["sharded", "sharded/shard-00002-model-00001-of-00001.safetensors"]
+)
 def test_torchs_files_consolidate_bit_for_bit(source, tmp_path):
     assert uqff.open(TORCH / source).format == "dcp"
     uqff.convert(TORCH / source, tmp_path / "whole.safetensors", world_size=2)
@@ -62,17 +70,28 @@ def random_boxes(rng, box):
     axis = rng.choice(axes)
     cut = rng.randrange(box[axis][0] + 1, box[axis][1])
     spans = (box[axis][0], cut), (cut, box[axis][1])
-    return [part for span in spans for part in random_boxes(rng, (*box[:axis], span, *box[axis + 1 :]))]
+    return [
+        part for span in spans for part in random_boxes(rng, (*box[:axis], span, *box[axis + 1 :]))
+    ]
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_any_tiling_reads_back_whole_and_in_parts(seed, tmp_path, monkeypatch):
-    rng, whole = random.Random(seed), WHOLE.reshape([(6, 8), (48,), (3, 4, 4), (2, 3, 2, 4)][seed % 4])
+    rng, whole = (
+        random.Random(seed),
+        WHOLE.reshape([(6, 8), (48,), (3, 4, 4), (2, 3, 2, 4)][seed % 4]),
+    )
     boxes = random_boxes(rng, tuple((0, length) for length in whole.shape)) if seed else PINWHEEL
     scatter(tmp_path, rng.sample(boxes, len(boxes)), whole)
     monkeypatch.setattr("uqff.core.view.UNIT", 7)  # so that reads start and end anywhere
     with uqff.open(tmp_path) as model:
-        for index in (..., 1, slice(1, None, 2), (..., slice(1, 3)), (slice(None, None, -1), ..., None)):
+        for index in (
+            ...,
+            1,
+            slice(1, None, 2),
+            (..., slice(1, 3)),
+            (slice(None, None, -1), ..., None),
+        ):
             np.testing.assert_array_equal(model["w"][index], whole[index])
 
 
@@ -80,7 +99,9 @@ def test_faults_in_a_tiling_are_found_as_counting_finds_them():
     rng = random.Random(0)
     for _ in range(500):
         boxes = list(rng.choice([PINWHEEL, random_boxes(rng, ((0, 6), (0, 8)))]))
-        boxes[rng.randrange(len(boxes))] = tuple(tuple(sorted(rng.sample(range(n + 1), 2))) for n in (6, 8))
+        boxes[rng.randrange(len(boxes))] = tuple(
+            tuple(sorted(rng.sample(range(n + 1), 2))) for n in (6, 8)
+        )
         counts = np.zeros((6, 8), int)
         for box in boxes:
             counts[tuple(slice(*span) for span in box)] += 1
@@ -95,11 +116,15 @@ def test_faults_in_a_tiling_are_found_as_counting_finds_them():
 
 
 def test_a_grid_takes_a_pass_for_each_axis_and_a_spiral_is_cut_off(monkeypatch):
-    spiral = [box for n in range(300) for box in (((n, n + 1), (n, 300)), ((n + 1, 301), (n, n + 1)))]
+    spiral = [
+        box for n in range(300) for box in (((n, n + 1), (n, 300)), ((n + 1, 301), (n, n + 1)))
+    ]
     with pytest.raises(uqff.LimitError):
         tile((301, 300), spiral)
     monkeypatch.setattr(limits, "DCP_PASSES", limits.Limit("limit-pieces", "passes", 2))
-    root = tile((60, 60), [((r, r + 1), (c, c + 1)) for r, c in itertools.product(range(60), repeat=2)])
+    root = tile(
+        (60, 60), [((r, r + 1), (c, c + 1)) for r, c in itertools.product(range(60), repeat=2)]
+    )
     assert [cell.holder for cell in root.touching(((7, 8), (9, 10)))] == [7 * 60 + 9]
 
 
@@ -134,7 +159,10 @@ def test_replicas_must_be_equal(tmp_path):
         (("I32", [2, 8], bytes(64)), {"w": [4, 0]}, "dcp-pieces-agree"),
         (f32(np.zeros(16)), {"w": [32]}, "dcp-pieces-agree"),
         (f32(WHOLE[4:]), {}, "dcp-sharding"),
-        *((f32(WHOLE[4:]), {"w": corner}, "dcp-sharding") for corner in ([4], [-4, 0], [4.0, 0], [4, False], None)),
+        *(
+            (f32(WHOLE[4:]), {"w": corner}, "dcp-sharding")
+            for corner in ([4], [-4, 0], [4.0, 0], [4, False], None)
+        ),
         (f32(WHOLE[4:]), {"w": [2**60, 0]}, "limit-elements"),
     ],
 )
@@ -156,7 +184,9 @@ def test_files_may_have_any_names(tmp_path):
 
 
 def test_whole_tensors_with_an_index_are_ordinary_shards(tmp_path):
-    name = write(tmp_path, 0, {"w": f32(WHOLE)}, {"w": [0, 0]}, "model-00001-of-00001.safetensors").name
+    name = write(
+        tmp_path, 0, {"w": f32(WHOLE)}, {"w": [0, 0]}, "model-00001-of-00001.safetensors"
+    ).name
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"w": name}}))
     first, *_ = scatter(tmp_path, ROWS, WHOLE + 1)
     assert uqff.open(tmp_path).format == "safetensors"
@@ -178,10 +208,20 @@ def test_the_world_size_shows_a_lost_last_rank(tmp_path, cli):
 
 def scatter_tiny(folder, ranks, prefix="", without=()):
     copy(TINY, folder).joinpath("model.safetensors").unlink()
-    arrays = {prefix + name: w.astype(ml_dtypes.bfloat16) for name, w in weights().items() if name not in without}
+    arrays = {
+        prefix + name: w.astype(ml_dtypes.bfloat16)
+        for name, w in weights().items()
+        if name not in without
+    }
     for rank in ranks:
-        cut = {name: (np.split(w, 2, -1)[rank], w.shape[-1] // 2 * rank) for name, w in arrays.items()}
-        uqff.save_dcp(folder, {name: (w, [0] * (w.ndim - 1) + [at]) for name, (w, at) in cut.items()}, rank=rank)
+        cut = {
+            name: (np.split(w, 2, -1)[rank], w.shape[-1] // 2 * rank) for name, w in arrays.items()
+        }
+        uqff.save_dcp(
+            folder,
+            {name: (w, [0] * (w.ndim - 1) + [at]) for name, (w, at) in cut.items()},
+            rank=rank,
+        )
     return folder
 
 
@@ -210,7 +250,11 @@ def test_narrow_floats_join_by_rows_only(tmp_path):
 
 
 def test_save_dcp_writes_torchs_form_without_empty_pieces(tmp_path):
-    pieces = {"w": (WHOLE[:, 4:], np.array([0, 4])), "step": (np.float32(7), ()), "none": (WHOLE[:0], (6, 0))}
+    pieces = {
+        "w": (WHOLE[:, 4:], np.array([0, 4])),
+        "step": (np.float32(7), ()),
+        "none": (WHOLE[:0], (6, 0)),
+    }
     uqff.save_dcp(tmp_path, pieces, rank=1)
     entries, metadata = unpack(tmp_path / "shard-00002-model-00001-of-00001.safetensors")
     assert entries == {"w": ("F32", [6, 4], f32(WHOLE[:, 4:])[2]), "step": ("F32", [], f32(7)[2])}
@@ -221,7 +265,13 @@ def test_save_dcp_writes_torchs_form_without_empty_pieces(tmp_path):
 
 @pytest.mark.parametrize(
     ("piece", "rank"),
-    [((WHOLE, [0]), 0), ((WHOLE, [0, -1]), 0), ((WHOLE, [0, 0.5]), 0), (WHOLE, 0), ((WHOLE, [0, 0]), -1)],
+    [
+        ((WHOLE, [0]), 0),
+        ((WHOLE, [0, -1]), 0),
+        ((WHOLE, [0, 0.5]), 0),
+        (WHOLE, 0),
+        ((WHOLE, [0, 0]), -1),
+    ],
 )
 def test_save_dcp_refuses_wrong_calls(piece, rank, tmp_path):
     with pytest.raises((TypeError, ValueError)):

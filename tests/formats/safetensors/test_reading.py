@@ -6,7 +6,17 @@ import numpy as np
 import pytest
 
 import uqff
-from tests.formats.safetensors.headers import ACCEPTED, REFUSED, REFUSED_BY_US_ONLY, A, B, empty, entry, file, of
+from tests.formats.safetensors.headers import (
+    ACCEPTED,
+    REFUSED,
+    REFUSED_BY_US_ONLY,
+    A,
+    B,
+    empty,
+    entry,
+    file,
+    of,
+)
 from tests.support import REAL, pack, unpack
 from uqff.formats.safetensors.reading import read_any_header, read_usual_header
 from uqff.storage.buffers import as_bytes
@@ -20,8 +30,12 @@ def test_accepted(case):
     header = json.loads(content[8:start])
     with uqff.open(content) as model:
         assert model.metadata == (header.pop("__metadata__", None) or {})
-        found = {name: (t.type.upper(), list(t.shape), t.offset - start) for name, t in model.items()}
-    assert found == {name: (e["dtype"], e["shape"], e["data_offsets"][0]) for name, e in header.items()}
+        found = {
+            name: (t.type.upper(), list(t.shape), t.offset - start) for name, t in model.items()
+        }
+    assert found == {
+        name: (e["dtype"], e["shape"], e["data_offsets"][0]) for name, e in header.items()
+    }
 
 
 @pytest.mark.parametrize("case", REFUSED | REFUSED_BY_US_ONLY)
@@ -33,13 +47,22 @@ def test_refused(case):
 
 
 def test_whatever_the_bulk_path_takes_the_plain_path_reads_alike():
-    sound = of('"__metadata__":{"k":"v"}', A, empty("e", 1), B, entry("c", "F16", "2, 3", "2, 14"), nbytes=14)[8:-14]
+    sound = of(
+        '"__metadata__":{"k":"v"}',
+        A,
+        empty("e", 1),
+        B,
+        entry("c", "F16", "2, 3", "2, 14"),
+        nbytes=14,
+    )[8:-14]
     rng, taken = random.Random(0), 0
     for _ in range(3000):
         text = list(sound.decode())
         for _ in range(rng.randrange(3)):
             at = rng.randrange(len(text))
-            text[at : at + rng.randrange(2)] = rng.choice(["", *'"\\{}[],: 012ab-.\n', A + ",", '"":0,'])
+            text[at : at + rng.randrange(2)] = rng.choice(
+                ["", *'"\\{}[],: 012ab-.\n', A + ",", '"":0,']
+            )
         text = "".join(text)
         source = MemorySource(as_bytes(file(text, 14)))
         if bulk := read_usual_header(text, source, source.size - 14):
@@ -85,7 +108,12 @@ def test_misaligned_files_give_aligned_arrays(path, mmap):
 def test_values_are_native_on_any_machine(dtype, data, values):
     content = pack({"t": (dtype, [2], data)})
     tensor = uqff.open(content)["t"]
-    for array in (tensor.numpy(), tensor[:], uqff.load(content)["t"], uqff.safetensors.numpy.load(content)["t"]):
+    for array in (
+        tensor.numpy(),
+        tensor[:],
+        uqff.load(content)["t"],
+        uqff.safetensors.numpy.load(content)["t"],
+    ):
         assert array.dtype.isnative
         assert array.tolist() == values
     assert uqff.safetensors.numpy.save({"t": np.array(values).astype(array.dtype)}).endswith(data)

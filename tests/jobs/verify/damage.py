@@ -15,10 +15,17 @@ _WIDTHS = {"F64": 8, "F32": 4, "U32": 4, "F16": 2, "BF16": 2}
 
 def aligned(entries, metadata=None, shift=0):
     """`pack`, with every payload aligned unless there is a `shift`."""
-    content = pack(dict(sorted(entries.items(), key=lambda item: -_WIDTHS.get(item[1][0], 1))), metadata)
+    content = pack(
+        dict(sorted(entries.items(), key=lambda item: -_WIDTHS.get(item[1][0], 1))), metadata
+    )
     length = struct.unpack_from("<Q", content)[0]
     spaces = (shift - length) % 8
-    return struct.pack("<Q", length + spaces) + content[8 : 8 + length] + b" " * spaces + content[8 + length :]
+    return (
+        struct.pack("<Q", length + spaces)
+        + content[8 : 8 + length]
+        + b" " * spaces
+        + content[8 + length :]
+    )
 
 
 @contextmanager
@@ -26,7 +33,9 @@ def entries_of(path, *, digests=True):
     """Change a file's entries in place. Without `digests` it is left as the engine would have written it."""
     entries, metadata = unpack(path)
     yield entries
-    kept = {key: value for key, value in (metadata or {}).items() if digests or key != "uqff.digests"}
+    kept = {
+        key: value for key, value in (metadata or {}).items() if digests or key != "uqff.digests"
+    }
     path.write_bytes(aligned(entries, kept))
 
 
@@ -54,7 +63,11 @@ def found(source, severity="error", **options):
     """The rule and the tensor of each finding."""
     result = uqff.verify(source, **options)
     assert result.ok == all(finding.severity == "warning" for finding in result.findings)
-    return [(finding.rule, finding.tensor) for finding in result.findings if finding.severity == severity]
+    return [
+        (finding.rule, finding.tensor)
+        for finding in result.findings
+        if finding.severity == severity
+    ]
 
 
 def only_message(source, **options):

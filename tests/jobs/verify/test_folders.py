@@ -29,7 +29,11 @@ def test_every_architecture_is_sound_as_a_checkpoint_and_as_an_export(tmp_path, 
 
 
 def test_a_removed_layer_is_named_once_by_whichever_file_knows_of_it(ours):
-    for rule, then in [("digests-listed", "digests"), ("report-matches", "report"), ("config-tensors", None)]:
+    for rule, then in [
+        ("digests-listed", "digests"),
+        ("report-matches", "report"),
+        ("config-tensors", None),
+    ]:
         with entries_of(ours / "q4k-0.uqff") as entries:
             take(entries, KEY)
         assert found(ours, quick=True, original=TINY) == [(rule, LAYER)]
@@ -145,7 +149,10 @@ def test_another_models_config_is_two_findings_and_not_a_flood(engine):
         config |= {"hidden_size": 512, "num_hidden_layers": 30}
     missing, misshapen = uqff.verify(engine).findings
     assert f"likewise {28 * 9 - 1} more" in missing.message
-    assert "its shape is [288, 256], and config.json calls for [288, 512] (likewise 20 more" in misshapen.message
+    assert (
+        "its shape is [288, 256], and config.json calls for [288, 512] (likewise 20 more"
+        in misshapen.message
+    )
 
 
 def test_blocks_beyond_the_config_are_a_warning(engine):
@@ -154,15 +161,21 @@ def test_blocks_beyond_the_config_are_a_warning(engine):
     assert found(engine, "warning") == [("config-tensors", "model.layers.1.input_layernorm.weight")]
 
 
-def test_files_that_make_no_claim_to_be_the_whole_model_are_not_held_to_the_config(tmp_path, engine):
+def test_files_that_make_no_claim_to_be_the_whole_model_are_not_held_to_the_config(
+    tmp_path, engine
+):
     adapter = checkpoint(tmp_path / "adapter", {"base.lora_A.weight": f32(np.ones((2, 2)))})
     entries = unpack(TINY / "model.safetensors")[0]
     del entries["lm_head.weight"]
-    classifier = checkpoint(tmp_path / "classifier", entries, architectures=["LlamaForSequenceClassification"])
+    classifier = checkpoint(
+        tmp_path / "classifier", entries, architectures=["LlamaForSequenceClassification"]
+    )
     gptq = checkpoint(tmp_path / "gptq", entries, quantization_config={"quant_method": "gptq"})
     for source in (adapter, classifier, gptq, engine / "residual.safetensors"):
         assert found(source) == []
-    assert found(checkpoint(tmp_path / "headless", entries)) == [("config-tensors", "lm_head.weight")]
+    assert found(checkpoint(tmp_path / "headless", entries)) == [
+        ("config-tensors", "lm_head.weight")
+    ]
 
 
 def test_what_the_engine_cannot_run_is_one_warning_for_each_cause(tmp_path):
@@ -178,7 +191,9 @@ def test_what_the_engine_cannot_run_is_one_warning_for_each_cause(tmp_path):
 
 
 def test_a_tied_gemma_must_say_so(tmp_path):
-    uqff.make_model(tmp_path, architecture="gemma", format="uqff", config={"tie_word_embeddings": True})
+    uqff.make_model(
+        tmp_path, architecture="gemma", format="uqff", config={"tie_word_embeddings": True}
+    )
     with json_of(tmp_path / "config.json") as config:
         del config["tie_word_embeddings"]
     assert "will look for lm_head" in only_message(tmp_path)
@@ -192,7 +207,9 @@ def test_misalignment_is_one_warning_for_a_file():
 
 @pytest.mark.parametrize("digests", ["[]", "{", '{"a": "00"}', '{"a": 1}', "{}"])
 def test_a_bad_list_of_digests_is_an_error(digests):
-    assert [rule for rule, _ in found(pack({"a": f32([1])}, {"uqff.digests": digests}))] == ["digests-listed"]
+    assert [rule for rule, _ in found(pack({"a": f32([1])}, {"uqff.digests": digests}))] == [
+        "digests-listed"
+    ]
 
 
 def test_what_stops_the_opening_is_a_finding_and_an_absent_file_is_not(tmp_path):
@@ -206,7 +223,10 @@ def test_swapped_layers_show_against_the_original_only(engine):
     with entries_of(engine / "q4k-0.uqff") as entries:
         entries[LAYER], entries[other] = entries[other], entries[LAYER]
     assert found(engine) == found(engine, original=TINY, quick=True) == []
-    assert found(engine, original=TINY) == [("original-matches", other), ("original-matches", LAYER)]
+    assert found(engine, original=TINY) == [
+        ("original-matches", other),
+        ("original-matches", LAYER),
+    ]
 
 
 def test_the_error_must_suit_the_type(tmp_path):
@@ -215,17 +235,24 @@ def test_the_error_must_suit_the_type(tmp_path):
     near = checkpoint(tmp_path / "near", entries)
     uqff.quantize(TINY, tmp_path / "export", "q4k,q8_0")
     assert found(tmp_path / "export", original=near, variant="q4k") == []
-    assert found(tmp_path / "export", original=near, variant="q8_0") == [("original-matches", LAYER)]
+    assert found(tmp_path / "export", original=near, variant="q8_0") == [
+        ("original-matches", LAYER)
+    ]
 
 
 def test_every_tensor_of_the_original_is_accounted_for(tmp_path, engine):
-    entries = unpack(TINY / "model.safetensors")[0] | {"extra.weight": f32([1]), "rotary_emb.inv_freq": f32([1])}
+    entries = unpack(TINY / "model.safetensors")[0] | {
+        "extra.weight": f32([1]),
+        "rotary_emb.inv_freq": f32([1]),
+    }
     entries["model.norm.weight"] = f32([1])
     expected = [("original-matches", "extra.weight"), ("original-matches", "model.norm.weight")]
     assert found(engine, original=checkpoint(tmp_path / "more", entries), quick=True) == expected
 
 
-@pytest.mark.parametrize("name", ["0.3.2/mixed", "0.6.0/afq3", "0.6.0/fp8", "0.8.4/q4k", "0.9.5/q4k"])
+@pytest.mark.parametrize(
+    "name", ["0.3.2/mixed", "0.6.0/afq3", "0.6.0/fp8", "0.8.4/q4k", "0.9.5/q4k"]
+)
 def test_the_engines_exports_match_their_original(name):
     assert found(REAL / f"mistralrs-{name}", original=TINY) == []
 
@@ -249,7 +276,9 @@ def test_the_engines_report_tells_the_bytes_of_its_only_shard(engine):
     assert f"it holds at least {nbytes:,} bytes" in only_message(engine)
 
 
-@pytest.mark.parametrize("details", [None, [1, {}], [{"module": "a", "stored": "q4k", "shape": [2**32, 256]}]])
+@pytest.mark.parametrize(
+    "details", [None, [1, {}], [{"module": "a", "stored": "q4k", "shape": [2**32, 256]}]]
+)
 def test_a_report_without_usable_details_gives_no_figure(engine, details):
     (engine / "q4k-0.uqff").unlink()
     with json_of(engine / "uqff_report.json") as report:
@@ -259,7 +288,9 @@ def test_a_report_without_usable_details_gives_no_figure(engine, details):
 
 def test_a_cut_tokenizer_is_found(engine):
     (file := engine / "tokenizer.json").write_bytes(file.read_bytes()[:1000])
-    assert [(finding.rule, finding.file) for finding in uqff.verify(engine).findings] == [("json-valid", str(file))]
+    assert [(finding.rule, finding.file) for finding in uqff.verify(engine).findings] == [
+        ("json-valid", str(file))
+    ]
 
 
 def test_the_bias_of_a_transposed_matrix_belongs_in_the_residual(tmp_path):

@@ -19,7 +19,9 @@ def test_a_real_gguf_is_sound_and_matches_its_original(parts):
     assert (result.findings, result.tensors, len(result.files)) == ((), 21, 2)
 
 
-@pytest.mark.parametrize(("data", "rule"), [(b"\x00\x7e", "values-finite"), (None, "matrix-not-blank")])
+@pytest.mark.parametrize(
+    ("data", "rule"), [(b"\x00\x7e", "values-finite"), (None, "matrix-not-blank")]
+)
 def test_damage_to_a_gguf_is_found_once_under_its_own_name(parts, data, rule):
     with uqff.open(parts[0]) as model:
         tensor = model["blk.0.attn_q.weight"]
@@ -35,7 +37,9 @@ def test_a_lost_or_short_part_of_a_gguf_is_one_finding(parts, kept):
     parts[1].unlink()
     if kept:
         parts[1].write_bytes(content[: int(len(content) * kept)])
-    assert [finding.file for finding in uqff.verify(parts[0], original=TINY).findings] == [str(parts[1])]
+    assert [finding.file for finding in uqff.verify(parts[0], original=TINY).findings] == [
+        str(parts[1])
+    ]
 
 
 def test_a_nan_in_one_ranks_piece_is_found(tmp_path):
@@ -67,7 +71,11 @@ def test_the_gguf_of_a_model_with_vision_is_held_to_its_text_model(tmp_path):
     assert found(gguf, "warning", original=source) == [("original-matches", None)]
     assert found(gguf, original=other)[0][0] == "original-matches"
     for row in uqff.diff(source, gguf).tensors:
-        assert row.is_within(0.01) if row.name.startswith("language_model.") else row.status == "only_a"
+        assert (
+            row.is_within(0.01)
+            if row.name.startswith("language_model.")
+            else row.status == "only_a"
+        )
 
 
 def test_a_type_that_cannot_be_decoded_is_a_warning_against_the_original_too(parts):

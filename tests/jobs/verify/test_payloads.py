@@ -5,7 +5,16 @@ import numpy as np
 import pytest
 
 import uqff
-from tests.jobs.verify.damage import KEY, LAYER, aligned, entries_of, found, only_message, overwrite, zero
+from tests.jobs.verify.damage import (
+    KEY,
+    LAYER,
+    aligned,
+    entries_of,
+    found,
+    only_message,
+    overwrite,
+    zero,
+)
 from tests.support import REAL, TINY, checkpoint, f32, unpack
 from uqff.quant.types import TYPES
 
@@ -40,12 +49,16 @@ def export(tmp_path, type):
     return tmp_path / f"{type}-0.uqff"
 
 
-@pytest.mark.parametrize("folder", [TINY, *sorted(path.parent for path in REAL.glob("mistralrs*/*/config.json"))])
+@pytest.mark.parametrize(
+    "folder", [TINY, *sorted(path.parent for path in REAL.glob("mistralrs*/*/config.json"))]
+)
 def test_undamaged_real_files_have_no_error(folder):
     result = uqff.verify(folder)
     assert result.ok
     assert {finding.rule for finding in result.findings} <= {"engine-runs"}
-    assert result.payload_nbytes > 0.95 * sum(f.stat().st_size for f in folder.glob("*.*") if f.suffix != ".json")
+    assert result.payload_nbytes > 0.95 * sum(
+        f.stat().st_size for f in folder.glob("*.*") if f.suffix != ".json"
+    )
 
 
 @pytest.mark.parametrize("type", TYPES)
@@ -71,7 +84,9 @@ def test_a_huge_scale_that_decodes_to_finite_values_is_no_fault(tmp_path):
     assert found(shard) == []
 
 
-@pytest.mark.parametrize(("type", "suffix"), [("afq4", "scales"), ("mxfp4", "scales"), ("fp8", "dequant_w_scale")])
+@pytest.mark.parametrize(
+    ("type", "suffix"), [("afq4", "scales"), ("mxfp4", "scales"), ("fp8", "dequant_w_scale")]
+)
 def test_zeroed_scales_are_found(tmp_path, type, suffix):
     with entries_of(shard := export(tmp_path, type), digests=False) as entries:
         zero(entries, f"{LAYER}.{suffix}")
@@ -89,7 +104,9 @@ def test_zeroed_codes_behind_sound_scales_are_found(tmp_path):
 def test_a_nan_scale_in_the_engines_file_is_counted_and_placed(engine):
     with entries_of(engine / "q4k-0.uqff") as entries:
         overwrite(entries, LAYER, 37 * 144, NAN16)  # rows hold one block each
-    assert only_message(engine).endswith(f"'{LAYER}': it decodes to 256 NaN values, the first at [37, 0]")
+    assert only_message(engine).endswith(
+        f"'{LAYER}': it decodes to 256 NaN values, the first at [37, 0]"
+    )
 
 
 def test_all_faults_of_an_engines_file_are_listed_in_one_run(engine):
@@ -158,10 +175,18 @@ def test_a_long_hole_in_a_layer_is_a_warning(tmp_path):
 def test_severity_depends_on_what_a_tensor_is(tmp_path):
     blank, mask = f32(-np.zeros((4, 8))), f32([[0, -np.inf]])
     adapter = aligned(
-        {"lora_B.weight": blank, "mask": mask, "norm.weight": f32([0, 0]), "ids": ("I8", [2, 2], bytes(4))}
+        {
+            "lora_B.weight": blank,
+            "mask": mask,
+            "norm.weight": f32([0, 0]),
+            "ids": ("I8", [2, 2], bytes(4)),
+        }
     )
     assert found(adapter) == []
-    assert found(adapter, "warning") == [("matrix-not-blank", "lora_B.weight"), ("values-finite", "mask")]
+    assert found(adapter, "warning") == [
+        ("matrix-not-blank", "lora_B.weight"),
+        ("values-finite", "mask"),
+    ]
     assert found(aligned({"mask": f32([np.nan])})) == [("values-finite", "mask")]
     entries = unpack(TINY / "model.safetensors")[0]
     zero(entries, LAYER)
@@ -170,7 +195,12 @@ def test_severity_depends_on_what_a_tensor_is(tmp_path):
 
 def test_f64_beyond_float32_and_empty_tensors_are_sound():
     huge = ("F64", [1, 1], struct.pack("<d", 1e300))
-    assert uqff.verify(aligned({"a.weight": huge, "b.weight": ("F32", [0, 4], b""), "c": f32(1)})).findings == ()
+    assert (
+        uqff.verify(
+            aligned({"a.weight": huge, "b.weight": ("F32", [0, 4], b""), "c": f32(1)})
+        ).findings
+        == ()
+    )
 
 
 class Counting(io.BytesIO):

@@ -47,5 +47,8 @@ def suite_files() -> dict[str, bytes]:
     """The content of fixtures/conformance."""
     files = {".gitattributes": b"# No checkout may change a byte of these files.\n* -text\n"}
     for path, case in all_cases().items():
-        files |= {f"{path}/{name}": data for name, data in {**case.files, "case.json": case.json()}.items()}
+        files |= {
+            f"{path}/{name}": data
+            for name, data in {**case.files, "case.json": case.json()}.items()
+        }
     return files

@@ -10,7 +10,9 @@ import numpy as np
 
 from uqff.conformance.cases.packing import Decoded, Entry, Shape, dense, draw
 
-Block: TypeAlias = tuple[bytes, list[float]]  # the values are exact as float64, and are rounded once
+Block: TypeAlias = tuple[
+    bytes, list[float]
+]  # the values are exact as float64, and are rounded once
 
 
 def _plane(codes: Sequence[int], low_bit: int, bits: int, width: int) -> bytes:
@@ -25,7 +27,10 @@ def _plane(codes: Sequence[int], low_bit: int, bits: int, width: int) -> bytes:
 
 def _halves(seed: str) -> list[float]:
     """Two f16 numbers of either sign that use both of their bytes."""
-    return [(abs(code) + 1024) * math.copysign(2**-18, code) for code in draw(f"{seed} d", 2, -1023, 1023)]
+    return [
+        (abs(code) + 1024) * math.copysign(2**-18, code)
+        for code in draw(f"{seed} d", 2, -1023, 1023)
+    ]
 
 
 def _f16(*numbers: float) -> bytes:
@@ -57,7 +62,13 @@ def _q2k(seed: str) -> Block:
 
 def _q3k(seed: str) -> Block:
     d, q, scales = _halves(seed)[0], draw(seed, 256, 0, 7), draw(f"{seed} scales", 16, 0, 63)
-    data = _plane(q, 2, 1, 32) + _plane(q, 0, 2, 32) + _plane(scales, 0, 4, 8) + _plane(scales, 4, 2, 4) + _f16(d)
+    data = (
+        _plane(q, 2, 1, 32)
+        + _plane(q, 0, 2, 32)
+        + _plane(scales, 0, 4, 8)
+        + _plane(scales, 4, 2, 4)
+        + _f16(d)
+    )
     return data, [d * (scales[at // 16] - 32) * (code - 4) for at, code in enumerate(q)]
 
 
@@ -66,8 +77,15 @@ def _q45k(bits: int, seed: str) -> Block:
     scales, offsets = draw(f"{seed} scales", 8, 0, 63), draw(f"{seed} offsets", 8, 0, 63)
     packed = [six[j] | six[j + 4] >> 4 << 6 for six in (scales, offsets) for j in range(4)]
     packed += [scales[j] & 15 | (offsets[j] & 15) << 4 for j in range(4, 8)]
-    data = _f16(d, dmin) + bytes(packed) + (_plane(q, 4, 1, 32) if bits == 5 else b"") + _plane(q, 0, 4, 32)
-    return data, [d * scales[at // 32] * code - dmin * offsets[at // 32] for at, code in enumerate(q)]
+    data = (
+        _f16(d, dmin)
+        + bytes(packed)
+        + (_plane(q, 4, 1, 32) if bits == 5 else b"")
+        + _plane(q, 0, 4, 32)
+    )
+    return data, [
+        d * scales[at // 32] * code - dmin * offsets[at // 32] for at, code in enumerate(q)
+    ]
 
 
 def _q6k(seed: str) -> Block:
@@ -102,7 +120,9 @@ BLOCK_TYPES = {
     "q6k": BlockType(14, 256, _q6k),
     "q8k": BlockType(15, 256, _q8k),
 }
-GGML_CODES = {"f32": 0, "f16": 1, "bf16": 30} | {name: row.code for name, row in BLOCK_TYPES.items()}
+GGML_CODES = {"f32": 0, "f16": 1, "bf16": 30} | {
+    name: row.code for name, row in BLOCK_TYPES.items()
+}
 
 
 def ggml_blocks(type: str, shape: Shape, seed: str = "") -> tuple[bytes, Decoded | Entry]:

@@ -47,7 +47,10 @@ def _indented(value: Any, depth: int) -> str:
     if not isinstance(value, dict) or not value or depth == 3:
         return json.dumps(value)
     margin = "\n" + "  " * depth
-    lines = (f"{margin}  {json.dumps(key)}: {_indented(inner, depth + 1)}" for key, inner in value.items())
+    lines = (
+        f"{margin}  {json.dumps(key)}: {_indented(inner, depth + 1)}"
+        for key, inner in value.items()
+    )
     return "{" + ",".join(lines) + margin + "}"
 
 
@@ -72,7 +75,9 @@ def valid(
     expected = {
         "version": None if version is None else ".".join(map(str, version)),
         "metadata": None if metadata is None else spelled(metadata),
-        "tensors": None if tensors is None else {key: tensors[key].listed() for key in sorted(tensors)},
+        "tensors": None
+        if tensors is None
+        else {key: tensors[key].listed() for key in sorted(tensors)},
         "warnings": list(warnings) or None,
     }
     present = {key: value for key, value in expected.items() if value is not None}

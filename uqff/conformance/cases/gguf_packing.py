@@ -13,7 +13,22 @@ Value: TypeAlias = tuple[str, Any]
 
 Keys: TypeAlias = Mapping[str, Value] | Sequence[tuple[str | bytes, Value]]
 
-_TYPES = ("u8", "i8", "u16", "i16", "u32", "i32", "f32", "bool", "str", "array", "u64", "i64", "f64", "unknown")
+_TYPES = (
+    "u8",
+    "i8",
+    "u16",
+    "i16",
+    "u32",
+    "i32",
+    "f32",
+    "bool",
+    "str",
+    "array",
+    "u64",
+    "i64",
+    "f64",
+    "unknown",
+)
 _LETTERS = dict(zip(_TYPES, "BbHhIif?--QqdB", strict=True))
 CODES = GGML_CODES | {"i8": 24, "i16": 25, "i32": 26, "i64": 27, "f64": 28, "mxfp4": 39}
 
@@ -29,12 +44,23 @@ class Packed(NamedTuple):
 
 
 def _mxfp4(shape: Shape, seed: str) -> tuple[bytes, Decoded]:
-    codes, powers = draw(seed, math.prod(shape), 0, 15), draw(f"{seed} scales", math.prod(shape) // 32, 118, 128)
+    codes, powers = (
+        draw(seed, math.prod(shape), 0, 15),
+        draw(f"{seed} scales", math.prod(shape) // 32, 118, 128),
+    )
     data = b"".join(
-        bytes([power, *(codes[32 * block + at] | codes[32 * block + at + 16] << 4 for at in range(16))])
+        bytes(
+            [
+                power,
+                *(codes[32 * block + at] | codes[32 * block + at + 16] << 4 for at in range(16)),
+            ]
+        )
         for block, power in enumerate(powers)
     )
-    values = [math.ldexp(MINIFLOATS["F4"].value(code), powers[at // 32] - 127) for at, code in enumerate(codes)]
+    values = [
+        math.ldexp(MINIFLOATS["F4"].value(code), powers[at // 32] - 127)
+        for at, code in enumerate(codes)
+    ]
     return data, Decoded("mxfp4", shape, values)
 
 
@@ -55,7 +81,9 @@ def swapped(packed: Packed, block_nbytes: int, *fields: tuple[int, int]) -> Pack
     data = bytearray(packed.data)
     for start in range(0, len(data), block_nbytes):
         for offset, nbytes in fields:
-            data[start + offset : start + offset + nbytes] = data[start + offset : start + offset + nbytes][::-1]
+            data[start + offset : start + offset + nbytes] = data[
+                start + offset : start + offset + nbytes
+            ][::-1]
     return packed._replace(data=bytes(data))
 
 
@@ -90,9 +118,16 @@ def gguf_file(
     """`offsets` replace the running ones, and the payloads are put there."""
     pairs = list(keys.items() if isinstance(keys, Mapping) else keys)
     named = list(tensors.items() if isinstance(tensors, Mapping) else tensors)
-    header, data = b"GGUF" + struct.pack(f"{order}IQQ", version, len(named), len(pairs)), bytearray()
+    header, data = (
+        b"GGUF" + struct.pack(f"{order}IQQ", version, len(named), len(pairs)),
+        bytearray(),
+    )
     for key, (type, value) in pairs:
-        header += _value("str", key, order) + struct.pack(f"{order}I", _TYPES.index(type)) + _value(type, value, order)
+        header += (
+            _value("str", key, order)
+            + struct.pack(f"{order}I", _TYPES.index(type))
+            + _value(type, value, order)
+        )
     for number, (name, (code, shape, payload, _)) in enumerate(named):
         offset = len(data) if offsets is None else offsets[number]
         header += _value("str", name, order)

@@ -63,18 +63,25 @@ class Layer:
 
     def but(self, **parts: Entry | None) -> Self:
         """The layer with these parts changed, or left out for None."""
-        return replace(self, parts={k: part for k, part in {**self.parts, **parts}.items() if part is not None})
+        return replace(
+            self, parts={k: part for k, part in {**self.parts, **parts}.items() if part is not None}
+        )
 
     def biased(self, dtype: str = "F32") -> Self:
         return replace(self, bias=dense(dtype, self.weight.shape[:-1], "bias"))
 
     def tensors(self, key: str) -> dict[str, Listable]:
-        return {f"{key}.weight": self.weight} | ({} if self.bias is None else {f"{key}.bias": self.bias})
+        return {f"{key}.weight": self.weight} | (
+            {} if self.bias is None else {f"{key}.bias": self.bias}
+        )
 
     def entries(self, key: str) -> dict[str, Entry]:
         """The layer in 1.x."""
         parts = {"format": scalar("U8", self.kind), **self.parts}
-        named = {f"{key}.weight" if name == "weight" else f"{key}.weight.{name}": part for name, part in parts.items()}
+        named = {
+            f"{key}.weight" if name == "weight" else f"{key}.weight.{name}": part
+            for name, part in parts.items()
+        }
         return named | ({} if self.bias is None else {f"{key}.bias": self.bias})
 
     def fields(self, version: Version) -> dict[str, bytes]:
@@ -116,12 +123,18 @@ def _scales(dtype: str, count: int, seed: str) -> tuple[list[float], list[float]
     if dtype == "F32":
         scales = [code * 2**-18 for code in draw(f"{seed} scales", count, -2047, 2047)]
         return scales, [code / 64 for code in draw(f"{seed} zeros", count, 0, 1023)]
-    return [2.0**power for power in draw(f"{seed} scales", count, -9, -3)], [*draw(f"{seed} zeros", count, 0, 15)]
+    return [2.0**power for power in draw(f"{seed} scales", count, -9, -3)], [
+        *draw(f"{seed} zeros", count, 0, 15)
+    ]
 
 
 def ggml(type: str, shape: Shape, seed: str = "") -> Layer:
     data, weight = ggml_blocks(type, shape, seed)
-    parts = {"weight": _flat(data), "dtype": scalar("U32", GGML_CODES[type]), "shape": shape_entry(*shape)}
+    parts = {
+        "weight": _flat(data),
+        "dtype": scalar("U32", GGML_CODES[type]),
+        "shape": shape_entry(*shape),
+    }
     return Layer(0, parts, weight)
 
 
@@ -155,7 +168,9 @@ def hqq(bits: int, shape: Shape, group: int = 64, dtype: str = "F32", seed: str 
 
 
 def fp8(shape: Shape, seed: str = "") -> Layer:
-    codes = [code + (code >= 0x7F) for code in draw(f"fp8 {seed}", math.prod(shape), 0, 253)]  # all but the NaNs
+    codes = [
+        code + (code >= 0x7F) for code in draw(f"fp8 {seed}", math.prod(shape), 0, 253)
+    ]  # all but the NaNs
     scale = scalar("F32", 1 / 416)
     parts = {
         "weight": Entry("F8_E4M3", shape, bytes(codes)),
@@ -187,28 +202,49 @@ def f8q8(shape: Shape, seed: str = "") -> Layer:
     count, blocks = math.prod(shape), -(-math.prod(shape) // 32)
     q = draw(f"f8q8 {seed}", count, -127, 127) + [0] * (-count % 32)
     codes = draw(f"f8q8 {seed} scales", blocks, 0x10, 0x50)
-    data = b"".join(struct.pack("B32b", code, *q[32 * at : 32 * at + 32]) for at, code in enumerate(codes))
-    scales = [float(np.float32(MINIFLOATS["F8_E4M3"].value(code)) / np.float32(416)) for code in codes]
-    parts = {"weight": _flat(data), "num_blocks": scalar("U32", blocks), "shape": shape_entry(*shape)}
-    return Layer(5, parts, _rounded("f8q8", shape, [q[at] * scales[at // 32] for at in range(count)]))
+    data = b"".join(
+        struct.pack("B32b", code, *q[32 * at : 32 * at + 32]) for at, code in enumerate(codes)
+    )
+    scales = [
+        float(np.float32(MINIFLOATS["F8_E4M3"].value(code)) / np.float32(416)) for code in codes
+    ]
+    parts = {
+        "weight": _flat(data),
+        "num_blocks": scalar("U32", blocks),
+        "shape": shape_entry(*shape),
+    }
+    return Layer(
+        5, parts, _rounded("f8q8", shape, [q[at] * scales[at // 32] for at in range(count)])
+    )
 
 
 def mxfp4(shape: Shape, seed: str = "") -> Layer:
     (*rows, length), count = shape, math.prod(shape)
-    q, powers = draw(f"mxfp4 {seed}", count, 0, 15), draw(f"mxfp4 {seed} scales", count // 32, 118, 128)
+    q, powers = (
+        draw(f"mxfp4 {seed}", count, 0, 15),
+        draw(f"mxfp4 {seed} scales", count // 32, 118, 128),
+    )
     parts = {
         "weight": Entry("U8", (*rows, length // 2), stream(q, 4)),
         "scales": entry("U8", (*rows, length // 32), powers),
     }
-    values = [math.ldexp(MINIFLOATS["F4"].value(code), powers[at // 32] - 127) for at, code in enumerate(q)]
+    values = [
+        math.ldexp(MINIFLOATS["F4"].value(code), powers[at // 32] - 127)
+        for at, code in enumerate(q)
+    ]
     return Layer(6, parts, _rounded("mxfp4", shape, values))
 
 
 def version_entries(version: Version = (1, 2, 0)) -> dict[str, Entry]:
     names = ("major", "minor", "patch")
-    return {f"uqff.version.{name}": scalar("U32", number) for name, number in zip(names, version, strict=True)}
+    return {
+        f"uqff.version.{name}": scalar("U32", number)
+        for name, number in zip(names, version, strict=True)
+    }
 
 
 def records_file(*records: bytes, first: int = 0) -> bytes:
     """A 0.x shard, with its entries in the order of their names as text, as the engine has them."""
-    return container(dict(sorted((str(number), _flat(record)) for number, record in enumerate(records, first))))
+    return container(
+        dict(sorted((str(number), _flat(record)) for number, record in enumerate(records, first)))
+    )

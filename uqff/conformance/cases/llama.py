@@ -40,7 +40,9 @@ def config(**changes: Any) -> bytes:
 
 def layers() -> dict[str, Layer]:
     """q8_0 where the rows are long enough, else bf16."""
-    return {key: ggml("bf16" if shape[1] % 32 else "q8_0", shape, key) for key, shape in SHAPES.items()}
+    return {
+        key: ggml("bf16" if shape[1] % 32 else "q8_0", shape, key) for key, shape in SHAPES.items()
+    }
 
 
 def residual() -> dict[str, Entry]:
@@ -51,8 +53,12 @@ def residual() -> dict[str, Entry]:
 
 def entries(layers: dict[str, Layer]) -> dict[str, Entry]:
     """The entries of these layers in a 1.x shard, without the version."""
-    return {name: part for key, layer in layers.items() for name, part in layer.entries(key).items()}
+    return {
+        name: part for key, layer in layers.items() for name, part in layer.entries(key).items()
+    }
 
 
 def tensors(layers: dict[str, Layer]) -> dict[str, Listable]:
-    return {name: tensor for key, layer in layers.items() for name, tensor in layer.tensors(key).items()}
+    return {
+        name: tensor for key, layer in layers.items() for name, tensor in layer.tensors(key).items()
+    }

@@ -6,15 +6,17 @@ from typing import Any, NamedTuple
 import construct as cs
 
 from uqff import limits
-from uqff.errors import InvalidError, MalformedError, UnsupportedError, located, quoted
+from uqff.errors import InvalidError, MalformedError, UnsupportedError, locate_errors, quote
 from uqff.formats.gguf.schemas import FORMATS, MAGIC, VALUE_TYPES, Items, Metadata, Order, schemas
-from uqff.formats.impostors import impostor
+from uqff.formats.impostors import diagnose_impostor
 from uqff.quant.codec import Shape
 from uqff.storage.source import Source
 
 VERSIONS = (2, 3)
 _FIRST_READ, _LONG_READ = 1 << 16, 1 << 19
-_LEAST_NBYTES = {"str": 8, "array": 12} | {name: struct.calcsize(f"<{letter}") for name, letter in FORMATS.items()}
+_LEAST_NBYTES = {"str": 8, "array": 12} | {
+    name: struct.calcsize(f"<{letter}") for name, letter in FORMATS.items()
+}
 _LEAST_KEY_NBYTES, _LEAST_INFO_NBYTES = 13, 24
 
 
@@ -43,7 +45,9 @@ class Prefix:
         """Check that so many more bytes can follow."""
         if (end := self.position + nbytes) > self.source.size:
             message = f"the file is cut short or damaged: it has {self.source.size:,} bytes, and its header claims"
-            raise MalformedError("header-in-bounds", f"{message} at least {end:,}; download it again")
+            raise MalformedError(
+                "header-in-bounds", f"{message} at least {end:,}; download it again"
+            )
         limits.HEADER_NBYTES.check(end)
 
     def fetch(self, nbytes: int) -> None:
@@ -51,7 +55,9 @@ class Prefix:
             self.claim(nbytes)
             # What is read ahead may be weights. Doubling soon gives way to an eighth, which still bounds the copying.
             ahead = max(min(len(self.data), _LONG_READ), len(self.data) // 8, _FIRST_READ)
-            stop = min(max(end, len(self.data) + ahead), self.source.size, limits.HEADER_NBYTES.maximum)
+            stop = min(
+                max(end, len(self.data) + ahead), self.source.size, limits.HEADER_NBYTES.maximum
+            )
             self.data += self.source.read_bytes(len(self.data), stop - len(self.data))
 
     def read(self, nbytes: int) -> bytes:
@@ -83,12 +89,15 @@ def _name(data: bytes) -> str:
     try:
         return data.decode()
     except UnicodeDecodeError:
-        raise MalformedError("gguf-fields", f"the name {quoted(data)} is not UTF-8") from None
+        raise MalformedError("gguf-fields", f"the name {quote(data)} is not UTF-8") from None
 
 
 def _value_type(code: int) -> str:
     if code >= len(VALUE_TYPES):
-        raise MalformedError("gguf-fields", f"a value has the type code {code}; known are 0 to {len(VALUE_TYPES) - 1}")
+        raise MalformedError(
+            "gguf-fields",
+            f"a value has the type code {code}; known are 0 to {len(VALUE_TYPES) - 1}",
+        )
     return VALUE_TYPES[code]
 
 
@@ -140,15 +149,17 @@ class _Parser:
             key = self.stream.parse(self.schemas.key)
             name, type = _name(key.name), _value_type(key.type)
             if name in metadata:
-                raise InvalidError("names-unique", f"the key {quoted(name)} appears more than once")
-            value: Any = self._array(1) if type == "array" else self.stream.parse(self.schemas.scalars[type])
+                raise InvalidError("names-unique", f"the key {quote(name)} appears more than once")
+            value: Any = (
+                self._array(1) if type == "array" else self.stream.parse(self.schemas.scalars[type])
+            )
             metadata.put(name, type, text_of(value) if type == "str" else value)
         return metadata
 
     def tensor(self) -> TensorInfo:
         info = self.stream.parse(self.schemas.tensor_info)
         name, shape = _name(info.name), tuple(info.dims[::-1])
-        with located(tensor=name):
+        with locate_errors(tensor=name):
             limits.RANK.check(info.rank)
             limits.check_shape(shape)
         return TensorInfo(name, shape, info.type, info.offset)
@@ -162,14 +173,20 @@ def read_header(source: Source) -> Header:
     stream = Prefix(source)
     stream.fetch(min(source.size, 64))
     if not stream.data.startswith(MAGIC):
-        raise impostor(stream.data[:64], source.name) or MalformedError("file-is-model", "it is not a GGUF file")
+        raise diagnose_impostor(stream.data[:64], source.name) or MalformedError(
+            "file-is-model", "it is not a GGUF file"
+        )
     order: Order = ">" if stream.data[4:6] == b"\0\0" else "<"  # no version is a multiple of 65,536
     stream.claim(8)
     if (version := schemas(order).scalars["u32"].parse(stream.data[4:8])) not in VERSIONS:
-        raise UnsupportedError("gguf-version", f"it is GGUF version {version}, and versions 2 and 3 can be read")
+        raise UnsupportedError(
+            "gguf-version", f"it is GGUF version {version}, and versions 2 and 3 can be read"
+        )
     parser = _Parser(stream, order)
     preamble = stream.parse(parser.schemas.preamble)
-    stream.claim(preamble.key_count * _LEAST_KEY_NBYTES + preamble.tensor_count * _LEAST_INFO_NBYTES)
+    stream.claim(
+        preamble.key_count * _LEAST_KEY_NBYTES + preamble.tensor_count * _LEAST_INFO_NBYTES
+    )
     limits.TENSOR_COUNT.check(preamble.tensor_count)
     metadata = parser.metadata(preamble.key_count)
     tensors = [parser.tensor() for _ in range(preamble.tensor_count)]

@@ -17,7 +17,9 @@ from uqff.quant.mxfp4 import Mxfp4
 from uqff.storage.buffers import Array, Bytes, allocate
 from uqff.storage.source import Source, Span
 
-_MXFP4 = GgmlOnly(39, "mxfp4", 32, 17)  # as GGUF stores it: the scale, then values 0 to 15 below values 16 to 31
+_MXFP4 = GgmlOnly(
+    39, "mxfp4", 32, 17
+)  # as GGUF stores it: the scale, then values 0 to 15 below values 16 to 31
 _OTHER_DENSE = {24: "i8", 25: "i16", 26: "i32", 27: "i64", 28: "f64"}
 
 CODECS: dict[int, Codec] = {
@@ -42,7 +44,9 @@ def block_nbytes(codec: Codec) -> int:
 class _Translated(Source):
     """A tensor's bytes with each block rewritten as it is read. The first block stays at the offset `start`."""
 
-    def __init__(self, span: Span, stored: int, shown: int, translate: Callable[[Array], Array]) -> None:
+    def __init__(
+        self, span: Span, stored: int, shown: int, translate: Callable[[Array], Array]
+    ) -> None:
         self.name, self.size = span.source.name, span.source.size
         self._source, self._start = span.source, span.offset
         self._stored, self._shown, self._translate = stored, shown, translate
@@ -54,11 +58,15 @@ class _Translated(Source):
             first, skip = divmod(offset + done - self._start, self._shown)
             count = -(-(skip + target.size) // self._shown)
             blocks = self._source.read(self._start + first * self._stored, count * self._stored)
-            target[:] = self._translate(blocks.reshape(count, -1)).reshape(-1)[skip : skip + target.size]
+            target[:] = self._translate(blocks.reshape(count, -1)).reshape(-1)[
+                skip : skip + target.size
+            ]
 
 
 def _translated(span: Span, stored: int, shown: int, translate: Callable[[Array], Array]) -> Span:
-    return Span(_Translated(span, stored, shown, translate), span.offset, span.nbytes // stored * shown)
+    return Span(
+        _Translated(span, stored, shown, translate), span.offset, span.nbytes // stored * shown
+    )
 
 
 def _swapped(codec: Codec, blocks: Array) -> Array:
@@ -68,7 +76,9 @@ def _swapped(codec: Codec, blocks: Array) -> Array:
         return blocks.view(codec.block_dtype).byteswap().view(np.uint8)
     if codec.name == "nvfp4":  # it has no field wider than a byte
         return blocks
-    raise UnsupportedError("type-known", f"{codec.name} has no agreed big-endian form; get a little-endian file")
+    raise UnsupportedError(
+        "type-known", f"{codec.name} has no agreed big-endian form; get a little-endian file"
+    )
 
 
 def _adjacent_nibbles(blocks: Array) -> Array:
@@ -76,17 +86,28 @@ def _adjacent_nibbles(blocks: Array) -> Array:
     return np.hstack([even & 15 | odd << 4, even >> 4 | odd & 0xF0])
 
 
-def stored_view(name: str, shape: Shape, code: int, source: Source, offset: int, *, big_endian: bool) -> Stored:
+def stored_view(
+    name: str, shape: Shape, code: int, source: Source, offset: int, *, big_endian: bool
+) -> Stored:
     """The tensor that starts at `offset`. Whether the file is long enough is not checked here."""
     if (codec := CODECS.get(code)) is None:
-        raise UnsupportedError("type-known", f"its type code {code} is unknown or retired, and so is its size")
+        raise UnsupportedError(
+            "type-known", f"its type code {code} is unknown or retired, and so is its size"
+        )
     if cause := codec.misfit(shape):
-        raise InvalidError("layer-shape", f"{codec.name} cannot hold the shape {list(shape)}: {cause}")
+        raise InvalidError(
+            "layer-shape", f"{codec.name} cannot hold the shape {list(shape)}: {cause}"
+        )
     size = block_nbytes(codec)
     span = Span(source, offset, math.prod(shape) // codec.block_size * size)
     if isinstance(codec, Mxfp4):
         scales = _translated(span, size, 1, lambda blocks: blocks[:, 0])
-        return Stored(shape, codec, {MAIN: _translated(span, size, 16, _adjacent_nibbles), "scales": scales}, name)
+        return Stored(
+            shape,
+            codec,
+            {MAIN: _translated(span, size, 16, _adjacent_nibbles), "scales": scales},
+            name,
+        )
     if big_endian:
         span = _translated(span, size, size, functools.partial(_swapped, codec))
     return Stored(shape, codec, dict.fromkeys(codec.parts(shape), span), name)
@@ -99,9 +120,19 @@ class _PackedMxfp4(Derived):
         super().__init__(base, base.shape, _MXFP4)
 
     def read_blocks(self, start: int, stop: int) -> dict[str, Bytes]:
-        parts, out = self.base.read_blocks(start, stop), allocate((stop - start) * _MXFP4.block_nbytes)
-        blocks, (low, high) = out.reshape(-1, _MXFP4.block_nbytes), np.hsplit(parts[MAIN].reshape(-1, 16), 2)
-        blocks[:, 0], blocks[:, 1::2], blocks[:, 2::2] = parts["scales"], low & 15 | high << 4, low >> 4 | high & 0xF0
+        parts, out = (
+            self.base.read_blocks(start, stop),
+            allocate((stop - start) * _MXFP4.block_nbytes),
+        )
+        blocks, (low, high) = (
+            out.reshape(-1, _MXFP4.block_nbytes),
+            np.hsplit(parts[MAIN].reshape(-1, 16), 2),
+        )
+        blocks[:, 0], blocks[:, 1::2], blocks[:, 2::2] = (
+            parts["scales"],
+            low & 15 | high << 4,
+            low >> 4 | high & 0xF0,
+        )
         return {MAIN: out}
 
 

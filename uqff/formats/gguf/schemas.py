@@ -13,10 +13,26 @@ SPLIT_NUMBER, SPLIT_COUNT, SPLIT_TENSORS = "split.no", "split.count", "split.ten
 
 Order: TypeAlias = Literal["<", ">"]
 
-VALUE_TYPES = ("u8", "i8", "u16", "i16", "u32", "i32", "f32", "bool", "str", "array", "u64", "i64", "f64")
+VALUE_TYPES = (
+    "u8",
+    "i8",
+    "u16",
+    "i16",
+    "u32",
+    "i32",
+    "f32",
+    "bool",
+    "str",
+    "array",
+    "u64",
+    "i64",
+    "f64",
+)
 """By their code."""
 
-FORMATS = {name: letter for name, letter in zip(VALUE_TYPES, "BbHhLlf?--Qqd", strict=True) if letter != "-"}
+FORMATS = {
+    name: letter for name, letter in zip(VALUE_TYPES, "BbHhLlf?--Qqd", strict=True) if letter != "-"
+}
 """The types of a fixed size, as `struct` spells them."""
 
 
@@ -34,7 +50,9 @@ def schemas(order: Order) -> Schemas:
     u32, u64 = scalars["u32"], scalars["u64"]
     text = cs.Prefixed(u64, cs.GreedyBytes)
     return Schemas(
-        cs.Struct("magic" / cs.Const(MAGIC), "version" / u32, "tensor_count" / u64, "key_count" / u64),
+        cs.Struct(
+            "magic" / cs.Const(MAGIC), "version" / u32, "tensor_count" / u64, "key_count" / u64
+        ),
         cs.Struct("name" / text, "type" / u32),
         cs.Struct("type" / u32, "length" / u64),
         {**scalars, "str": text},
@@ -42,7 +60,9 @@ def schemas(order: Order) -> Schemas:
             "name" / text,
             "rank" / u32,
             "dims"
-            / cs.Array(lambda this: min(this.rank, 64), u64),  # a numpy shape, reversed; the cap is not the limit
+            / cs.Array(
+                lambda this: min(this.rank, 64), u64
+            ),  # a numpy shape, reversed; the cap is not the limit
             "type" / u32,
             "offset" / u64,  # counted from the data section, not the file
         ),

@@ -5,14 +5,16 @@ from collections.abc import Sequence
 
 from uqff import limits
 from uqff.core.view import View
-from uqff.errors import Findings, InvalidError, quoted
+from uqff.errors import Findings, InvalidError, quote
+from uqff.formats.containers import make_missing_shard_error
 from uqff.formats.gguf.reading import Gguf, read_gguf
 from uqff.formats.gguf.schemas import SPLIT_COUNT, SPLIT_NUMBER, SPLIT_TENSORS
-from uqff.formats.shardset import missing_shard
 from uqff.storage.folder import Folder
 
 SUFFIX = ".gguf"
-NUMBERED = re.compile(r"(?P<stem>.+)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})(?P<suffix>\.gguf)", re.S | re.I)
+NUMBERED = re.compile(
+    r"(?P<stem>.+)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})(?P<suffix>\.gguf)", re.S | re.I
+)
 
 
 def part_name(stem: str, index: int, count: int, suffix: str = SUFFIX) -> str:
@@ -22,7 +24,9 @@ def part_name(stem: str, index: int, count: int, suffix: str = SUFFIX) -> str:
 def _number(part: Gguf, key: str, otherwise: int) -> int:
     value = part.metadata.get(key, otherwise)
     if type(value) is not int or value < 0:
-        raise InvalidError("gguf-split", f"{key} is {quoted(value)}, not a count", file=part.source.name)
+        raise InvalidError(
+            "gguf-split", f"{key} is {quote(value)}, not a count", file=part.source.name
+        )
     return value
 
 
@@ -51,7 +55,7 @@ def read_parts(folder: Folder, name: str, findings: Findings) -> list[Gguf]:
     for index, other in enumerate(names):
         with findings.guard():
             if not folder.has(other):
-                raise missing_shard(folder, other, len(names))
+                raise make_missing_shard_error(folder, other, len(names))
             part = given if other == name else read_gguf(folder.open(other), other, findings)
             number, count = _number(part, SPLIT_NUMBER, 0), _number(part, SPLIT_COUNT, 1)
             if (number, count) != (index, len(names)):
@@ -67,7 +71,7 @@ def read_parts(folder: Folder, name: str, findings: Findings) -> list[Gguf]:
     return parts
 
 
-def merged(parts: Sequence[Gguf], findings: Findings) -> dict[str, View]:
+def merge_parts(parts: Sequence[Gguf], findings: Findings) -> dict[str, View]:
     views: dict[str, View] = {}
     for part in parts:
         for name in sorted(views.keys() & part.views.keys()):

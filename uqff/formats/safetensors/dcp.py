@@ -11,13 +11,28 @@ import numpy as np
 
 from uqff import limits
 from uqff.core.view import UNIT, View, join
-from uqff.errors import Findings, InvalidError, MalformedError, UnsupportedError, located, quoted
+from uqff.errors import (
+    Findings,
+    InvalidError,
+    MalformedError,
+    UnsupportedError,
+    locate_errors,
+    quote,
+)
 from uqff.formats.jsontext import parse_object
 from uqff.formats.safetensors.reading import Container
-from uqff.formats.safetensors.tiling import Box, Cell, NoTilingError, common, flat_boxes, show, tile
+from uqff.formats.safetensors.tiling import (
+    Box,
+    Cell,
+    NoTilingError,
+    common,
+    flat_boxes,
+    format_box,
+    tile,
+)
 from uqff.quant.codec import Shape
 from uqff.quant.dense import DATA, Dense
-from uqff.quant.floats import spans
+from uqff.quant.floats import split_range
 from uqff.records.families import Slot
 from uqff.storage.buffers import Bytes, allocate
 from uqff.storage.source import Span
@@ -27,11 +42,11 @@ RANK_FILE = re.compile(r"shard-(?P<rank>[0-9]{5,})-(?!of-)(?P<group>.*)\.safeten
 """torch's names. They count ranks from 1."""
 
 
-def rank_file(rank: int) -> str:
+def name_rank_file(rank: int) -> str:
     return f"shard-{rank + 1:05}-model-00001-of-00001.safetensors"
 
 
-def sharding_metadata(corners: Mapping[str, Sequence[int]]) -> dict[str, str]:
+def make_sharding_metadata(corners: Mapping[str, Sequence[int]]) -> dict[str, str]:
     info = {name: {"saved_offsets": list(corners[name])} for name in sorted(corners)}
     return {"format": "pt", "DCP_VERSION": "1.0", SHARDING: json.dumps(info)}
 
@@ -40,7 +55,7 @@ def has_sharding(container: Container) -> bool:
     return SHARDING in (container.metadata or {})
 
 
-class Piece(NamedTuple):
+class RankPiece(NamedTuple):
     slot: Slot
     box: Box
 
@@ -49,10 +64,10 @@ class Piece(NamedTuple):
         return self.slot.span.source.name
 
 
-def read_pieces(container: Container) -> Iterator[tuple[str, Piece]]:
+def read_pieces(container: Container) -> Iterator[tuple[str, RankPiece]]:
     """Without sharding info a file's pieces lie at the origin, as torch reads them."""
     file, text = container.source.name, (container.metadata or {}).get(SHARDING)
-    with located(file):
+    with locate_errors(file):
         info = None if text is None else parse_object(text, SHARDING)
     for name, slot in container.entries.items():
         entry = {"saved_offsets": [0] * len(slot.shape)} if info is None else info.get(name)
@@ -62,9 +77,15 @@ def read_pieces(container: Container) -> Iterator[tuple[str, Piece]]:
             and len(corner) == len(slot.shape)
             and all(type(at) is int and 0 <= at < 2**64 for at in corner)
         ):
-            message = f"{SHARDING} must give it {len(slot.shape)} unsigned saved_offsets, and has {quoted(entry, 60)}"
+            message = f"{SHARDING} must give it {len(slot.shape)} unsigned saved_offsets, and has {quote(entry, 60)}"
             raise MalformedError("dcp-sharding", message, file=file, tensor=name)
-        yield name, Piece(slot, tuple((at, at + length) for at, length in zip(corner, slot.shape, strict=True)))
+        yield (
+            name,
+            RankPiece(
+                slot,
+                tuple((at, at + length) for at, length in zip(corner, slot.shape, strict=True)),
+            ),
+        )
 
 
 def _extent(box: Box) -> Shape:
@@ -72,7 +93,9 @@ def _extent(box: Box) -> Shape:
 
 
 def _within(box: Box, outer: Box) -> tuple[slice, ...]:
-    return tuple(slice(start - at, stop - at) for (start, stop), (at, _) in zip(box, outer, strict=True))
+    return tuple(
+        slice(start - at, stop - at) for (start, stop), (at, _) in zip(box, outer, strict=True)
+    )
 
 
 class Joined(View):
@@ -80,7 +103,9 @@ class Joined(View):
 
     __slots__ = ("pieces", "tiling")
 
-    def __init__(self, shape: Shape, pieces: Sequence[Piece], tiling: Cell, file: str, name: str) -> None:
+    def __init__(
+        self, shape: Shape, pieces: Sequence[RankPiece], tiling: Cell, file: str, name: str
+    ) -> None:
         super().__init__(shape, Dense(pieces[0].slot.dtype), file, name)
         self.pieces, self.tiling = pieces, tiling
 
@@ -102,25 +127,31 @@ class Joined(View):
         return out
 
     def read_blocks(self, start: int, stop: int) -> dict[str, Bytes]:
-        return {DATA: join([self._read(box) for box in flat_boxes(_extent(self.tiling.region), start, stop)])}
+        return {
+            DATA: join(
+                [self._read(box) for box in flat_boxes(_extent(self.tiling.region), start, stop)]
+            )
+        }
 
 
 def _same_bytes(one: Span, other: Span) -> bool:
-    runs = ((start, stop - start) for start, stop in spans(one.nbytes, UNIT))
+    runs = ((start, stop - start) for start, stop in split_range(one.nbytes, UNIT))
     return all(
-        np.array_equal(one.source.read(one.offset + at, nbytes), other.source.read(other.offset + at, nbytes))
+        np.array_equal(
+            one.source.read(one.offset + at, nbytes), other.source.read(other.offset + at, nbytes)
+        )
         for at, nbytes in runs
     )
 
 
-def _overlap(region: Box, one: Piece, other: Piece, verb: str = "hold") -> InvalidError:
-    message = f"this file and {one.file} both {verb} {show(region)}; remove the files of any other save from the folder"
+def _overlap(region: Box, one: RankPiece, other: RankPiece, verb: str = "hold") -> InvalidError:
+    message = f"this file and {one.file} both {verb} {format_box(region)}; remove the files of any other save from the folder"
     return InvalidError("dcp-overlap", message, file=other.file)
 
 
-def _distinct(pieces: Sequence[Piece]) -> list[Piece]:
+def _distinct(pieces: Sequence[RankPiece]) -> list[RankPiece]:
     """Leave out empty pieces, and replicas that equal another byte for byte."""
-    kept: dict[Box, Piece] = {}
+    kept: dict[Box, RankPiece] = {}
     for piece in pieces:
         first = kept.setdefault(piece.box, piece)
         if first is not piece and not _same_bytes(first.slot.span, piece.slot.span):
@@ -128,26 +159,37 @@ def _distinct(pieces: Sequence[Piece]) -> list[Piece]:
     return [kept[box] for box in sorted(kept) if kept[box].slot.span.nbytes]
 
 
-def _check_alike(pieces: Sequence[Piece]) -> None:
+def _check_alike(pieces: Sequence[RankPiece]) -> None:
     first = pieces[0]
     for piece in pieces:
         if (piece.slot.dtype, len(piece.box)) != (first.slot.dtype, len(first.box)):
-            here, there = (f"{show(each.box)} is {each.slot.dtype.name}" for each in (piece, first))
+            here, there = (
+                f"{format_box(each.box)} is {each.slot.dtype.name}" for each in (piece, first)
+            )
             message = f"its piece {here}, and in {first.file} the piece {there}; they need one dtype and rank"
             raise InvalidError("dcp-pieces-agree", message, file=piece.file)
 
 
-def _in_blocks(pieces: list[Piece], shape: Shape, size: int) -> tuple[list[Piece], Shape]:
+def _in_blocks(pieces: list[RankPiece], shape: Shape, size: int) -> tuple[list[RankPiece], Shape]:
     """For types under 8 bits. Along the last axis torch counts their bytes and the header their elements."""
     if shape[-1] % size or any(piece.box[-1] != (0, shape[-1]) for piece in pieces):
-        raise UnsupportedError("type-known", "elements under 8 bits can be joined only in whole rows of whole bytes")
+        raise UnsupportedError(
+            "type-known", "elements under 8 bits can be joined only in whole rows of whole bytes"
+        )
     width = shape[-1] // size
-    return [Piece(slot, (*box[:-1], (0, width))) for slot, box in pieces], (*shape[:-1], width)
+    return [RankPiece(slot, (*box[:-1], (0, width))) for slot, box in pieces], (*shape[:-1], width)
 
 
-def _join(name: str, folder: str, found: Sequence[Piece], tilings: dict[tuple[Shape, tuple[Box, ...]], Cell]) -> View:
+def _join(
+    name: str,
+    folder: str,
+    found: Sequence[RankPiece],
+    tilings: dict[tuple[Shape, tuple[Box, ...]], Cell],
+) -> View:
     _check_alike(found)
-    shape = tuple(max(stop for _, stop in axis) for axis in zip(*(piece.box for piece in found), strict=True))
+    shape = tuple(
+        max(stop for _, stop in axis) for axis in zip(*(piece.box for piece in found), strict=True)
+    )
     limits.check_shape(shape)
     pieces, size = _distinct(found), Dense(found[0].slot.dtype).block_size
     if 0 in shape or (len(pieces) == 1 and pieces[0].slot.shape == shape):
@@ -161,14 +203,16 @@ def _join(name: str, folder: str, found: Sequence[Piece], tilings: dict[tuple[Sh
         region = fault.region if size == 1 else (*fault.region[:-1], (0, shape[-1]))
         if fault.holders:
             raise _overlap(region, pieces[fault.holders[0]], pieces[fault.holders[1]]) from None
-        message = f"no piece holds {show(region)} of {list(shape)}; put the files of every rank into the folder"
+        message = f"no piece holds {format_box(region)} of {list(shape)}; put the files of every rank into the folder"
         raise InvalidError("dcp-gap", message) from None
     return Joined(shape, pieces, tilings[key], folder, name)
 
 
-def join_pieces(containers: Sequence[Container], folder: str, findings: Findings) -> dict[str, View]:
+def join_pieces(
+    containers: Sequence[Container], folder: str, findings: Findings
+) -> dict[str, View]:
     limits.DCP_PIECES.check(sum(len(container.entries) for container in containers), file=folder)
-    found: dict[str, list[Piece]] = defaultdict(list)
+    found: dict[str, list[RankPiece]] = defaultdict(list)
     for container in containers:
         with findings.guard():
             for name, piece in read_pieces(container):

@@ -13,8 +13,16 @@ import construct as cs
 from uqff import limits
 from uqff.core.lazy import Lazy
 from uqff.core.model import File
-from uqff.errors import InvalidError, MalformedError, UnsupportedError, UqffError, located, quoted
-from uqff.formats.impostors import impostor
+from uqff.errors import (
+    ArgumentError,
+    InvalidError,
+    MalformedError,
+    UnsupportedError,
+    UqffError,
+    locate_errors,
+    quote,
+)
+from uqff.formats.impostors import diagnose_impostor
 from uqff.formats.jsontext import check_nesting, parse_object
 from uqff.quant.codec import Shape
 from uqff.quant.dtypes import DTYPES, DType
@@ -50,14 +58,16 @@ class Container:
 
 
 def _no_constant(text: str) -> None:
-    raise ValueError(f"{text} is no JSON value")
+    raise ArgumentError(f"{text} is no JSON value")
 
 
 def _header_text(source: Source) -> tuple[str, int]:
     head = source.read_bytes(0, min(source.size, 64))
     try:
         if source.size < FRAME_NBYTES:
-            raise MalformedError("header-in-bounds", f"the file has only {source.size} bytes; download it again")
+            raise MalformedError(
+                "header-in-bounds", f"the file has only {source.size} bytes; download it again"
+            )
         length: int = Frame.parse(head).header_length
         if not head[FRAME_NBYTES:].lstrip().startswith(b"{") and head[FRAME_NBYTES:].strip():
             raise MalformedError("file-is-model", "it is not a UQFF, safetensors or GGUF file")
@@ -66,7 +76,7 @@ def _header_text(source: Source) -> tuple[str, int]:
             message = f"the file is cut short: it has {source.size:,} bytes, and its header alone needs {end:,}"
             raise MalformedError("header-in-bounds", f"{message}; download it again")
     except UqffError as error:
-        raise impostor(head, source.name) or error from None
+        raise diagnose_impostor(head, source.name) or error from None
     try:
         return source.read_bytes(FRAME_NBYTES, length).decode(), end
     except UnicodeDecodeError as error:
@@ -74,8 +84,12 @@ def _header_text(source: Source) -> tuple[str, int]:
 
 
 def _integers(value: Any, field: str) -> tuple[int, ...]:
-    if type(value) is not list or not all(type(number) is int and 0 <= number < 2**64 for number in value):
-        raise MalformedError("entry-fields", f"its {field} is {quoted(value, 60)}, not a list of unsigned integers")
+    if type(value) is not list or not all(
+        type(number) is int and 0 <= number < 2**64 for number in value
+    ):
+        raise MalformedError(
+            "entry-fields", f"its {field} is {quote(value, 60)}, not a list of unsigned integers"
+        )
     return tuple(value)
 
 
@@ -84,7 +98,7 @@ def _array(name: Any, shape: Any) -> tuple[DType, Shape]:
     if type(name) is not str:
         raise MalformedError("entry-fields", "its dtype must be a string")
     if (dtype := _BY_HEADER_NAME.get(name)) is None:
-        raise UnsupportedError("type-known", f"its dtype {quoted(name)} is unknown")
+        raise UnsupportedError("type-known", f"its dtype {quote(name)} is unknown")
     limits.check_shape(shape)
     return dtype, shape
 
@@ -93,7 +107,9 @@ def _entry(fields: Any, source: Source, payload_offset: int) -> Slot:
     try:
         name, shape, offsets = fields["dtype"], fields["shape"], fields["data_offsets"]
     except (KeyError, TypeError):
-        raise MalformedError("entry-fields", "its entry is no object with dtype, shape and data_offsets") from None
+        raise MalformedError(
+            "entry-fields", "its entry is no object with dtype, shape and data_offsets"
+        ) from None
     if len(fields) > 3:
         check_nesting([fields])
     if len(offsets := _integers(offsets, "data_offsets")) != 2:
@@ -101,8 +117,13 @@ def _entry(fields: Any, source: Source, payload_offset: int) -> Slot:
     dtype, shape = _array(name, shape)
     bits, nbytes = math.prod(shape) * dtype.bits, offsets[1] - offsets[0]
     if bits != nbytes * 8:
-        needed = f"{bits // 8:,} bytes" if bits % 8 == 0 else f"{bits:,} bits, which are no whole bytes"
-        raise InvalidError("entry-size", f"it spans {nbytes:,} bytes, and {name} of shape {list(shape)} needs {needed}")
+        needed = (
+            f"{bits // 8:,} bytes" if bits % 8 == 0 else f"{bits:,} bits, which are no whole bytes"
+        )
+        raise InvalidError(
+            "entry-size",
+            f"it spans {nbytes:,} bytes, and {name} of shape {list(shape)} needs {needed}",
+        )
     return Slot(dtype, shape, Span(source, payload_offset + offsets[0], nbytes))
 
 
@@ -121,26 +142,38 @@ def _check_tiling(entries: Mapping[str, Slot], start: int, size: int) -> None:
 
 
 def _metadata(value: Any) -> dict[str, str] | None:
-    if value is None or (isinstance(value, dict) and all(isinstance(text, str) for text in value.values())):
+    if value is None or (
+        isinstance(value, dict) and all(isinstance(text, str) for text in value.values())
+    ):
         return value
-    raise MalformedError("metadata-strings", f"{METADATA} must be an object whose values are strings")
+    raise MalformedError(
+        "metadata-strings", f"{METADATA} must be an object whose values are strings"
+    )
 
 
 def _finite(digits: str) -> float:
     if math.isinf(number := float(digits)):
-        raise ValueError(f"{quoted(digits, 40)} is out of range")
+        raise ArgumentError(f"{quote(digits, 40)} is out of range")
     return number
 
 
 def parse_header(text: str) -> tuple[dict[str, Any], dict[str, str] | None]:
     """The entries as JSON gives them, unchecked, and the metadata."""
     # -0 is a float to the reference reader and so no size, but Python reads it as 0.
-    minus_zero = {"parse_int": lambda digits: -0.0 if digits == "-0" else int(digits)} if "-0" in text else {}
-    header = parse_object(text, "the header", parse_constant=_no_constant, parse_float=_finite, **minus_zero)
+    minus_zero = (
+        {"parse_int": lambda digits: -0.0 if digits == "-0" else int(digits)}
+        if "-0" in text
+        else {}
+    )
+    header = parse_object(
+        text, "the header", parse_constant=_no_constant, parse_float=_finite, **minus_zero
+    )
     if _ESCAPED_SURROGATE.search(text):
         check_nesting(header)
         if _SURROGATE.search(json.dumps(header, ensure_ascii=False)):
-            raise MalformedError("json-valid", "the header escapes half of a surrogate pair, which is no character")
+            raise MalformedError(
+                "json-valid", "the header escapes half of a surrogate pair, which is no character"
+            )
     return header, _metadata(header.pop(METADATA, None))
 
 
@@ -176,7 +209,9 @@ def read_usual_header(text: str, source: Source, payload_offset: int) -> Content
     if not names or any(between) or len(rows) < len(names) or METADATA in rows or text[-1] != "}":
         return None
     try:
-        others, metadata = parse_header(front + '"":0}')  # valid only if a key of the outer object is due next
+        others, metadata = parse_header(
+            front + '"":0}'
+        )  # valid only if a key of the outer object is due next
         _check_names(names)
         parsed = {kind: json.loads(kind + "]}") for kind in set(kinds)}
         arrays = {kind: _array(entry["dtype"], entry["shape"]) for kind, entry in parsed.items()}
@@ -186,19 +221,25 @@ def read_usual_header(text: str, source: Source, payload_offset: int) -> Content
     sizes = {kind: count // 8 for kind, count in bits.items()}
     offsets = list(itertools.accumulate(map(sizes.__getitem__, kinds), initial=0))
     texts = list(map(str, offsets))
-    tiled = begins == texts[:-1] and ends == texts[1:] and payload_offset + offsets[-1] == source.size
+    tiled = (
+        begins == texts[:-1] and ends == texts[1:] and payload_offset + offsets[-1] == source.size
+    )
     if not tiled or list(others) != [""] or any(count % 8 for count in bits.values()):
         return None
 
     def slot(_: str, row: int) -> Slot:
-        return Slot(*arrays[kinds[row]], Span(source, payload_offset + offsets[row], sizes[kinds[row]]))
+        return Slot(
+            *arrays[kinds[row]], Span(source, payload_offset + offsets[row], sizes[kinds[row]])
+        )
 
     return metadata, Lazy(rows, slot)
 
 
 def read_container(source: Source, name: str = "") -> Container:
-    with located(source.name):
+    with locate_errors(source.name):
         text, payload_offset = _header_text(source)
         text = text.rstrip(" ")
-        contents = read_usual_header(text, source, payload_offset) or read_any_header(text, source, payload_offset)
+        contents = read_usual_header(text, source, payload_offset) or read_any_header(
+            text, source, payload_offset
+        )
         return Container(name, source, payload_offset, *contents)

@@ -20,7 +20,7 @@ from uqff.formats.safetensors.writing import (
     describe,
     framed,
     header_json,
-    reference_order,
+    sort_like_safetensors,
     stamp,
 )
 from uqff.storage import disk
@@ -37,10 +37,12 @@ class _Added(NamedTuple):
     entry: Entry  # without its pieces, which would keep the caller's array alive
     nbytes: int
     digest: str
-    waiting: Bytes | int | None  # in memory, at this offset of the spill file, or in its place already
+    waiting: (
+        Bytes | int | None
+    )  # in memory, at this offset of the spill file, or in its place already
 
 
-class Sizes(NamedTuple):
+class StreamSizes(NamedTuple):
     """How full a file is. Going back to earlier sizes undoes all that was added since."""
 
     entries: int = 0
@@ -53,14 +55,19 @@ class Sizes(NamedTuple):
 def header_cost(entry: Entry, stamped: bool) -> int:
     """At most what an entry adds to a header. A digest's name is escaped twice, which at worst doubles it."""
     name = len(compact(entry.name).encode())
-    return name + len(compact(describe(entry.dtype, entry.shape, 10**13, 0))) + 2 + stamped * (2 * name + 70)
+    return (
+        name
+        + len(compact(describe(entry.dtype, entry.shape, 10**13, 0)))
+        + 2
+        + stamped * (2 * name + 70)
+    )
 
 
 class GrowingFile:
     """Call `add` for each entry, then `settle`, then `seal`. It holds no descriptor between the calls."""
 
     def __init__(self, path: Path, metadata: Mapping[str, str] | None, *, stamped: bool) -> None:
-        self.path, self.sizes = path, Sizes()
+        self.path, self.sizes = path, StreamSizes()
         self._spill = path.with_suffix(".spill")
         self._metadata, self._stamped = metadata, stamped
         self._metadata_nbytes = len(header_json({}, metadata))
@@ -75,14 +82,16 @@ class GrowingFile:
     def nbytes(self) -> int:
         return self.sizes.placed + self.sizes.in_memory + self.sizes.spilled
 
-    def undo(self, sizes: Sizes) -> None:
+    def undo(self, sizes: StreamSizes) -> None:
         self.sizes = sizes
         del self._added[sizes.entries :]
 
     def add(self, entry: Entry, chunks: Iterable[Bytes] | None = None) -> None:
         """Take an entry. `chunks` stand in for its pieces, and must have as many bytes."""
         nbytes, digest, sizes = entry.nbytes, hashlib.sha256(), self.sizes
-        sizes = sizes._replace(entries=sizes.entries + 1, header=sizes.header + header_cost(entry, self._stamped))
+        sizes = sizes._replace(
+            entries=sizes.entries + 1, header=sizes.header + header_cost(entry, self._stamped)
+        )
         limits.TENSOR_COUNT.check(sizes.entries)
         limits.HEADER_NBYTES.check(sizes.header + self._metadata_nbytes)
 
@@ -96,7 +105,9 @@ class GrowingFile:
                 del chunk  # or it would still be alive while its successor is being made
 
         waiting: Bytes | int | None = None
-        if sizes.in_memory + nbytes <= (WAITING_NBYTES if nbytes % 8 else 0 if sizes.placed else SMALL_NBYTES):
+        if sizes.in_memory + nbytes <= (
+            WAITING_NBYTES if nbytes % 8 else 0 if sizes.placed else SMALL_NBYTES
+        ):
             waiting, sizes = allocate(nbytes), sizes._replace(in_memory=sizes.in_memory + nbytes)
             for at, chunk in runs():
                 waiting[at : at + chunk.size] = chunk
@@ -104,7 +115,10 @@ class GrowingFile:
             waiting, sizes = sizes.spilled, sizes._replace(spilled=sizes.spilled + nbytes)
             disk.write_runs(self._spill, waiting, runs())
         else:
-            room = min(2 * sizes.header + self._metadata_nbytes + ROOM_NBYTES, limits.HEADER_NBYTES.maximum // 2)
+            room = min(
+                2 * sizes.header + self._metadata_nbytes + ROOM_NBYTES,
+                limits.HEADER_NBYTES.maximum // 2,
+            )
             self._start = self._start or padded(room, _BLOCK_NBYTES)
             disk.write_runs(self.path, self._start + sizes.placed, runs())
             sizes = sizes._replace(placed=sizes.placed + nbytes)
@@ -132,7 +146,9 @@ class GrowingFile:
         offset = 0
         for _, nbytes, _, waiting in self._added:
             if isinstance(waiting, int):
-                yield from ((offset + at, data) for at, data in disk.read_runs(self._spill, waiting, nbytes))
+                yield from (
+                    (offset + at, data) for at, data in disk.read_runs(self._spill, waiting, nbytes)
+                )
             elif waiting is not None:
                 yield offset, waiting
             offset += nbytes
@@ -140,8 +156,10 @@ class GrowingFile:
     def settle(self) -> None:
         """Write the payloads that wait, and free their memory. After this nothing can be added."""
         waiting = {added.entry.name: added for added in self._added if added.waiting is not None}
-        order = reference_order(added.entry for added in waiting.values())
-        self._added = [added for added in self._added if added.waiting is None] + [waiting[e.name] for e in order]
+        order = sort_like_safetensors(added.entry for added in waiting.values())
+        self._added = [added for added in self._added if added.waiting is None] + [
+            waiting[e.name] for e in order
+        ]
         self._place_header()
         disk.write_runs(self.path, self._start, self._waiting_runs())
         self._added = [added._replace(waiting=None) for added in self._added]
@@ -151,7 +169,9 @@ class GrowingFile:
         """Write the header and sync. A stamped file's metadata may have grown by a few bytes since the start."""
         fd = disk.create(self.path)
         try:
-            os.ftruncate(fd, self._start + self.nbytes)  # an entry that was undone may have left bytes behind
+            os.ftruncate(
+                fd, self._start + self.nbytes
+            )  # an entry that was undone may have left bytes behind
             disk.write_at(fd, framed(self._header(metadata), self._start), 0)
             os.fsync(fd)
         finally:

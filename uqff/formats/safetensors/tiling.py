@@ -12,7 +12,7 @@ Box: TypeAlias = tuple[tuple[int, int], ...]
 """A start and a stop for each axis."""
 
 
-def show(box: Box) -> str:
+def format_box(box: Box) -> str:
     return f"[{', '.join(f'{start}:{stop}' for start, stop in box)}]"
 
 
@@ -46,7 +46,9 @@ class Cell:
                 yield cell
                 continue
             start, stop = box[cell.axis]
-            waiting += cell.cells[bisect.bisect_right(cell.cuts, start) : bisect.bisect_left(cell.cuts, stop) + 1]
+            waiting += cell.cells[
+                bisect.bisect_right(cell.cuts, start) : bisect.bisect_left(cell.cuts, stop) + 1
+            ]
 
 
 def _clean_cuts(spans: list[tuple[int, int]], low: int, high: int) -> list[int]:
@@ -63,10 +65,15 @@ def _choose_cuts(region: Box, boxes: list[Box]) -> tuple[int, list[int]]:
     """An axis and where to cut it. There are no cuts if every box covers all of the region."""
     columns = [[box[axis] for box in boxes] for axis in range(len(region))]
     choices = [_clean_cuts(spans, *bounds) for spans, bounds in zip(columns, region, strict=True)]
-    interlocked = not any(choices)  # as in a pinwheel; the boxes that a cut runs through go to both sides
+    interlocked = not any(
+        choices
+    )  # as in a pinwheel; the boxes that a cut runs through go to both sides
     if interlocked:
         pairs = zip(columns, region, strict=True)
-        choices = [sorted({at for span in spans for at in span if low < at < high}) for spans, (low, high) in pairs]
+        choices = [
+            sorted({at for span in spans for at in span if low < at < high})
+            for spans, (low, high) in pairs
+        ]
     axis, cuts = max(enumerate(choices), key=lambda choice: len(choice[1]), default=(0, []))
     return axis, cuts[len(cuts) // 2 :][:1] if interlocked else cuts
 
@@ -84,15 +91,21 @@ def tile(shape: Shape, boxes: Sequence[Box]) -> Cell:
             continue
         visits += len(members)
         limits.DCP_PASSES.check(visits // len(boxes))
-        cell.axis, cell.cuts = axis, cuts = _choose_cuts(cell.region, [boxes[member] for member in members])
+        cell.axis, cell.cuts = axis, cuts = _choose_cuts(
+            cell.region, [boxes[member] for member in members]
+        )
         if not cuts:
             raise NoTilingError(common(boxes[members[0]], boxes[members[1]]), members[:2])
         before, (low, high), after = cell.region[:axis], cell.region[axis], cell.region[axis + 1 :]
-        cell.cells = [Cell((*before, span, *after)) for span in zip([low, *cuts], [*cuts, high], strict=True)]
+        cell.cells = [
+            Cell((*before, span, *after)) for span in zip([low, *cuts], [*cuts, high], strict=True)
+        ]
         shares: list[list[int]] = [[] for _ in cell.cells]
         for member in members:
             start, stop = boxes[member][axis]
-            for share in shares[bisect.bisect_right(cuts, start) : bisect.bisect_left(cuts, stop) + 1]:
+            for share in shares[
+                bisect.bisect_right(cuts, start) : bisect.bisect_left(cuts, stop) + 1
+            ]:
                 share.append(member)
         waiting += reversed(list(zip(cell.cells, shares, strict=True)))
     return root
@@ -104,7 +117,11 @@ def flat_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
     for length in reversed(shape[1:]):
         strides.insert(0, strides[0] * length)
     while start < stop:
-        axis = next(axis for axis, stride in enumerate(strides) if start % stride == 0 and start + stride <= stop)
+        axis = next(
+            axis
+            for axis, stride in enumerate(strides)
+            if start % stride == 0 and start + stride <= stop
+        )
         corner = [start // stride % length for stride, length in zip(strides, shape, strict=True)]
         count = min((stop - start) // strides[axis], shape[axis] - corner[axis])
         extent = [*[1] * axis, count, *shape[axis + 1 :]]

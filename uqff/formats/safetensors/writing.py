@@ -8,7 +8,7 @@ from uqff import limits
 from uqff._version import __version__
 from uqff.core.plan import OutputFile, PartOf, Piece, piece_nbytes
 from uqff.core.view import View
-from uqff.errors import located
+from uqff.errors import ArgumentError, locate_errors
 from uqff.formats.safetensors.reading import FRAME_NBYTES, METADATA, Frame
 from uqff.quant.codec import Shape
 from uqff.quant.dense import DATA
@@ -37,7 +37,7 @@ class Entry(NamedTuple):
         return sum(map(piece_nbytes, self.pieces))
 
 
-def reference_order(entries: Iterable[Entry]) -> list[Entry]:
+def sort_like_safetensors(entries: Iterable[Entry]) -> list[Entry]:
     """The reference writer's order. With the widest dtype first, every payload is aligned."""
     return sorted(entries, key=lambda entry: (-_RANKS[entry.dtype], entry.name))
 
@@ -47,7 +47,11 @@ def compact(value: Any) -> str:
 
 
 def describe(dtype: DType, shape: Shape, offset: int, nbytes: int) -> dict[str, Any]:
-    return {"dtype": dtype.name.upper(), "shape": list(shape), "data_offsets": [offset, offset + nbytes]}
+    return {
+        "dtype": dtype.name.upper(),
+        "shape": list(shape),
+        "data_offsets": [offset, offset + nbytes],
+    }
 
 
 def header_json(index: Mapping[str, Any], metadata: Mapping[str, str] | None) -> bytes:
@@ -63,9 +67,13 @@ def framed(header: bytes, payload_offset: int) -> bytes:
     return prefix + header.ljust(length)
 
 
-def foreign(metadata: Mapping[str, Any]) -> dict[str, str]:
+def drop_own_keys(metadata: Mapping[str, Any]) -> dict[str, str]:
     """The keys that carry over from a source. `uqff.*` keys describe one file, and are computed on every write."""
-    return {key: value for key, value in metadata.items() if isinstance(value, str) and not key.startswith("uqff.")}
+    return {
+        key: value
+        for key, value in metadata.items()
+        if isinstance(value, str) and not key.startswith("uqff.")
+    }
 
 
 def stamp(metadata: Mapping[str, str] | None, digests: Mapping[str, str]) -> dict[str, str]:
@@ -73,7 +81,11 @@ def stamp(metadata: Mapping[str, str] | None, digests: Mapping[str, str]) -> dic
 
 
 def lay_out(
-    name: str, entries: Sequence[Entry], metadata: Mapping[str, str] | None = None, *, stamped: bool = False
+    name: str,
+    entries: Sequence[Entry],
+    metadata: Mapping[str, str] | None = None,
+    *,
+    stamped: bool = False,
 ) -> OutputFile:
     """Place entries in the order given. A `stamped` file also has our producer and digest keys, and spare room."""
     limits.TENSOR_COUNT.check(len(entries), file=name)
@@ -81,8 +93,8 @@ def lay_out(
     offset = 0
     for entry in entries:
         if entry.name in index or entry.name == METADATA:
-            raise ValueError(f"{name} cannot hold a second entry named {entry.name!r}")
-        with located(name, entry.name):
+            raise ArgumentError(f"{name} cannot hold a second entry named {entry.name!r}")
+        with locate_errors(name, entry.name):
             limits.NAME_LENGTH.check(len(entry.name))
             limits.check_shape(entry.shape)
         index[entry.name] = describe(entry.dtype, entry.shape, offset, entry.nbytes)

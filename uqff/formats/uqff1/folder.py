@@ -12,7 +12,7 @@ DISPLACING = re.compile(
 """Weights that the engine loads instead of the residual when they lie beside it."""
 
 
-def stem_of(name: str) -> str:
+def parse_stem(name: str) -> str:
     """The name of the shard set that a .uqff file belongs to."""
     match = SHARD.fullmatch(name)
     return match["stem"] if match else name[: -len(SUFFIX)]

@@ -7,12 +7,20 @@ from dataclasses import replace
 
 from uqff.core.model import Model
 from uqff.core.view import View
-from uqff.errors import InvalidError, UnsupportedError
-from uqff.jobs.compare import Distance, compared_nbytes, distances, paired, spare_head, stored_codec, with_views
+from uqff.errors import ArgumentError, InvalidError, UnsupportedError
+from uqff.execution.workers import Progress, choose_thread_count
+from uqff.jobs.compare import (
+    Distance,
+    compared_nbytes,
+    distances,
+    paired,
+    spare_head,
+    stored_codec,
+    with_views,
+)
 from uqff.jobs.diff.picture import check_drawable, draw
 from uqff.jobs.diff.result import DiffResult, Status, TensorDiff
 from uqff.jobs.sources import plain
-from uqff.jobs.workers import Progress, thread_count
 from uqff.opening.models import Reading, open_model
 from uqff.storage.folder import Location
 
@@ -50,7 +58,9 @@ def _tensors(models: list[Model]) -> tuple[dict[str, View], dict[str, View]]:
         return paired(*(map(with_views, laid_out, heads) if all(heads) else laid_out))
     if laid_out or models[0].format != models[1].format:
         raise refusals[0]
-    logging.getLogger("uqff").info("neither model has a Hugging Face layout, so their stored tensors are compared")
+    logging.getLogger("uqff").info(
+        "neither model has a Hugging Face layout, so their stored tensors are compared"
+    )
     return dict(models[0].views), dict(models[1].views)
 
 
@@ -58,7 +68,9 @@ def _row(name: str, a: View | None, b: View | None, distance: Distance | None) -
     shapes = (None if view is None else view.shape for view in (a, b))
     types = (None if view is None else stored_codec(view).name for view in (a, b))
     status: Status = "only_a" if b is None else "only_b" if a is None else "shape"
-    row = TensorDiff(name, status, None, None, None, next(shapes), next(shapes), next(types), next(types))
+    row = TensorDiff(
+        name, status, None, None, None, next(shapes), next(shapes), next(types), next(types)
+    )
     if distance is None:
         return row
     return replace(
@@ -88,8 +100,10 @@ def diff(
     heat map. `progress` is called with the bytes done and the bytes in all.
     """
     if max_error is not None and not 0 <= max_error < float("inf"):
-        raise ValueError(f"the largest error to accept must be a finite number from 0 up, not {max_error}")
-    workers, tell = thread_count(threads), progress or (lambda *_: None)
+        raise ArgumentError(
+            f"the largest error to accept must be a finite number from 0 up, not {max_error}"
+        )
+    workers, tell = choose_thread_count(threads), progress or (lambda *_: None)
     if plot is not None:
         check_drawable(plot)
     with ExitStack() as stack:
@@ -98,10 +112,21 @@ def diff(
         names = [name for name in left if name in right and left[name].shape == right[name].shape]
         pairs = [(left[name], right[name]) for name in names]
         total = compared_nbytes(pairs)
-        measured = dict(zip(names, distances(pairs, workers, lambda done: tell(done, total)), strict=True))
+        measured = dict(
+            zip(names, distances(pairs, workers, lambda done: tell(done, total)), strict=True)
+        )
         tell(total, total)
-    rows = [_row(name, left.get(name), right.get(name), measured.get(name)) for name in left | right]
-    rows.sort(key=lambda row: (row.relative_rmse is not None, -(row.relative_rmse or 0), row.status, row.name))
+    rows = [
+        _row(name, left.get(name), right.get(name), measured.get(name)) for name in left | right
+    ]
+    rows.sort(
+        key=lambda row: (
+            row.relative_rmse is not None,
+            -(row.relative_rmse or 0),
+            row.status,
+            row.name,
+        )
+    )
     equal = all(row.status == "equal" for row in rows)
     ok = all(row.is_within(max_error) for row in rows)
     result = DiffResult(models[0].name, models[1].name, equal, ok, max_error, tuple(rows))

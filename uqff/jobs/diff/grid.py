@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from uqff.errors import shown
+from uqff.errors import escape_unprintable
 from uqff.jobs.diff.result import TensorDiff
 
 MAX_MODULES, MAX_BLOCKS, _FEW_MODULES = 60, 256, 24
@@ -30,29 +30,45 @@ class Grid:
 
     def position(self, error: float) -> float:
         """Where a positive error lies on the scale, from 0 to 1."""
-        return min(1.0, max(0.0, (math.log(error) - math.log(self.low)) / (math.log(self.high) - math.log(self.low))))
+        return min(
+            1.0,
+            max(
+                0.0,
+                (math.log(error) - math.log(self.low)) / (math.log(self.high) - math.log(self.low)),
+            ),
+        )
 
 
 def _split(name: str) -> tuple[str, int | None, str]:
     """What comes before a tensor's block number, that number, and the module."""
     name = _EXPERT.sub("*", name).removesuffix(".weight")
     match = _BLOCK.search(name + ".")
-    return (name[: match.start(1)], int(match[1]), name[match.end() :]) if match else ("", None, name)
+    return (
+        (name[: match.start(1)], int(match[1]), name[match.end() :]) if match else ("", None, name)
+    )
 
 
 def grid_of(tensors: Iterable[TensorDiff]) -> Grid:
-    placed = [(_split(row.name), math.inf if row.relative_rmse is None else row.relative_rmse) for row in tensors]
+    placed = [
+        (_split(row.name), math.inf if row.relative_rmse is None else row.relative_rmse)
+        for row in tensors
+    ]
     # Only a model with several towers needs to say which one a module is in.
     towers = sorted({tower for (tower, block, _), _ in placed if block is not None})
     words = zip(*(tower.split(".") for tower in towers), strict=False)
-    shared = sum(len(word[0]) + 1 for word in itertools.takewhile(lambda word: len(set(word)) == 1, words))
+    shared = sum(
+        len(word[0]) + 1 for word in itertools.takewhile(lambda word: len(set(word)) == 1, words)
+    )
     cells: dict[tuple[str, int | None], float] = defaultdict(float)
     by_module: dict[str, float] = defaultdict(float)
     by_block: dict[int | None, float] = defaultdict(float)
     for (tower, block, module), error in placed:
         module = (tower[shared:] + module) or "weight"
         cells[module, block] = max(cells[module, block], error)
-        by_module[module], by_block[block] = max(by_module[module], error), max(by_block[block], error)
+        by_module[module], by_block[block] = (
+            max(by_module[module], error),
+            max(by_block[block], error),
+        )
     modules = sorted(by_module, key=lambda module: -by_module[module])[:MAX_MODULES]
     if len(modules) > _FEW_MODULES:  # then rows without any difference would bury those with one
         modules = [module for module in modules if by_module[module]] or modules[:_FEW_MODULES]
@@ -71,5 +87,5 @@ def grid_of(tensors: Iterable[TensorDiff]) -> Grid:
 
 
 def shortened(text: str, limit: int) -> str:
-    text = shown(text)
+    text = escape_unprintable(text)
     return text if len(text) <= limit else f"...{text[3 - limit :]}"

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from uqff import extras
+from uqff.errors import ArgumentError
 from uqff.jobs.diff.grid import Grid, grid_of, shortened
 from uqff.jobs.diff.result import DiffResult
 from uqff.storage import disk
@@ -30,7 +31,9 @@ def _matplotlib(module: str) -> Any:
 def check_drawable(path: str | os.PathLike[str]) -> None:
     """Fail before the comparison, and not after it."""
     if Path(path).suffix.lower() not in _METADATA:
-        raise ValueError(f"a picture's name ends in {', '.join(_METADATA)}, and {Path(path).name!r} does not")
+        raise ArgumentError(
+            f"a picture's name ends in {', '.join(_METADATA)}, and {Path(path).name!r} does not"
+        )
     if not Path(path).parent.is_dir():
         raise FileNotFoundError(errno.ENOENT, "no such folder", str(Path(path).parent))
     _matplotlib("figure")
@@ -43,7 +46,13 @@ def _figure(result: DiffResult, grid: Grid) -> Any:
     pixels = np.ones((rows, columns, 4))
     for (row, column), _ in np.ndenumerate(pixels[: len(grid.modules), : len(grid.blocks), 0]):
         if (error := grid.cells.get((grid.modules[row], grid.blocks[column]))) is not None:
-            color = _EQUAL if not error else _BROKEN if error == math.inf else palette(grid.position(error))
+            color = (
+                _EQUAL
+                if not error
+                else _BROKEN
+                if error == math.inf
+                else palette(grid.position(error))
+            )
             pixels[row, column] = colors.to_rgba(color)
 
     width, height = min(max(columns * _CELL_INCHES, 3), 24), max(rows * _CELL_INCHES, 2)
@@ -54,11 +63,15 @@ def _figure(result: DiffResult, grid: Grid) -> Any:
     stride = -(-columns // 80)
     numbers = ["none" if block is None else str(block) for block in grid.blocks]
     axes.set_xticks(np.arange(len(numbers))[::-stride] + 0.5, numbers[::-stride])
-    axes.set_yticks(np.arange(len(grid.modules)) + 0.5, [shortened(module, 60) for module in grid.modules])
+    axes.set_yticks(
+        np.arange(len(grid.modules)) + 0.5, [shortened(module, 60) for module in grid.modules]
+    )
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
     axes.set_xlabel("block" + " (the worst modules and blocks only)" * grid.is_cut)
-    axes.set_title(f"A: {shortened(result.a, 70)}\nB: {shortened(result.b, 70)}", loc="left", fontsize=9)
+    axes.set_title(
+        f"A: {shortened(result.a, 70)}\nB: {shortened(result.b, 70)}", loc="left", fontsize=9
+    )
 
     scale = _matplotlib("cm").ScalarMappable(colors.LogNorm(grid.low, grid.high), palette)
     bar = figure.colorbar(scale, cax=figure.add_axes((1 + 0.2 / width, 0, 0.18 / width, 1)))
@@ -67,8 +80,12 @@ def _figure(result: DiffResult, grid: Grid) -> Any:
     bar.set_ticks(ticks, labels=[f"{tick:.2g}" for tick in ticks])
     bar.ax.yaxis.set_minor_locator(ticker.NullLocator())
     keys = {"equal": _EQUAL, "missing, another shape, or no finite error": _BROKEN}
-    patches = [_matplotlib("patches").Patch(color=color, label=label) for label, color in keys.items()]
-    axes.legend(handles=patches, loc="upper left", bbox_to_anchor=(0, -0.4 / height), ncols=2, frameon=False)
+    patches = [
+        _matplotlib("patches").Patch(color=color, label=label) for label, color in keys.items()
+    ]
+    axes.legend(
+        handles=patches, loc="upper left", bbox_to_anchor=(0, -0.4 / height), ncols=2, frameon=False
+    )
     return figure
 
 

@@ -14,7 +14,9 @@ class TensorDiff:
 
     name: str
     status: Status
-    relative_rmse: float | None  # infinite if A is all zero, or if a NaN or an infinity is on one side only
+    relative_rmse: (
+        float | None
+    )  # infinite if A is all zero, or if a NaN or an infinity is on one side only
     max_abs_error: float | None
     cosine: float | None
     shape_a: Shape | None
@@ -25,7 +27,9 @@ class TensorDiff:
     def is_within(self, max_error: float | None) -> bool:
         if self.status == "equal":
             return True
-        return bool(max_error and self.relative_rmse is not None and self.relative_rmse <= max_error)
+        return bool(
+            max_error and self.relative_rmse is not None and self.relative_rmse <= max_error
+        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,15 +5,15 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 
 from uqff.errors import Finding, Findings
+from uqff.execution.workers import Progress, choose_thread_count
 from uqff.jobs.verify.config import check_config
 from uqff.jobs.verify.export import check_export
 from uqff.jobs.verify.headers import check_headers
 from uqff.jobs.verify.original import Comparison
 from uqff.jobs.verify.payloads import Payloads
 from uqff.jobs.verify.subject import Subject
-from uqff.jobs.workers import Progress, thread_count
-from uqff.opening.finding import shard_sets
 from uqff.opening.models import Reading, open_model
+from uqff.opening.siblings import list_shard_sets
 from uqff.storage.folder import Location, locate
 
 
@@ -33,7 +33,11 @@ def _readings(source: Location, reading: Reading) -> list[Reading]:
         return [reading]
     folder, given = locate(source, mapped=False)
     with closing(folder):
-        sets = [] if given else [s for s in shard_sets(folder, Findings(collect=True)) if s.kind == "uqff"]
+        sets = (
+            []
+            if given
+            else [s for s in list_shard_sets(folder, Findings(collect=True)) if s.kind == "uqff"]
+        )
     return [replace(reading, variant=s.names[0]) for s in sets] if len(sets) > 1 else [reading]
 
 
@@ -41,7 +45,9 @@ def _check_side_files(subject: Subject) -> None:
     """A cut tokenizer stops every runtime. Reading a side file checks it, and holds one in memory at a time."""
     with subject.findings.guard():
         for name, read in subject.model.assets().items():
-            if not name.endswith(".safetensors"):  # an embedding model's module, which reading does not check
+            if not name.endswith(
+                ".safetensors"
+            ):  # an embedding model's module, which reading does not check
                 with subject.findings.guard():
                     read()
 
@@ -62,33 +68,47 @@ def verify(
     `quick` reads headers only. `original` is the checkpoint that the model was made from. Without `variant`, every UQFF
     shard set of a folder is checked. `progress` is called with the bytes done and the bytes in all.
     """
-    workers, tell = thread_count(threads), progress or (lambda *_: None)
+    workers, tell = choose_thread_count(threads), progress or (lambda *_: None)
     logs, subjects = [], []
     with ExitStack() as stack:
         for reading in _readings(source, Reading(variant, allow_newer, world_size)):
             logs.append(findings := Findings(collect=True))
             with findings.guard():
-                subjects.append(Subject(stack.enter_context(open_model(source, reading, findings)), findings))
+                subjects.append(
+                    Subject(stack.enter_context(open_model(source, reading, findings)), findings)
+                )
         for subject in subjects:
             for check in (check_headers, check_export, check_config):
                 with subject.findings.guard():
                     check(subject)
-        comparison = Comparison(subjects, None if original is None else stack.enter_context(open_model(original)))
+        comparison = Comparison(
+            subjects, None if original is None else stack.enter_context(open_model(original))
+        )
         payloads = Payloads([] if quick else subjects)
         if not quick:
             for subject in subjects[:1]:  # shard sets share them
                 _check_side_files(subject)
             total = payloads.nbytes + comparison.nbytes
             payloads.check(workers, lambda done: tell(done, total))
-            comparison.check_values(payloads.undecodable, workers, lambda done: tell(payloads.nbytes + done, total))
+            comparison.check_values(
+                payloads.undecodable, workers, lambda done: tell(payloads.nbytes + done, total)
+            )
             tell(total, total)
     # Shard sets share their residual, config and report, and so the findings about those.
-    found = sorted(dict.fromkeys(f for log in logs for f in log.found), key=lambda f: f.severity != "error")
+    found = sorted(
+        dict.fromkeys(f for log in logs for f in log.found), key=lambda f: f.severity != "error"
+    )
     return VerifyResult(
         not any(finding.severity == "error" for finding in found),
         tuple(found),
         tuple(dict.fromkeys(file.path for subject in subjects for file in subject.model.files)),
-        len({(view.file, name) for subject in subjects for name, view in subject.model.views.items()}),
+        len(
+            {
+                (view.file, name)
+                for subject in subjects
+                for name, view in subject.model.views.items()
+            }
+        ),
         payloads.nbytes,
         payloads.digests,
     )

@@ -6,11 +6,11 @@ from typing import Any
 
 from uqff.core.model import Model
 from uqff.core.view import View
-from uqff.errors import Finding, InvalidError, quoted
+from uqff.errors import Finding, InvalidError, quote
 from uqff.formats.assets import CONFIG
-from uqff.formats.shardset import missing_shard
+from uqff.formats.containers import make_missing_shard_error
 from uqff.formats.uqff1.folder import DISPLACING
-from uqff.formats.uqff1.report import REPORT, label, read_report
+from uqff.formats.uqff1.report import REPORT, name_stored_type, read_report
 from uqff.formats.uqff1.writing import RESIDUAL
 from uqff.jobs.verify.lost import note_reported_bytes
 from uqff.jobs.verify.subject import Subject
@@ -41,34 +41,62 @@ def _check_residual(subject: Subject) -> None:
     strays = list(filter(DISPLACING.fullmatch, folder.names()))
     if strays:
         others = f" and {len(strays) - 1} more such files" * (len(strays) > 1)
-        message = f"mistral.rs would load it{others} instead of {RESIDUAL}; move it out of the folder"
+        message = (
+            f"mistral.rs would load it{others} instead of {RESIDUAL}; move it out of the folder"
+        )
         subject.findings.fail(InvalidError("residual-alone", message, file=folder.path(strays[0])))
     message = "its layer is in a shard, so mistral.rs drops this bias without a word; uqff convert --to uqff moves it"
     stranded = [f"{key}.bias" for key in sorted(model.layers) if _is_stranded(model, key)]
-    subject.report([Finding("bias-with-layer", "error", folder.path(RESIDUAL), name, message) for name in stranded])
+    subject.report(
+        [
+            Finding("bias-with-layer", "error", folder.path(RESIDUAL), name, message)
+            for name in stranded
+        ]
+    )
 
 
 def _report_faults(subject: Subject, output: Mapping[str, Any]) -> Iterator[tuple[str | None, str]]:
     """Where one output of the report differs from its shards: the tensor, if it is about one, and how."""
-    model, name = subject.model, quoted(output["quant"])
+    model, name = subject.model, quote(output["quant"])
     if (shards := [shard.name for shard in subject.shards]) != output["shards"]:
-        yield None, f"it lists {quoted(output['shards'])} for {name}, whose shards are {quoted(shards)}"
+        yield (
+            None,
+            f"it lists {quote(output['shards'])} for {name}, whose shards are {quote(shards)}",
+        )
     weights = {key: model.views.get(f"{key}.weight") for key in model.layers}
     details = output.get("layer_details")
-    listed = [row.get("module") for row in details if isinstance(row, dict)] if isinstance(details, list) else []
+    listed = (
+        [row.get("module") for row in details if isinstance(row, dict)]
+        if isinstance(details, list)
+        else []
+    )
     if gone := [key for key in listed if isinstance(key, str) and key not in weights]:
-        yield from ((f"{key}.weight", f"it is listed as a layer of {name}, and no shard holds it") for key in gone)
+        yield from (
+            (f"{key}.weight", f"it is listed as a layer of {name}, and no shard holds it")
+            for key in gone
+        )
     elif output.get("layers", len(weights)) != len(weights):
-        yield None, f"it counts {quoted(output['layers'])} layers for {name}, whose shards hold {len(weights)}"
+        yield (
+            None,
+            f"it counts {quote(output['layers'])} layers for {name}, whose shards hold {len(weights)}",
+        )
     elif all(weights.values()):
-        counts = dict(sorted(Counter(map(label, filter(None, weights.values()))).items()))
+        counts = dict(
+            sorted(Counter(map(name_stored_type, filter(None, weights.values()))).items())
+        )
         if output.get("actual_counts", counts) != counts:
-            yield None, f"it counts the types {quoted(output['actual_counts'])} for {name}, whose shards hold {counts}"
+            yield (
+                None,
+                f"it counts the types {quote(output['actual_counts'])} for {name}, whose shards hold {counts}",
+            )
 
 
 def _check_report(subject: Subject) -> None:
     folder, file = subject.model.folder, subject.model.folder.path(REPORT)
-    if any(error.file == file for error in subject.findings.errors) or (report := read_report(folder)) is None:
+    if (
+        any(error.file == file for error in subject.findings.errors)
+        or (report := read_report(folder)) is None
+    ):
         return
     ours = {shard.name for shard in subject.shards}
     reported = {error.file for error in subject.findings.errors}
@@ -76,15 +104,27 @@ def _check_report(subject: Subject) -> None:
         absent = [name for name in output["shards"] if not folder.has(name)]
         for name in absent:
             if folder.path(name) not in reported:
-                subject.findings.fail(missing_shard(folder, name, len(output["shards"])))
+                subject.findings.fail(make_missing_shard_error(folder, name, len(output["shards"])))
         if absent:
             note_reported_bytes(subject.findings, folder, output)
     if not subject.is_whole:
         return
-    output = next((output for output in report["outputs"] if ours.intersection(output["shards"])), None)
-    faults = [(None, f"it does not list {quoted(min(ours))}")] if output is None else _report_faults(subject, output)
+    output = next(
+        (output for output in report["outputs"] if ours.intersection(output["shards"])), None
+    )
+    faults = (
+        [(None, f"it does not list {quote(min(ours))}")]
+        if output is None
+        else _report_faults(subject, output)
+    )
     faulty = subject.faulty
-    subject.report([Finding("report-matches", "error", file, *fault) for fault in faults if fault[0] not in faulty])
+    subject.report(
+        [
+            Finding("report-matches", "error", file, *fault)
+            for fault in faults
+            if fault[0] not in faulty
+        ]
+    )
 
 
 def _layer_obstacles(key: str, weight: View, bias: View | None) -> Iterator[str]:
@@ -96,7 +136,9 @@ def _layer_obstacles(key: str, weight: View, bias: View | None) -> Iterator[str]
     if rank not in (2, 3) or not weight.size:
         yield "mistral.rs takes only matrices and stacks of them from a shard, and no empty ones"
     if rank == 3 and codec.family in (*_UNSTACKABLE, Family.AFQ):
-        yield f"mistral.rs cannot run {codec.name} experts" + " on a CPU" * (codec.family == Family.AFQ)
+        yield f"mistral.rs cannot run {codec.name} experts" + " on a CPU" * (
+            codec.family == Family.AFQ
+        )
     if key.partition(".experts.")[2][:1].isdigit():
         yield "mistral.rs runs experts from a shard only as stacks; uqff convert --to uqff stacks them"
     if codec.family == Family.UNQUANT and weight.dtype != F32:
@@ -106,7 +148,11 @@ def _layer_obstacles(key: str, weight: View, bias: View | None) -> Iterator[str]
 
 
 def _folder_obstacles(model: Model) -> Iterator[str]:
-    needed = (CONFIG, "tokenizer.json") if model.folder.has(CONFIG) else (CONFIG, RESIDUAL, "tokenizer.json")
+    needed = (
+        (CONFIG, "tokenizer.json")
+        if model.folder.has(CONFIG)
+        else (CONFIG, RESIDUAL, "tokenizer.json")
+    )
     if absent := [name for name in needed if not model.folder.has(name)]:
         yield f"mistral.rs needs {' and '.join(absent)} beside the shards"
     config, row = model.config or {}, architecture(model.config or {})

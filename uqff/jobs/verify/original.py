@@ -5,7 +5,15 @@ from collections.abc import Callable, Sequence
 from uqff.core.model import Model
 from uqff.core.view import View
 from uqff.errors import Finding
-from uqff.jobs.compare import compared_nbytes, distances, paired, spare_head, stored_codec, text_prefix, with_views
+from uqff.jobs.compare import (
+    compared_nbytes,
+    distances,
+    paired,
+    spare_head,
+    stored_codec,
+    text_prefix,
+    with_views,
+)
 from uqff.jobs.sources import plain
 from uqff.jobs.verify.config import absent, misshapen, stored_name
 from uqff.jobs.verify.subject import Subject
@@ -61,24 +69,39 @@ class Comparison:
             source, model = with_views(source, their_head), with_views(model, head)
         theirs, ours = paired(source, model)
         # Every runtime computes the rotary frequencies anew.
-        shapes = {name: view.shape for name, view in theirs.items() if not name.endswith(".inv_freq")}
+        shapes = {
+            name: view.shape for name, view in theirs.items() if not name.endswith(".inv_freq")
+        }
         prefix = text_prefix(source, model)
         if others := [name for name in shapes if not name.startswith(prefix)]:
             message = f"it holds the text model alone, and so lacks {len(others):,} of the original's tensors"
             subject.findings.warn("original-matches", message, file=model.name)
             shapes = {name: shape for name, shape in shapes.items() if name.startswith(prefix)}
-        absent(subject, "original-matches", [name for name in shapes if name not in ours], "the original has it")
+        absent(
+            subject,
+            "original-matches",
+            [name for name in shapes if name not in ours],
+            "the original has it",
+        )
         misshapen(subject, "original-matches", ours, shapes, "the original's is")
         for name, shape in shapes.items():
             if name in ours and ours[name].shape == shape:
                 self._names.append((subject, name))
                 self._pairs.append((theirs[name], ours[name]))
 
-    def check_values(self, skipped_types: set[str], threads: int, tick: Callable[[int], object]) -> None:
+    def check_values(
+        self, skipped_types: set[str], threads: int, tick: Callable[[int], object]
+    ) -> None:
         found: dict[Subject, list[Finding]] = {subject: [] for subject, _ in self._names}
         faulty = {subject: subject.faulty for subject in found}
-        kept = [at for at, (_, view) in enumerate(self._pairs) if stored_codec(view).name not in skipped_types]
-        for at, distance in zip(kept, distances([self._pairs[at] for at in kept], threads, tick), strict=True):
+        kept = [
+            at
+            for at, (_, view) in enumerate(self._pairs)
+            if stored_codec(view).name not in skipped_types
+        ]
+        for at, distance in zip(
+            kept, distances([self._pairs[at] for at in kept], threads, tick), strict=True
+        ):
             (subject, name), (_, view) = self._names[at], self._pairs[at]
             codec, stored = stored_codec(view), stored_name(subject.model, name)
             bound = error_bound(codec, subject.model.format)
@@ -88,6 +111,8 @@ class Comparison:
                     f"its relative RMSE from the original is {distance.relative_rmse:.3g}, and {codec.name} explains "
                     f"at most {bound:.3g}; it is damaged, or was made from other weights"
                 )
-                found[subject].append(Finding("original-matches", "error", view.file, stored, message))
+                found[subject].append(
+                    Finding("original-matches", "error", view.file, stored, message)
+                )
         for subject, findings in found.items():
             subject.report(findings)

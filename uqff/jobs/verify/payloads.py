@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from uqff.core.view import UNIT, Stored
-from uqff.errors import Finding, UnsupportedError, quoted
+from uqff.errors import Finding, UnsupportedError, quote
+from uqff.execution.workers import Crew
 from uqff.jobs.verify.screens import Screen, screens
 from uqff.jobs.verify.subject import Subject
 from uqff.jobs.verify.values import Tally
-from uqff.jobs.workers import Crew
 from uqff.quant import floats
 from uqff.quant.dense import DATA
 from uqff.storage.buffers import allocate
@@ -61,7 +61,9 @@ class Payloads:
         self._crew = Crew(self._tasks(), self._do)
         self.digests = len(self._digests)
         places = {place for place, _ in self._digests} | self._looks.keys()
-        self.nbytes = sum(nbytes for *_, nbytes in places) + sum(tally.view.nbytes for tally in self._decoded)
+        self.nbytes = sum(nbytes for *_, nbytes in places) + sum(
+            tally.view.nbytes for tally in self._decoded
+        )
 
     def _plan(self, subject: Subject) -> None:
         for container in subject.containers:
@@ -71,8 +73,13 @@ class Payloads:
         for name, view in subject.model.views.items():
             if not view.size or not view.dtype.is_float:
                 continue
-            known = name.endswith(".weight") and (name in subject.expected or name[:-7] in subject.model.layers)
-            tally, parts = Tally(name, view, is_layer=known, is_gain=name in subject.gains), view.parts
+            known = name.endswith(".weight") and (
+                name in subject.expected or name[:-7] in subject.model.layers
+            )
+            tally, parts = (
+                Tally(name, view, is_layer=known, is_gain=name in subject.gains),
+                view.parts,
+            )
             if type(view) is not Stored or (found := screens(view.codec, parts)) is None:
                 self._decoded.append(tally)
             elif _place(view.main) in self._looks:  # a residual that an earlier shard set shares
@@ -80,7 +87,13 @@ class Payloads:
             else:
                 for key, part in parts.items():
                     step = part.step or part.dtype.word_nbytes
-                    look = _Look(tally, key, found[key], step, part.nbytes // (tally.matrices if part.step else 1))
+                    look = _Look(
+                        tally,
+                        key,
+                        found[key],
+                        step,
+                        part.nbytes // (tally.matrices if part.step else 1),
+                    )
                     self._looks[_place(view.spans[key])] = view.spans[key], look
             self._tallies.append((subject, tally))
 
@@ -91,12 +104,18 @@ class Payloads:
             look = looks.pop(_place(digest.span), (None, None))[1]
             yield functools.partial(self._read, digest.span, 0, digest.span.nbytes, look, digest)
         for span, look in looks.values():
-            for start, stop in floats.spans(span.nbytes, _TASK_NBYTES // look.step * look.step):
+            for start, stop in floats.split_range(
+                span.nbytes, _TASK_NBYTES // look.step * look.step
+            ):
                 yield functools.partial(self._read, span, start, stop, look, None)
         for tally in self._decoded:
             size = tally.view.size // tally.matrices
-            for matrix, (start, stop) in itertools.product(range(tally.matrices), floats.spans(size, UNIT)):
-                yield functools.partial(self._decode, tally, matrix, matrix * size + start, matrix * size + stop)
+            for matrix, (start, stop) in itertools.product(
+                range(tally.matrices), floats.split_range(size, UNIT)
+            ):
+                yield functools.partial(
+                    self._decode, tally, matrix, matrix * size + start, matrix * size + stop
+                )
 
     def _do(self, task: Callable[[], None]) -> int:
         task()
@@ -106,7 +125,9 @@ class Payloads:
         with self._lock:
             self._done += nbytes
 
-    def _read(self, span: Span, start: int, stop: int, look: _Look | None, digest: _Digest | None) -> None:
+    def _read(
+        self, span: Span, start: int, stop: int, look: _Look | None, digest: _Digest | None
+    ) -> None:
         step, sha256 = look.step if look else 1, hashlib.sha256()
         buffer = allocate(min(_CHUNK_NBYTES // step * step, stop - start))
         while start < stop:
@@ -132,7 +153,12 @@ class Payloads:
         nbytes = view.nbytes * stop // view.size - view.nbytes * start // view.size
         try:
             if tally.unchecked is None:
-                tally.note(DATA, matrix, floats.peak(view.read_values(start, stop, view.dtype), view.dtype), nbytes)
+                tally.note(
+                    DATA,
+                    matrix,
+                    floats.find_peak(view.read_values(start, stop, view.dtype), view.dtype),
+                    nbytes,
+                )
         except (UnsupportedError, ModuleNotFoundError) as error:
             tally.unchecked = getattr(error, "message", str(error))
         self._advance(nbytes)
@@ -152,15 +178,19 @@ class Payloads:
     def _report(self) -> None:
         for subject, entry, _, span in (d for d in self._digests.values() if d in self._mismatched):
             tensor = subject.tensor_of(entry)
-            what = "its bytes" if entry == tensor else f"the bytes of its entry {quoted(entry)}"
+            what = "its bytes" if entry == tensor else f"the bytes of its entry {quote(entry)}"
             message = f"{what} do not have the SHA-256 that was recorded when they were written; get the file again"
-            subject.findings.found.append(Finding("digests-match", "error", span.source.name, tensor, message))
+            subject.findings.found.append(
+                Finding("digests-match", "error", span.source.name, tensor, message)
+            )
         unchecked: dict[tuple[Subject, str], list[Finding]] = {}
         for subject, tally in self._tallies:
             with subject.findings.guard(tally.view.file, tally.name):
                 if tally.unchecked is None:
                     subject.findings.found += tally.findings()
                 else:
-                    unchecked.setdefault((subject, tally.view.codec.name), []).extend(tally.findings())
+                    unchecked.setdefault((subject, tally.view.codec.name), []).extend(
+                        tally.findings()
+                    )
         for (subject, _), found in unchecked.items():
             subject.report(found, 1)

@@ -15,7 +15,7 @@ from uqff.quant.codec import MAIN, Codec, Part
 from uqff.quant.dense import Dense
 from uqff.quant.dtypes import F8_E4M3, F16, F32, DType
 from uqff.quant.f8q8 import F8q8
-from uqff.quant.floats import peak
+from uqff.quant.floats import find_peak
 from uqff.quant.fp8 import Fp8
 from uqff.quant.ggml import Ggml
 from uqff.quant.hqq import Hqq
@@ -41,30 +41,47 @@ def _exponents(data: Bytes) -> float:
     return 2.0 ** (largest - 127) if (largest := int(data.max())) else 0.0
 
 
-def _scales_in_blocks(codec: Codec, step: int, fields: list[tuple[int, DType]], data: Bytes) -> float:
+def _scales_in_blocks(
+    codec: Codec, step: int, fields: list[tuple[int, DType]], data: Bytes
+) -> float:
     def decoded(blocks: Bytes) -> float:
         out = allocate(F32.nbytes(blocks.size // step * codec.block_size))
         codec.decode({MAIN: blocks}, out, F32)
-        return peak(out, F32)
+        return find_peak(out, F32)
 
-    if not (glance := decoded(data[: _GLANCE * step])):  # scales alone do not show that the values are zero
+    if not (
+        glance := decoded(data[: _GLANCE * step])
+    ):  # scales alone do not show that the values are zero
         return decoded(data)
-    columns = ((np.ndarray(data.size // step, f"<u{t.word_nbytes}", data, at, (step,)), t) for at, t in fields)
-    return float(np.max([glance, *(peak(column.copy().view(np.uint8), dtype) for column, dtype in columns)]))
+    columns = (
+        (np.ndarray(data.size // step, f"<u{t.word_nbytes}", data, at, (step,)), t)
+        for at, t in fields
+    )
+    return float(
+        np.max(
+            [glance, *(find_peak(column.copy().view(np.uint8), dtype) for column, dtype in columns)]
+        )
+    )
 
 
 def _ggml(codec: Ggml, name: str, part: Part) -> Screen:
     fields: Mapping[str, Any] = codec.block_dtype.fields or {}
-    scales = [(fields[f][1], F16 if fields[f][0].itemsize == 2 else F32) for f in ("d", "m", "dmin") if f in fields]
+    scales = [
+        (fields[f][1], F16 if fields[f][0].itemsize == 2 else F32)
+        for f in ("d", "m", "dmin")
+        if f in fields
+    ]
     return functools.partial(_scales_in_blocks, codec, part.step, scales)
 
 
 def _by_dtype(codec: Codec, name: str, part: Part) -> Screen:
-    return functools.partial(peak, dtype=part.dtype) if part.dtype.is_float else _codes
+    return functools.partial(find_peak, dtype=part.dtype) if part.dtype.is_float else _codes
 
 
 def _mxfp4(codec: Codec, name: str, part: Part) -> Screen:
-    return functools.partial(_codes, mask=0x77) if name == MAIN else _exponents  # without the sign bits
+    return (
+        functools.partial(_codes, mask=0x77) if name == MAIN else _exponents
+    )  # without the sign bits
 
 
 _SCREENS: dict[type[Codec], Callable[..., Screen]] = {
@@ -73,7 +90,9 @@ _SCREENS: dict[type[Codec], Callable[..., Screen]] = {
     Hqq: _by_dtype,
     Fp8: _by_dtype,
     Ggml: _ggml,
-    F8q8: lambda codec, _, part: functools.partial(_scales_in_blocks, codec, part.step, [(0, F8_E4M3)]),
+    F8q8: lambda codec, _, part: functools.partial(
+        _scales_in_blocks, codec, part.step, [(0, F8_E4M3)]
+    ),
     Mxfp4: _mxfp4,
 }
 

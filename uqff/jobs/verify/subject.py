@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from uqff.core.model import Model
-from uqff.errors import Finding, Findings, UqffError, quoted
+from uqff.errors import Finding, Findings, UqffError, quote
 from uqff.formats.safetensors.reading import Container, read_container
 from uqff.formats.uqff1.writing import RESIDUAL
 from uqff.jobs.sources import plain
@@ -22,10 +22,14 @@ class Subject:
         self.model, self.findings = model, findings
         self.containers: list[Container] = []
         if model.format != "gguf":
-            self.containers = [read_container(model.folder.open(file.name), file.name) for file in model.files]
+            self.containers = [
+                read_container(model.folder.open(file.name), file.name) for file in model.files
+            ]
         self.digests: dict[tuple[str, str], str] = {}  # by the file's name and the entry's
         self.expected: frozenset[str] = frozenset()  # the tensors that config.json calls for
-        self.gains: frozenset[str] = frozenset()  # those of them that a norm multiplies by as they are stored
+        self.gains: frozenset[str] = (
+            frozenset()
+        )  # those of them that a norm multiplies by as they are stored
         # After a file is lost, that its tensors are missing is no news.
         held = {file.path for file in model.files}
         self.is_whole = bool(model.files) and not any(
@@ -56,7 +60,9 @@ class Subject:
     def faulty(self) -> set[str]:
         """The tensors that have an error already."""
         return {
-            f.tensor for f in (*self.findings.found, *self._folded) if f.tensor is not None and f.severity == "error"
+            f.tensor
+            for f in (*self.findings.found, *self._folded)
+            if f.tensor is not None and f.severity == "error"
         }
 
     def tensor_of(self, entry: str) -> str:
@@ -68,6 +74,6 @@ class Subject:
         """Add findings of one kind. More than `limit` become one, which names the first and counts the rest."""
         if len(alike) > limit:
             self._folded += alike
-            rest = f"{len(alike) - 1:,} more, up to {quoted(alike[-1].tensor)}"
+            rest = f"{len(alike) - 1:,} more, up to {quote(alike[-1].tensor)}"
             alike = [replace(alike[0], message=f"{alike[0].message} (likewise {rest})")]
         self.findings.found += alike

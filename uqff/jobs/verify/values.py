@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from uqff.core.arrange import rows_move
+from uqff.core.arrange import can_move_rows
 from uqff.core.view import UNIT, View
 from uqff.errors import Finding
 from uqff.jobs.verify.screens import SUSPECT, VITAL
@@ -28,7 +28,9 @@ class Tally:
         self.is_gain = is_gain  # a norm's weight, which no signal passes if it is blank
         self.name, self.view, self.is_layer = name, view, is_layer or not view.is_dense
         is_stack = len(view.shape) == 3 and ("_exps" in name or "experts" in name)
-        self.matrices = view.shape[0] if is_stack and rows_move(view, view.size // view.shape[0]) else 1
+        self.matrices = (
+            view.shape[0] if is_stack and can_move_rows(view, view.size // view.shape[0]) else 1
+        )
         self.suspect = False
         self.unchecked: str | None = None  # why its values cannot be had
         self._holes: list[int] = []
@@ -49,30 +51,45 @@ class Tally:
     def _not_finite(self) -> Finding | None:
         view, dtype = self.view, floats.F64 if self.view.dtype == floats.F64 else F32
         first, nans, infinities = None, 0, 0
-        for start, stop in floats.spans(view.size, UNIT):
+        for start, stop in floats.split_range(view.size, UNIT):
             values = to_array(view.read_values(start, stop, dtype), dtype)
             if (bad := np.flatnonzero(~np.isfinite(values))).size:
                 first = start + int(bad[0]) if first is None else first
-                nans, infinities = nans + int(np.isnan(values).sum()), infinities + int(np.isinf(values).sum())
+                nans, infinities = (
+                    nans + int(np.isnan(values).sum()),
+                    infinities + int(np.isinf(values).sum()),
+                )
         if first is None and self._bad_scalars:  # those that only a GPU multiplies by
             message = f"its scale {min(self._bad_scalars)} is not finite"
             return Finding("values-finite", "error", view.file, self.name, message)
         if first is None:
             return None
-        counts = " and ".join(f"{n:,} {kind}" for n, kind in ((nans, "NaN"), (infinities, "infinite")) if n)
+        counts = " and ".join(
+            f"{n:,} {kind}" for n, kind in ((nans, "NaN"), (infinities, "infinite")) if n
+        )
         where = [int(index) for index in np.unravel_index(first, view.shape)]
         verb = "holds" if view.is_dense else "decodes to"
         # An attention mask holds infinities by design.
         is_error = nans or self.is_layer or self.name.endswith((".weight", ".bias"))
         message = f"it {verb} {counts} value{'s' * (nans + infinities > 1)}, the first at {where}"
-        return Finding("values-finite", "error" if is_error else "warning", view.file, self.name, message)
+        return Finding(
+            "values-finite", "error" if is_error else "warning", view.file, self.name, message
+        )
 
     def _blank(self) -> Finding | None:
         for part in sorted(self._filled.keys() & VITAL):
             filled = self._filled[part]
-            count = self.matrices if part not in self.view.parts or self.view.parts[part].step else 1
+            count = (
+                self.matrices if part not in self.view.parts or self.view.parts[part].step else 1
+            )
             if len(filled) < count:
-                what = "values" if part == DATA or len(self._filled) == 1 else "codes" if part == MAIN else "scales"
+                what = (
+                    "values"
+                    if part == DATA or len(self._filled) == 1
+                    else "codes"
+                    if part == MAIN
+                    else "scales"
+                )
                 message = f"all its {what} are zero"
                 if filled:
                     first = next(number for number in range(count) if number not in filled)

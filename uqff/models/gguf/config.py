@@ -16,11 +16,17 @@ Views: TypeAlias = Mapping[str, View]  # under GGUF's names
 
 
 def _biases(keys: Keys, c: Sizes, views: Views) -> Config:
-    return {"attention_bias": any(re.fullmatch(r"blk\.\d+\.attn_(q|k|v|output)\.bias", name) for name in views)}
+    return {
+        "attention_bias": any(
+            re.fullmatch(r"blk\.\d+\.attn_(q|k|v|output)\.bias", name) for name in views
+        )
+    }
 
 
 def _mlp_biases(keys: Keys, c: Sizes, views: Views) -> Config:
-    return {"mlp_bias": any(re.fullmatch(r"blk\.\d+\.ffn_(gate|up|down)\.bias", name) for name in views)}
+    return {
+        "mlp_bias": any(re.fullmatch(r"blk\.\d+\.ffn_(gate|up|down)\.bias", name) for name in views)
+    }
 
 
 def _no_window(keys: Keys, c: Sizes, views: Views) -> Config:
@@ -28,7 +34,9 @@ def _no_window(keys: Keys, c: Sizes, views: Views) -> Config:
 
 
 def _expert_count(keys: Keys, views: Views) -> int:
-    held = max((view.shape[0] for view in views.values() if len(view.shape) == 3 and view.size), default=0)
+    held = max(
+        (view.shape[0] for view in views.values() if len(view.shape) == 3 and view.size), default=0
+    )
     return keys.size("expert_count", most=min(max(held, 1), MAX_COUNT))
 
 
@@ -44,7 +52,9 @@ def _qwen_moe(keys: Keys, c: Sizes, views: Views) -> Config:
     return {
         "num_experts": count,
         "num_experts_per_tok": used,
-        "moe_intermediate_size": keys.size("expert_feed_forward_length", c.size("intermediate_size") // used),
+        "moe_intermediate_size": keys.size(
+            "expert_feed_forward_length", c.size("intermediate_size") // used
+        ),
         "norm_topk_prob": True,
         "decoder_sparse_step": 1,
         "mlp_only_layers": [],
@@ -64,7 +74,9 @@ def _gemma2(keys: Keys, c: Sizes, views: Views) -> Config:
 
 def _gemma3(keys: Keys, c: Sizes, views: Views) -> Config:
     window = keys.size(s.WINDOW, 0, least=0)
-    pattern = 6 if isinstance(keys.get(s.PATTERN), list) else keys.size(s.PATTERN, 6)  # llama.cpp ignores a list
+    pattern = (
+        6 if isinstance(keys.get(s.PATTERN), list) else keys.size(s.PATTERN, 6)
+    )  # llama.cpp ignores a list
     return {
         "sliding_window": window or c.size("max_position_embeddings"),
         "sliding_window_pattern": pattern if window else 1,
@@ -92,7 +104,10 @@ _PARTICULARS: dict[str, tuple[Callable[[Keys, Sizes, Views], Config], ...]] = {
 
 def config_of(dialect: Dialect, keys: Keys, views: Views) -> Config:
     """All but rope and the token ids."""
-    config: Config = {"architectures": [ARCHITECTURES[dialect.model_type].class_name], "model_type": dialect.model_type}
+    config: Config = {
+        "architectures": [ARCHITECTURES[dialect.model_type].class_name],
+        "model_type": dialect.model_type,
+    }
     config |= {name: keys.size(key) for key, name in s.SIZES.items()}
     keys.size("block_count", most=min(max(len(views), 1), MAX_COUNT))  # it is about to size loops
     c, embedding = Sizes(config, {}), views.get("token_embd.weight")
@@ -103,7 +118,9 @@ def config_of(dialect: Dialect, keys: Keys, views: Views) -> Config:
     config |= {
         "num_key_value_heads": keys.size("attention.head_count_kv", c.heads),
         "head_dim": head_dim,
-        "vocab_size": embedding.shape[0] if embedding is not None and embedding.shape and embedding.size else 1,
+        "vocab_size": embedding.shape[0]
+        if embedding is not None and embedding.shape and embedding.size
+        else 1,
         "rms_norm_eps": keys.real(s.EPSILON),
         "hidden_act": s.GELU if dialect.is_gemma else "silu",
         "tie_word_embeddings": "output.weight" not in views,

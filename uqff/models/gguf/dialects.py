@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from uqff.errors import UnsupportedError, quoted
+from uqff.errors import UnsupportedError, quote
 from uqff.models.architectures import architecture, named, sizes
 from uqff.models.modules import PROJECTIONS
 from uqff.models.sizes import Config, Sizes
@@ -40,7 +40,11 @@ _LATENT_AND_SHARED = {
     "self_attn.q_b_proj": "attn_q_b",
     "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
     "self_attn.kv_b_proj": "attn_kv_b",
-    **{f"mlp.shared_expert{s}.{name}": f"{_BLOCK[f'mlp.{name}']}_shexp" for s in ("", "s") for name in PROJECTIONS},
+    **{
+        f"mlp.shared_expert{s}.{name}": f"{_BLOCK[f'mlp.{name}']}_shexp"
+        for s in ("", "s")
+        for name in PROJECTIONS
+    },
 }
 _PLAIN = {"self_attn.dense": "attn_output", "mlp.fc1": "ffn_up", "mlp.c_fc": "ffn_up"}
 _PLAIN |= {"mlp.fc2": "ffn_down", "mlp.c_proj": "ffn_down"}
@@ -62,11 +66,17 @@ class Names:
 
     def to_hf(self, key: str) -> str | None:
         match = _GGUF_BLOCK.fullmatch(key)
-        table, prefix, wanted = (self.block, f"model.layers.{match[1]}.", match[2]) if match else (_TOP, "", key)
-        return next((prefix + name for name in reversed(list(table)) if table[name] == wanted), None)
+        table, prefix, wanted = (
+            (self.block, f"model.layers.{match[1]}.", match[2]) if match else (_TOP, "", key)
+        )
+        return next(
+            (prefix + name for name in reversed(list(table)) if table[name] == wanted), None
+        )
 
 
-ANY_NAMES = Names(_PLAIN | _FUSED | _moe("block_sparse_moe") | _moe("mlp") | _LATENT_AND_SHARED | _BLOCK)
+ANY_NAMES = Names(
+    _PLAIN | _FUSED | _moe("block_sparse_moe") | _moe("mlp") | _LATENT_AND_SHARED | _BLOCK
+)
 """What llama.cpp calls the matrices of any architecture. It does not tell norms apart."""
 
 
@@ -76,12 +86,17 @@ class Dialect:
     name: str  # the value of general.architecture, and the prefix of the model's keys
     defaults: Config  # what transformers assumes for a key that a config leaves out
     names: Names = field(default_factory=lambda: Names(_BLOCK))
-    scalings: tuple[str, ...] = ("linear", "yarn")  # of rope, that llama.cpp computes as transformers does
+    scalings: tuple[str, ...] = (
+        "linear",
+        "yarn",
+    )  # of rope, that llama.cpp computes as transformers does
     biases: str = r"attn_[qkv]"  # the tensors that llama.cpp takes a bias for
     adjacent_rope: bool = False  # whether the rows of Q and K are reordered
     free_head_dim: bool = True  # whether it may differ from hidden_size / num_attention_heads
     experts_key: str | None = None  # in the config
-    wide_blocks: int | None = None  # Gemma: the depth at which llama.cpp scales queries by hidden_size / heads
+    wide_blocks: int | None = (
+        None  # Gemma: the depth at which llama.cpp scales queries by hidden_size / heads
+    )
 
     @property
     def is_gemma(self) -> bool:
@@ -89,7 +104,10 @@ class Dialect:
 
     def sizes(self, config: Config) -> Sizes:
         general = sizes(config)
-        return Sizes(general.config, {"rms_norm_eps": 1e-6, "rope_theta": 1e4, **general.defaults, **self.defaults})
+        return Sizes(
+            general.config,
+            {"rms_norm_eps": 1e-6, "rope_theta": 1e4, **general.defaults, **self.defaults},
+        )
 
     def query_scalar(self, c: Sizes) -> int:
         return c.hidden // c.heads if c.blocks == self.wide_blocks else c.head_dim
@@ -110,7 +128,13 @@ _GEMMA: dict[str, Any] = {"sliding_window": 4096, "query_pre_attn_scalar": 256}
 _GEMMA3 = Dialect(
     "gemma3_text",
     "gemma3",
-    _GEMMA | {_CONTEXT: 131072, "rope_theta": 1e6, "rope_local_base_freq": 1e4, "sliding_window_pattern": 6},
+    _GEMMA
+    | {
+        _CONTEXT: 131072,
+        "rope_theta": 1e6,
+        "rope_local_base_freq": 1e4,
+        "sliding_window_pattern": 6,
+    },
     Names(_BLOCK | _GEMMA_BLOCK),
     ("linear",),
     wide_blocks=62,
@@ -121,14 +145,24 @@ _ROWS = (
     replace(
         _LLAMA,
         model_type="mixtral",
-        defaults={_CONTEXT: 131072, "rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_experts_per_tok": 2},
+        defaults={
+            _CONTEXT: 131072,
+            "rope_theta": 1e6,
+            "rms_norm_eps": 1e-5,
+            "num_experts_per_tok": 2,
+        },
         names=Names(_BLOCK | _moe("block_sparse_moe")),
         experts_key="num_local_experts",
     ),
     Dialect(
         "smollm3",
         "smollm3",
-        {_CONTEXT: 32768, "rope_theta": 2e6, "no_rope_layer_interval": 4, "use_sliding_window": False},
+        {
+            _CONTEXT: 32768,
+            "rope_theta": 2e6,
+            "no_rope_layer_interval": 4,
+            "use_sliding_window": False,
+        },
         adjacent_rope=True,
     ),
     Dialect("qwen2", "qwen2", _DENSE_QWEN, free_head_dim=False),
@@ -163,10 +197,14 @@ DIALECTS = {row.model_type: row for row in _ROWS}
 
 def dialect_of_config(config: Config | None) -> Dialect:
     known = architecture(config or {})
-    if known is not None and (row := _GEMMA3 if known.name == "gemma3" else DIALECTS.get(known.name)):
+    if known is not None and (
+        row := _GEMMA3 if known.name == "gemma3" else DIALECTS.get(known.name)
+    ):
         return row
     found = "it has no config.json" if config is None else f"its architecture is {named(config)}"
-    raise UnsupportedError("gguf-architecture", f"{found}, and GGUF is written for {', '.join(DIALECTS)} only")
+    raise UnsupportedError(
+        "gguf-architecture", f"{found}, and GGUF is written for {', '.join(DIALECTS)} only"
+    )
 
 
 def dialect_of_gguf(metadata: Mapping[str, Any]) -> Dialect | None:
@@ -179,5 +217,5 @@ def dialect_of_gguf(metadata: Mapping[str, Any]) -> Dialect | None:
 
 def wrong_setting(key: str, value: object, instead: str) -> UnsupportedError:
     """For a config that llama.cpp would load without a word, and compute something else for."""
-    message = f"{key} is {quoted(value)} in config.json, and llama.cpp {instead}"
+    message = f"{key} is {quote(value)} in config.json, and llama.cpp {instead}"
     return UnsupportedError("gguf-setting", message)

@@ -9,7 +9,7 @@ import numpy as np
 
 from uqff.core.model import Model
 from uqff.core.view import ArrayView, View
-from uqff.errors import InvalidError, UnsupportedError, located, quoted
+from uqff.errors import InvalidError, UnsupportedError, locate_errors, quote
 from uqff.models.experts import unstack_experts
 from uqff.models.gguf import rope
 from uqff.models.gguf.config import Config, config_of
@@ -29,7 +29,9 @@ def _absent_biases(views: Mapping[str, View], expected: Mapping[str, Shape]) -> 
         return weight in views and views[weight].shape == expected[weight]
 
     absent = [name for name in expected if name.endswith(".bias") and name not in views]
-    return {name: ArrayView(np.zeros(expected[name], np.float32), name) for name in absent if fits(name)}
+    return {
+        name: ArrayView(np.zeros(expected[name], np.float32), name) for name in absent if fits(name)
+    }
 
 
 class _Named(NamedTuple):
@@ -46,8 +48,11 @@ class _Named(NamedTuple):
 def _named(model: Model) -> _Named:
     metadata = model.metadata
     if (dialect := dialect_of_gguf(metadata)) is None:
-        found, known = metadata.get("general.architecture"), dict.fromkeys(row.name for row in DIALECTS.values())
-        message = f"its architecture is {quoted(found)}, and only {', '.join(known)} map to a checkpoint's layout"
+        found, known = (
+            metadata.get("general.architecture"),
+            dict.fromkeys(row.name for row in DIALECTS.values()),
+        )
+        message = f"its architecture is {quote(found)}, and only {', '.join(known)} map to a checkpoint's layout"
         raise UnsupportedError("gguf-architecture", message)
     config = config_of(dialect, Keys(metadata, dialect.name), model.views)
     named, factors = {}, {}
@@ -60,8 +65,14 @@ def _named(model: Model) -> _Named:
     expected = expected_shapes(config, model.views)
     # Stacks of another height are left whole: they are wrong, and their heights must not size a loop.
     experts = config.get(dialect.experts_key or "")
-    stacks = {name: view for name, view in named.items() if len(view.shape) == 3 and view.shape[0] == experts}
-    views = {name: view for name, view in named.items() if name not in stacks} | unstack_experts(stacks)
+    stacks = {
+        name: view
+        for name, view in named.items()
+        if len(view.shape) == 3 and view.shape[0] == experts
+    }
+    views = {name: view for name, view in named.items() if name not in stacks} | unstack_experts(
+        stacks
+    )
     return _Named(dialect, config, views | _absent_biases(views, expected), factors, expected)
 
 
@@ -72,7 +83,7 @@ def misfit_tensors(model: Model) -> list[InvalidError]:
 
 def from_gguf(model: Model) -> Model:
     metadata = model.metadata
-    with located(model.name):
+    with locate_errors(model.name):
         dialect, config, views, factors, expected = named = _named(model)
         for error in named.misfits():
             raise error
@@ -80,7 +91,11 @@ def from_gguf(model: Model) -> Model:
         if extra := next((view for name, view in views.items() if name not in expected), None):
             message = f"transformers' {dialect.model_type} has no place for it"
             raise UnsupportedError("gguf-architecture", message, tensor=extra.name)
-        config |= rope.rope_of_gguf(dialect, keys, c, factors) | token_ids(metadata, config["vocab_size"])
-    views = {name: translated(dialect, c, name, views[name], to_gguf=False) for name in sorted(views)}
+        config |= rope.rope_of_gguf(dialect, keys, c, factors) | token_ids(
+            metadata, config["vocab_size"]
+        )
+    views = {
+        name: translated(dialect, c, name, views[name], to_gguf=False) for name in sorted(views)
+    }
     assets = functools.cache(functools.partial(tokenizer_files, metadata, model.name))
     return replace(model, views=views, config=config, assets=assets)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from uqff.core.view import View
-from uqff.errors import InvalidError, UnsupportedError, quoted
+from uqff.errors import InvalidError, UnsupportedError, quote
 from uqff.models.gguf.dialects import Dialect, wrong_setting
 from uqff.models.gguf.values import Keys, is_real, real, shortest
 from uqff.models.sizes import Sizes, bad_config
@@ -21,7 +21,13 @@ TENSORS = (FREQS, *FACTORS.values())
 ORIGINAL = "original_max_position_embeddings"
 _ORIGINAL_KEY, _ATTENTION_KEY = "rope.scaling.original_context_length", "rope.scaling.attn_factor"
 _YARN_FIXED = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
-_YARN_FIXED_KEYS = {"beta_fast": 32, "beta_slow": 1, "attn_factor": 1, "ext_factor": 1, "log_multiplier": 0}
+_YARN_FIXED_KEYS = {
+    "beta_fast": 32,
+    "beta_slow": 1,
+    "attn_factor": 1,
+    "ext_factor": 1,
+    "log_multiplier": 0,
+}
 
 
 @dataclass(slots=True)
@@ -38,15 +44,23 @@ def parameters(c: Sizes, layers: str = "full_attention") -> Sizes:
     if isinstance(new, Mapping) and isinstance(new.get(layers), Mapping):
         new = new[layers]
     if not isinstance(new, Mapping) or not isinstance(old, Mapping):
-        raise bad_config(f"rope_parameters and rope_scaling are {quoted(new)} and {quoted(old)}, expected objects")
+        raise bad_config(
+            f"rope_parameters and rope_scaling are {quote(new)} and {quote(old)}, expected objects"
+        )
     sliding = layers == "sliding_attention"
     outer = {
         "rope_theta": c.get("rope_local_base_freq" if sliding else "rope_theta"),
         "partial_rotary_factor": c.get("partial_rotary_factor") or 1,
         ORIGINAL: c.get("max_position_embeddings"),
     }
-    given = {key: value for key, value in (new if sliding else {**new, **old}).items() if value is not None}
-    pretrained = {} if c.get(ORIGINAL) is None else {ORIGINAL: c.get(ORIGINAL)}  # this one wins over the inner key
+    given = {
+        key: value
+        for key, value in (new if sliding else {**new, **old}).items()
+        if value is not None
+    }
+    pretrained = (
+        {} if c.get(ORIGINAL) is None else {ORIGINAL: c.get(ORIGINAL)}
+    )  # this one wins over the inner key
     return Sizes({"rope_type": given.get("type", "default"), **given, **pretrained}, outer)
 
 
@@ -55,18 +69,25 @@ def _frequencies(theta: float, count: int) -> Array:
     return np.array([theta ** (-pair / count) / math.tau for pair in range(count)])
 
 
-def _llama3_divisors(frequencies: Array, factor: float, low: float, high: float, length: int) -> Array:
+def _llama3_divisors(
+    frequencies: Array, factor: float, low: float, high: float, length: int
+) -> Array:
     smooth = np.clip((length * frequencies - low) / (high - low), 0, 1)
     divisors: Array = 1 / ((1 - smooth) / factor + smooth)
     return divisors
 
 
 def _attention_factor(stretch: float, length: int) -> float:
-    return math.sqrt(1 + math.log(stretch) / math.log(length)) if stretch > 1 and length > 1 else 1.0
+    return (
+        math.sqrt(1 + math.log(stretch) / math.log(length)) if stretch > 1 and length > 1 else 1.0
+    )
 
 
 def _linear(rope: Rope, p: Sizes, pairs: int, context: int) -> None:
-    rope.keys |= {"rope.scaling.type": ("str", p.get("rope_type")), "rope.scaling.factor": ("f32", real(p, "factor"))}
+    rope.keys |= {
+        "rope.scaling.type": ("str", p.get("rope_type")),
+        "rope.scaling.factor": ("f32", real(p, "factor")),
+    }
 
 
 def _yarn(rope: Rope, p: Sizes, pairs: int, context: int) -> None:
@@ -80,7 +101,9 @@ def _yarn(rope: Rope, p: Sizes, pairs: int, context: int) -> None:
 def _llama3(rope: Rope, p: Sizes, pairs: int, context: int) -> None:
     factor, low, high = (real(p, key) for key in ("factor", "low_freq_factor", "high_freq_factor"))
     if low >= high:
-        raise bad_config(f"low_freq_factor is {low}, expected less than the high_freq_factor of {high}")
+        raise bad_config(
+            f"low_freq_factor is {low}, expected less than the high_freq_factor of {high}"
+        )
     frequencies = _frequencies(real(p, "rope_theta"), pairs)
     rope.tensors[FREQS] = _llama3_divisors(frequencies, factor, low, high, p.size(ORIGINAL))
 
@@ -88,11 +111,15 @@ def _llama3(rope: Rope, p: Sizes, pairs: int, context: int) -> None:
 def _longrope(rope: Rope, p: Sizes, pairs: int, context: int) -> None:
     for key, name in FACTORS.items():
         if len(factors := p.items(key)) != pairs or not all(map(is_real, factors)):
-            raise bad_config(f"{key} is {quoted(factors)}, expected {pairs} positive numbers")
+            raise bad_config(f"{key} is {quote(factors)}, expected {pairs} positive numbers")
         rope.tensors[name] = np.array(factors, float)
     length = p.size(ORIGINAL)
     stretch = context / length if p.get("factor") is None else real(p, "factor")
-    attention = _attention_factor(stretch, length) if p.get("attention_factor") is None else real(p, "attention_factor")
+    attention = (
+        _attention_factor(stretch, length)
+        if p.get("attention_factor") is None
+        else real(p, "attention_factor")
+    )
     rope.keys |= {_ORIGINAL_KEY: ("u32", length), _ATTENTION_KEY: ("f32", attention)}
 
 
@@ -108,17 +135,23 @@ def rope_of_config(dialect: Dialect, c: Sizes) -> Rope:
     p = parameters(c)
     kind, part = p.get("rope_type"), real(p, "partial_rotary_factor")
     if part != 1 and (dialect.name != "phi3" or part > 1):
-        raise wrong_setting("partial_rotary_factor", part, f"rotates whole heads of a {dialect.name}")
+        raise wrong_setting(
+            "partial_rotary_factor", part, f"rotates whole heads of a {dialect.name}"
+        )
     rotated = int(c.head_dim * part)
     if rotated % 2 or not rotated:
         raise bad_config(f"rope would turn {rotated} dimensions of a head, expected an even number")
-    rope = Rope({"rope.dimension_count": ("u32", rotated), "rope.freq_base": ("f32", real(p, "rope_theta"))})
+    rope = Rope(
+        {"rope.dimension_count": ("u32", rotated), "rope.freq_base": ("f32", real(p, "rope_theta"))}
+    )
     if dialect.name == "phi3" and kind in ("su", "yarn"):  # its older names
         kind = "longrope"
     if kind in dialect.scalings:
         _SCALINGS[kind](rope, p, rotated // 2, c.size("max_position_embeddings"))
     elif kind != "default":
-        raise wrong_setting("rope_type", kind, f"has only {' and '.join(dialect.scalings)} for a {dialect.name}")
+        raise wrong_setting(
+            "rope_type", kind, f"has only {' and '.join(dialect.scalings)} for a {dialect.name}"
+        )
     return rope
 
 
@@ -139,13 +172,19 @@ def _llama3_candidates(divisors: Array, frequencies: Array) -> Iterator[tuple[fl
     ramp = np.flatnonzero((smooth > 1e-6) & (smooth < 1 - 1e-6))
     slopes = np.diff(smooth) / np.diff(frequencies)
     steepest = int(slopes.argmax()) if slopes.size else 0
-    first, last = (ramp[0], ramp[-1]) if ramp.size > 1 else (steepest, min(steepest + 1, slopes.size))
+    first, last = (
+        (ramp[0], ramp[-1]) if ramp.size > 1 else (steepest, min(steepest + 1, slopes.size))
+    )
     slope = (smooth[first] - smooth[last]) / (frequencies[first] - frequencies[last])
     start = float(frequencies[last] - smooth[last] / slope)
     if 2**-31 < start < 1 and 0 < slope < math.inf:
         length = 1 << round(-math.log2(start))
         for digits in (3, 12):
-            yield round(length * start, digits), round(length * (start + 1 / float(slope)), digits), length
+            yield (
+                round(length * start, digits),
+                round(length * (start + 1 / float(slope)), digits),
+                length,
+            )
 
 
 def _llama3_of(view: View, theta: float, pairs: int) -> dict[str, Any] | None:
@@ -155,26 +194,41 @@ def _llama3_of(view: View, theta: float, pairs: int) -> dict[str, Any] | None:
     factor = shortest(divisors.max())
     with np.errstate(all="ignore"):
         for low, high, length in _llama3_candidates(divisors, frequencies):
-            if np.allclose(_llama3_divisors(frequencies, factor, low, high, length), divisors, rtol=1e-5, atol=0):
+            if np.allclose(
+                _llama3_divisors(frequencies, factor, low, high, length),
+                divisors,
+                rtol=1e-5,
+                atol=0,
+            ):
                 ends = {"low_freq_factor": low, "high_freq_factor": high}
                 return {"rope_type": "llama3", "factor": factor, **ends, ORIGINAL: length}
     message = "no llama3 rope scaling gives these divisors, so no config.json can stand for them"
     raise UnsupportedError("gguf-architecture", message, file=view.file, tensor=view.name)
 
 
-def scaling_of_tensors(tensors: Mapping[str, View], theta: float, pairs: int) -> dict[str, Any] | None:
+def scaling_of_tensors(
+    tensors: Mapping[str, View], theta: float, pairs: int
+) -> dict[str, Any] | None:
     """`rope_scaling`, from those of `TENSORS` that a model has."""
     if set(tensors) == {FREQS}:
         return _llama3_of(tensors[FREQS], theta, pairs)
     if set(tensors) != set(FACTORS.values()):
-        raise InvalidError("gguf-model", f"rope takes {FREQS} or both sets of factors, not {' and '.join(tensors)}")
-    lists = {key: list(map(shortest, _factors(tensors[name], pairs))) for key, name in FACTORS.items()}
+        raise InvalidError(
+            "gguf-model", f"rope takes {FREQS} or both sets of factors, not {' and '.join(tensors)}"
+        )
+    lists = {
+        key: list(map(shortest, _factors(tensors[name], pairs))) for key, name in FACTORS.items()
+    }
     return {"type": "longrope", **lists}
 
 
 def _scaling_of_keys(keys: Keys, context: int) -> dict[str, Any] | None:
     kind = keys.get("rope.scaling.type", "linear")
-    factor_key = "rope.scaling.factor" if keys.get("rope.scaling.factor") is not None else "rope.scale_linear"
+    factor_key = (
+        "rope.scaling.factor"
+        if keys.get("rope.scaling.factor") is not None
+        else "rope.scale_linear"
+    )
     if kind in ("none", "longrope") or keys.get(factor_key, 0) in (0, 1):
         return None
     if kind not in ("linear", "yarn"):
@@ -182,30 +236,45 @@ def _scaling_of_keys(keys: Keys, context: int) -> dict[str, Any] | None:
     scaling = {"rope_type": kind, "factor": keys.real(factor_key)}
     for name, usual in _YARN_FIXED_KEYS.items() if kind == "yarn" else ():
         if keys.get(f"rope.scaling.yarn_{name}", usual) != usual:
-            raise keys.unsupported(f"rope.scaling.yarn_{name}", "and llama.cpp's releases disagree on what that means")
+            raise keys.unsupported(
+                f"rope.scaling.yarn_{name}", "and llama.cpp's releases disagree on what that means"
+            )
     return scaling | ({ORIGINAL: keys.size(_ORIGINAL_KEY, context)} if kind == "yarn" else {})
 
 
-def rope_of_gguf(dialect: Dialect, keys: Keys, c: Sizes, tensors: Mapping[str, View]) -> dict[str, Any]:
+def rope_of_gguf(
+    dialect: Dialect, keys: Keys, c: Sizes, tensors: Mapping[str, View]
+) -> dict[str, Any]:
     """The keys of a config, in the older spelling, which transformers and the engine both read."""
-    context, rotated = c.size("max_position_embeddings"), keys.size("rope.dimension_count", c.head_dim, most=c.head_dim)
+    context, rotated = (
+        c.size("max_position_embeddings"),
+        keys.size("rope.dimension_count", c.head_dim, most=c.head_dim),
+    )
     config: dict[str, Any] = {"rope_theta": keys.real("rope.freq_base", 10000.0)}
     if rotated % 2 or (rotated != c.head_dim and dialect.name != "phi3"):
         raise keys.unsupported("rope.dimension_count")
     if rotated != c.head_dim:
         part = rotated / c.head_dim  # readers multiply and then round down
-        config["partial_rotary_factor"] = part if int(part * c.head_dim) == rotated else math.nextafter(part, 1)
-    by_tensors = scaling_of_tensors(tensors, config["rope_theta"], rotated // 2) if tensors else None
+        config["partial_rotary_factor"] = (
+            part if int(part * c.head_dim) == rotated else math.nextafter(part, 1)
+        )
+    by_tensors = (
+        scaling_of_tensors(tensors, config["rope_theta"], rotated // 2) if tensors else None
+    )
     by_keys = _scaling_of_keys(keys, context)
     scaling = by_tensors or by_keys
     kind = scaling and scaling.get("rope_type", "longrope")
     if (by_tensors and by_keys) or (scaling and kind not in dialect.scalings):
-        raise UnsupportedError("gguf-architecture", f"no config.json gives a {dialect.name} this {kind} rope scaling")
+        raise UnsupportedError(
+            "gguf-architecture", f"no config.json gives a {dialect.name} this {kind} rope scaling"
+        )
     if dialect.name == "phi3":
         config[ORIGINAL] = keys.size(_ORIGINAL_KEY, context)
     attention = keys.real(_ATTENTION_KEY, 1.0)
     if scaling and kind == "longrope":
-        if not math.isclose(attention, _attention_factor(context / config[ORIGINAL], config[ORIGINAL]), rel_tol=1e-6):
+        if not math.isclose(
+            attention, _attention_factor(context / config[ORIGINAL], config[ORIGINAL]), rel_tol=1e-6
+        ):
             scaling["attention_factor"] = attention
     elif attention != 1:
         raise keys.unsupported(_ATTENTION_KEY)

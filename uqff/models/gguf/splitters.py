@@ -21,7 +21,12 @@ Step = dict[str, Any]
 
 
 def byte_level(use_regex: bool = True) -> Step:
-    return {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": use_regex}
+    return {
+        "type": "ByteLevel",
+        "add_prefix_space": False,
+        "trim_offsets": True,
+        "use_regex": use_regex,
+    }
 
 
 def _isolating(pattern: str) -> Step:
@@ -51,7 +56,12 @@ class Splitter(NamedTuple):
 SPLITTERS = (
     Splitter(("gpt-2", "phi-2"), [byte_level()]),
     Splitter(("smollm", "starcoder", "refact", "command-r"), [_DIGITS, byte_level()]),
-    Splitter(("llama-bpe", "llama3", "llama-v3", "falcon3"), _by_letters(_THREE), ignore_merges=True, adds_bos=True),
+    Splitter(
+        ("llama-bpe", "llama3", "llama-v3", "falcon3"),
+        _by_letters(_THREE),
+        ignore_merges=True,
+        adds_bos=True,
+    ),
     Splitter(("dbrx", "smaug-bpe"), _by_letters(_THREE)),
     Splitter(("qwen2", "deepseek-r1-qwen", "stablelm2"), _by_letters(_ONE)),
     Splitter(("tekken",), _by_case(_ONE, ""), ignore_merges=True, adds_bos=True),
@@ -81,19 +91,28 @@ def _spelled_out(steps: list[Step]) -> Iterator[Step]:
         regex = step["pattern"].get("Regex") if isinstance(step.get("pattern"), dict) else None
         if step == _DIGITS:
             yield _isolating(_ONE)
-        elif step.get("type") == "ByteLevel":  # offsets do not change the ids, and older files leave use_regex out
+        elif (
+            step.get("type") == "ByteLevel"
+        ):  # offsets do not change the ids, and older files leave use_regex out
             yield from [_isolating(_GPT2)] if step.get("use_regex", True) else []
             yield step | {"trim_offsets": True, "use_regex": False}
         elif isinstance(regex, str):
             for theirs, ours in _OTHER_SPELLINGS.items():
                 regex = regex.replace(theirs, ours)
-            if (step.get("behavior"), step.get("invert")) == ("Removed", True):  # as every character is in a match
+            if (step.get("behavior"), step.get("invert")) == (
+                "Removed",
+                True,
+            ):  # as every character is in a match
                 step = _isolating(regex)
-            yield step | {"pattern": {"Regex": _GPT2 if regex == _GPT2.removesuffix(r"|\s+") else regex}}
+            yield step | {
+                "pattern": {"Regex": _GPT2 if regex == _GPT2.removesuffix(r"|\s+") else regex}
+            }
         else:
             yield step
 
 
 def splitter_of(steps: list[Step], ignore_merges: bool) -> Splitter | None:
     alike = [row for row in SPLITTERS if list(_spelled_out(row.steps)) == list(_spelled_out(steps))]
-    return next((row for row in alike if row.ignore_merges == ignore_merges), next(iter(alike), None))
+    return next(
+        (row for row in alike if row.ignore_merges == ignore_merges), next(iter(alike), None)
+    )

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from uqff.core.arrange import rope_permuted
+from uqff.core.arrange import permute_rope
 from uqff.core.view import Derived, View
 from uqff.errors import InvalidError
 from uqff.models.blueprint import blueprint
@@ -39,7 +39,7 @@ def translated(dialect: Dialect, c: Sizes, name: str, view: View, *, to_gguf: bo
     if dialect.is_gemma and name.endswith("norm.weight"):
         return Shifted(view, 1 if to_gguf else -1)
     if dialect.adjacent_rope and (match := _QK.fullmatch(name)):
-        return rope_permuted(view, c.heads if match[1] == "q" else c.kv_heads, to_adjacent=to_gguf)
+        return permute_rope(view, c.heads if match[1] == "q" else c.kv_heads, to_adjacent=to_gguf)
     return view
 
 
@@ -48,7 +48,9 @@ def expected_shapes(config: Config, views: Mapping[str, View]) -> Mapping[str, S
     return {} if plan is None else plan.tensors
 
 
-def misfits(views: Mapping[str, View], expected: Mapping[str, Shape], rule: str, says: str) -> Iterator[InvalidError]:
+def misfits(
+    views: Mapping[str, View], expected: Mapping[str, Shape], rule: str, says: str
+) -> Iterator[InvalidError]:
     """Hold tensors with one for each expert to the shapes that the model's sizes call for."""
     for name, shape in expected.items():
         if (view := views.get(name)) is None:

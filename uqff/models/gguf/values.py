@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from uqff.errors import InvalidError, UnsupportedError, quoted
+from uqff.errors import InvalidError, UnsupportedError, quote
 from uqff.models.sizes import MAX_SIZE, Sizes, bad_config
 
 
@@ -17,7 +17,7 @@ def is_real(value: Any) -> bool:
 
 def real(c: Sizes, key: str) -> float:
     if not is_real(value := c.get(key)):
-        raise bad_config(f"{key} is {quoted(value)}, expected a positive number")
+        raise bad_config(f"{key} is {quote(value)}, expected a positive number")
     return float(value)
 
 
@@ -37,15 +37,19 @@ class Keys:
         return self.metadata.get(f"{self.prefix}.{key}", otherwise)
 
     def _shown(self, key: str) -> str:
-        return f"the key {self.prefix}.{key} is {'missing' if self.get(key) is None else quoted(self.get(key))}"
+        return f"the key {self.prefix}.{key} is {'missing' if self.get(key) is None else quote(self.get(key))}"
 
     def invalid(self, key: str, expected: str) -> InvalidError:
         return InvalidError("gguf-model", f"{self._shown(key)}, expected {expected}")
 
-    def unsupported(self, key: str, cause: str = "which no config.json of this architecture says") -> UnsupportedError:
+    def unsupported(
+        self, key: str, cause: str = "which no config.json of this architecture says"
+    ) -> UnsupportedError:
         return UnsupportedError("gguf-architecture", f"{self._shown(key)}, {cause}")
 
-    def size(self, key: str, otherwise: int | None = None, *, least: int = 1, most: int = MAX_SIZE) -> int:
+    def size(
+        self, key: str, otherwise: int | None = None, *, least: int = 1, most: int = MAX_SIZE
+    ) -> int:
         value = self.get(key, otherwise)
         if isinstance(value, list) and value:  # one for each block
             if any(entry != value[0] for entry in value):

@@ -5,6 +5,7 @@ import os
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from uqff.errors import ArgumentError
 from uqff.quant.dtypes import BF16, F8_E4M3, F16, F32, DType
 
 DTYPE_CODES = {F32: 0, F16: 1, BF16: 2, F8_E4M3: 3}  # `enum dtype` of api.h
@@ -44,7 +45,9 @@ def variant() -> str:
     choices = available()
     chosen = os.environ.get("UQFF_KERNELS") or choices[0]
     if chosen not in choices:
-        raise ValueError(f"UQFF_KERNELS is {chosen!r}, but this installation runs only {', '.join(choices)}")
+        raise ArgumentError(
+            f"UQFF_KERNELS is {chosen!r}, but this installation runs only {', '.join(choices)}"
+        )
     return chosen
 
 

@@ -24,6 +24,14 @@ def decode(variant: str, format: Format, out: Bytes, dtype: int, /, *parts: Byte
 def encode_fp8(variant: str, data: Bytes, dtype: int, out: Bytes, gain: float, /) -> bool: ...
 def decode_fp8(variant: str, codes: Bytes, out: Bytes, dtype: int, scale: float, /) -> bool: ...
 def decode_hqq(
-    variant: str, bits: int, shift: int, out: Bytes, dtype: int, words: Bytes, scales: Bytes, zeros: Bytes, /
+    variant: str,
+    bits: int,
+    shift: int,
+    out: Bytes,
+    dtype: int,
+    words: Bytes,
+    scales: Bytes,
+    zeros: Bytes,
+    /,
 ) -> bool:
     """One row, from F32 scales and zeros."""

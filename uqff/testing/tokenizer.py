@@ -22,14 +22,27 @@ def tokenizer_files(vocab_size: int) -> dict[str, dict[str, Any]]:
     merges = list(itertools.product("\u0120" + _LETTERS, _LETTERS))[: vocab_size - MIN_VOCAB]
     tokens = [*SPECIAL, *_alphabet(), *map("".join, merges)]
     tokens += [f"[spare{number}]" for number in range(len(tokens), vocab_size)]
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
-    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+    byte_level = {
+        "type": "ByteLevel",
+        "add_prefix_space": False,
+        "trim_offsets": True,
+        "use_regex": True,
+    }
+    flags = {
+        "single_word": False,
+        "lstrip": False,
+        "rstrip": False,
+        "normalized": False,
+        "special": True,
+    }
     return {
         "tokenizer.json": {
             "version": "1.0",
             "truncation": None,
             "padding": None,
-            "added_tokens": [{"id": number, "content": text, **flags} for number, text in enumerate(SPECIAL)],
+            "added_tokens": [
+                {"id": number, "content": text, **flags} for number, text in enumerate(SPECIAL)
+            ],
             "normalizer": None,
             "pre_tokenizer": byte_level,
             "post_processor": None,

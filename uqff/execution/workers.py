@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Generic, TypeAlias, TypeVar
 
+from uqff.errors import ArgumentError
+
 T = TypeVar("T")
 
 Progress: TypeAlias = Callable[[int, int], object]
@@ -15,11 +17,15 @@ _TICK_SECONDS = 0.1
 _PATIENCE_SECONDS = 2  # after an interrupt, for a task that is stuck on the network
 
 
-def thread_count(threads: int | None) -> int:
+def choose_thread_count(threads: int | None) -> int:
     if threads is None:
-        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return (
+            len(os.sched_getaffinity(0))
+            if hasattr(os, "sched_getaffinity")
+            else os.cpu_count() or 1
+        )
     if threads < 1:
-        raise ValueError(f"threads must be at least 1, not {threads}")
+        raise ArgumentError(f"threads must be at least 1, not {threads}")
     return threads
 
 

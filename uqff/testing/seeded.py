@@ -5,15 +5,16 @@ import json
 import math
 from typing import Any
 
-from uqff.conformance import vision
-from uqff.conformance.noise import Noise
-from uqff.conformance.tokenizer import tokenizer_files
 from uqff.core.model import Assets, Config
 from uqff.core.view import View
+from uqff.errors import ArgumentError
 from uqff.models.architectures import adds_one, sizes
 from uqff.models.blueprint import blueprint
 from uqff.quant.codec import Shape
 from uqff.quant.dtypes import DType
+from uqff.testing import vision
+from uqff.testing.noise import Noise
+from uqff.testing.tokenizer import tokenizer_files
 
 _SPREAD = 0.1  # of norms and biases: enough that a lost or misplaced one changes the output
 
@@ -29,10 +30,13 @@ def _distribution(name: str, shape: Shape, config: Config) -> tuple[float, float
 def seeded_views(config: Config, dtype: DType, seed: int) -> dict[str, View]:
     plan = blueprint(config)
     if plan is None:
-        raise ValueError("the config's model_type must stay that of a known architecture")
-    shapes = plan.tensors | (vision.tensors(sizes(config).hidden) if "vision_config" in config else {})
+        raise ArgumentError("the config's model_type must stay that of a known architecture")
+    shapes = plan.tensors | (
+        vision.tensors(sizes(config).hidden) if "vision_config" in config else {}
+    )
     return {
-        name: Noise(name, shape, dtype, seed, *_distribution(name, shape, config)) for name, shape in shapes.items()
+        name: Noise(name, shape, dtype, seed, *_distribution(name, shape, config))
+        for name, shape in shapes.items()
     }
 
 
@@ -41,5 +45,7 @@ def _json(content: Any) -> bytes:
 
 
 def side_files(config: Config) -> Assets:
-    files = tokenizer_files(sizes(config).size("vocab_size")) | (vision.FILES if "vision_config" in config else {})
+    files = tokenizer_files(sizes(config).size("vocab_size")) | (
+        vision.FILES if "vision_config" in config else {}
+    )
     return {name: functools.partial(_json, content) for name, content in files.items()}

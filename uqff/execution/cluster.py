@@ -16,10 +16,10 @@ from typing import Any
 
 from uqff._version import __version__
 from uqff.core.plan import OutputFile
-from uqff.errors import InvalidError, UqffWarning, warn
+from uqff.errors import ArgumentError, InvalidError, UqffWarning, warn
+from uqff.execution.fill import fill
+from uqff.execution.recipe import Inputs, Recipe, name_staged_file
 from uqff.extras import require
-from uqff.jobs.fill import fill
-from uqff.jobs.plan import Inputs, Recipe, staged_name
 from uqff.storage import disk
 from uqff.storage.folder import is_url
 
@@ -27,7 +27,9 @@ log = logging.getLogger("uqff")
 
 RETRIES = 5  # of a task whose worker or node is lost
 _USUAL_THREADS = 8
-_ADDRESS = re.compile(r"(?:ray://)?(?:\[(?P<ipv6>[0-9a-fA-F:.]+)\]|(?P<host>[\w.-]+)):(?P<port>[0-9]{1,5})")
+_ADDRESS = re.compile(
+    r"(?:ray://)?(?:\[(?P<ipv6>[0-9a-fA-F:.]+)\]|(?P<host>[\w.-]+)):(?P<port>[0-9]{1,5})"
+)
 _SHARE = "put the source and the output on storage that every node has at the same path"
 
 
@@ -37,7 +39,7 @@ def check_address(address: str) -> str:
         address = os.environ.get("RAY_ADDRESS") or address
     match = _ADDRESS.fullmatch(address)
     if address != "auto" and (match is None or int(match["port"]) > 65535):
-        raise ValueError(
+        raise ArgumentError(
             f"--ray (ray=) takes a running cluster, as HOST:PORT, ray://HOST:PORT or auto, not {address!r}"
         )
     return address
@@ -45,7 +47,9 @@ def check_address(address: str) -> str:
 
 def check_portable(inputs: Inputs) -> None:
     if None in inputs.locations:
-        raise ValueError("Ray's workers open the inputs themselves, so give paths or URLs, not bytes or file objects")
+        raise ArgumentError(
+            "Ray's workers open the inputs themselves, so give paths or URLs, not bytes or file objects"
+        )
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -64,23 +68,42 @@ class Job:
     def run(self, name: str) -> list[str]:
         """Fill one file, and return the warnings that this gave."""
         if not self.witness.exists():
-            raise FileNotFoundError(errno.ENOENT, f"it is not shared; {_SHARE}", str(self.witness.parent.parent))
+            raise FileNotFoundError(
+                errno.ENOENT, f"it is not shared; {_SHARE}", str(self.witness.parent.parent)
+            )
         with contextlib.ExitStack() as held:
-            held.enter_context(warnings.catch_warnings(action="ignore"))  # the driver has given them
+            held.enter_context(
+                warnings.catch_warnings(action="ignore")
+            )  # the driver has given them
             try:
                 held.enter_context(contextlib.chdir(self.directory or os.curdir))
                 inputs = held.enter_context(Inputs(self.pins))
                 outputs, _ = self.recipe.plan(inputs)
             except FileNotFoundError as error:
-                raise FileNotFoundError(errno.ENOENT, f"{error.strerror}; {_SHARE}", error.filename) from None
+                raise FileNotFoundError(
+                    errno.ENOENT, f"{error.strerror}; {_SHARE}", error.filename
+                ) from None
             if differing := set(_identities(inputs)) ^ set(self.identities):
-                message = f"the file has changed, or the worker sees another than the driver; {_SHARE}"
-                raise InvalidError("source-stable", message, file=min(file for file, _ in differing))
-            file = next((file for file in outputs.files if staged_name(file, self.mark) == name), None)
+                message = (
+                    f"the file has changed, or the worker sees another than the driver; {_SHARE}"
+                )
+                raise InvalidError(
+                    "source-stable", message, file=min(file for file, _ in differing)
+                )
+            file = next(
+                (file for file in outputs.files if name_staged_file(file, self.mark) == name), None
+            )
             if file is None:
-                raise OSError(errno.EIO, "the worker plans other files than the driver; install the same packages")
-            with warnings.catch_warnings(record=True, action="always", category=UqffWarning) as caught:
-                fill(file, self.witness.parent / name, threads=self.threads, resumable=self.resumable)
+                raise OSError(
+                    errno.EIO,
+                    "the worker plans other files than the driver; install the same packages",
+                )
+            with warnings.catch_warnings(
+                record=True, action="always", category=UqffWarning
+            ) as caught:
+                fill(
+                    file, self.witness.parent / name, threads=self.threads, resumable=self.resumable
+                )
             for source in inputs.sources:
                 source.check_unchanged()
         return [str(warning.message) for warning in caught]
@@ -103,10 +126,14 @@ def _task() -> Callable[[str, bytes, str], tuple[str, str, Exception | list[str]
             found = None  # type: ignore[assignment]
         if found != version:
             has = "no uqff" if found is None else f"uqff {found}"
-            return *where, OSError(f"a worker has {has}, and the driver {version}; install that on every node")
+            return *where, OSError(
+                f"a worker has {has}, and the driver {version}; install that on every node"
+            )
         try:
             return *where, pickle.loads(job).run(name)
-        except Exception as error:  # returned, as Ray would wrap it in a class and a message of its own
+        except (
+            Exception
+        ) as error:  # returned, as Ray would wrap it in a class and a message of its own
             return *where, error
 
     return uqff_fill
@@ -120,11 +147,15 @@ def _connected(address: str) -> Iterator[Any]:
         return
     try:
         if match := _ADDRESS.fullmatch(address):  # Ray itself tries a dead address for minutes
-            socket.create_connection((match["ipv6"] or match["host"], int(match["port"])), timeout=10).close()
+            socket.create_connection(
+                (match["ipv6"] or match["host"], int(match["port"])), timeout=10
+            ).close()
         ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
     except (OSError, RuntimeError) as error:
         cause = getattr(error, "strerror", None) or " ".join(str(error).split())
-        raise ConnectionError(errno.EIO, f"no Ray cluster can be joined here ({cause})", address) from None
+        raise ConnectionError(
+            errno.EIO, f"no Ray cluster can be joined here ({cause})", address
+        ) from None
     try:
         yield ray
     finally:
@@ -141,7 +172,10 @@ def _thread_count(ray: Any, threads: int | None) -> int:
 
 
 def _directory(recipe: Recipe[Any], inputs: Inputs) -> str | None:
-    paths = [str(recipe.output), *(given for given in inputs.locations if given is not None and not is_url(given))]
+    paths = [
+        str(recipe.output),
+        *(given for given in inputs.locations if given is not None and not is_url(given)),
+    ]
     return None if all(map(os.path.isabs, paths)) else os.getcwd()
 
 
@@ -154,7 +188,9 @@ def _gather(ray: Any, pending: dict[Any, OutputFile], report: Callable[[int], ob
                 node, host, outcome = ray.get(task)
             except ray.exceptions.RayError as lost:
                 cause = " ".join(str(lost).split())[:300]
-                raise OSError(errno.EIO, f"Ray gave up its task ({type(lost).__name__}: {cause})", file.name) from None
+                raise OSError(
+                    errno.EIO, f"Ray gave up its task ({type(lost).__name__}: {cause})", file.name
+                ) from None
             if isinstance(outcome, Exception):
                 outcome.add_note(f"This happened on the Ray worker {host}.")
                 raise outcome
@@ -163,7 +199,13 @@ def _gather(ray: Any, pending: dict[Any, OutputFile], report: Callable[[int], ob
             done += file.nbytes
             nodes.add(node)
         report(done)
-    log.info("Ray filled %d file%s on %d node%s.", count, "s" * (count != 1), len(nodes), "s" * (len(nodes) != 1))
+    log.info(
+        "Ray filled %d file%s on %d node%s.",
+        count,
+        "s" * (count != 1),
+        len(nodes),
+        "s" * (len(nodes) != 1),
+    )
 
 
 def fill_on_cluster(
@@ -184,10 +226,23 @@ def fill_on_cluster(
         try:
             disk.write_file(witness, b"")
             threads, directory = _thread_count(ray, threads), _directory(recipe, inputs)
-            job = Job(recipe, directory, inputs.pins, _identities(inputs), witness, mark, threads, resumable)
-            task = ray.remote(num_cpus=threads, max_retries=RETRIES, scheduling_strategy="SPREAD")(_task())
+            job = Job(
+                recipe,
+                directory,
+                inputs.pins,
+                _identities(inputs),
+                witness,
+                mark,
+                threads,
+                resumable,
+            )
+            task = ray.remote(num_cpus=threads, max_retries=RETRIES, scheduling_strategy="SPREAD")(
+                _task()
+            )
             sent = pickle.dumps(job)
-            for path, file in sorted(files.items(), key=lambda item: -item[1].nbytes):  # no long task starts last
+            for path, file in sorted(
+                files.items(), key=lambda item: -item[1].nbytes
+            ):  # no long task starts last
                 pending[task.remote(__version__, sent, path.name)] = file
             _gather(ray, pending, report)
         finally:

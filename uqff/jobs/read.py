@@ -5,9 +5,10 @@ from typing import Any, Literal
 from uqff.core.model import Checkpoint
 from uqff.core.tensor import read_array
 from uqff.core.torch_bridge import to_torch
+from uqff.errors import ArgumentError
 from uqff.models.layout import hf_layout
 from uqff.opening.models import Reading, open_model
-from uqff.quant.dtypes import dtype_of
+from uqff.quant.dtypes import find_dtype
 from uqff.storage.folder import Location
 
 _FRAMEWORKS = {"numpy": read_array, "np": read_array, "torch": to_torch, "pt": to_torch}
@@ -28,7 +29,7 @@ def open(
     tries a UQFF 1.x newer than we know. `world_size` is the number of ranks that wrote a distributed checkpoint.
     """
     if layout not in ("stored", "hf"):
-        raise ValueError(f"layout is 'stored' or 'hf', not {layout!r}")
+        raise ArgumentError(f"layout is 'stored' or 'hf', not {layout!r}")
     model = open_model(source, Reading(variant, allow_newer, world_size), mapped=mmap)
     try:
         return Checkpoint(hf_layout(model) if layout == "hf" else model)
@@ -48,10 +49,11 @@ def load(
 ) -> dict[str, Any]:
     """Read a whole model into writable arrays under Hugging Face's names. `dtype` applies to the floats only."""
     if framework not in _FRAMEWORKS:
-        raise ValueError(f"framework is 'numpy' or 'torch', not {framework!r}")
-    read, target = _FRAMEWORKS[framework], None if dtype is None else dtype_of(dtype)
+        raise ArgumentError(f"framework is 'numpy' or 'torch', not {framework!r}")
+    read, target = _FRAMEWORKS[framework], None if dtype is None else find_dtype(dtype)
     with open_model(source, Reading(variant, allow_newer, world_size)) as model:
         views = hf_layout(model).views
         return {
-            name: read(view, target if target and view.dtype.is_float else view.dtype) for name, view in views.items()
+            name: read(view, target if target and view.dtype.is_float else view.dtype)
+            for name, view in views.items()
         }

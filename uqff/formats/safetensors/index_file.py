@@ -4,14 +4,15 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from uqff.errors import Findings, InvalidError, MalformedError
-from uqff.formats.jsontext import pretty, read_object
+from uqff.errors import ArgumentError, Findings, InvalidError, MalformedError
+from uqff.formats.jsontext import format_json, read_object
 from uqff.formats.safetensors.reading import Container
 from uqff.storage.folder import Folder, check_inside, is_inside
 
 SUFFIX = ".safetensors"
 NUMBERED = re.compile(
-    r"(?P<stem>.+)-(?P<number>\d{5,6})-of-(?P<count>\d{5,6})(?P<suffix>(\.[^.]+)?\.safetensors)", re.S
+    r"(?P<stem>.+)-(?P<number>\d{5,6})-of-(?P<count>\d{5,6})(?P<suffix>(\.[^.]+)?\.safetensors)",
+    re.S,
 )
 INDEX = re.compile(r"(?P<stem>.+)\.safetensors\.index(?P<variant>\.[^.]+)?\.json", re.S)
 
@@ -39,12 +40,17 @@ def read_index(folder: Folder, name: str) -> Index:
     return Index(source.name, weight_map, metadata or {})
 
 
-def numbered_siblings(name: str) -> list[str] | None:
+def list_numbered_siblings(name: str) -> list[str] | None:
     """All the names of the set that a name like model-00002-of-00003.safetensors belongs to."""
     match = NUMBERED.fullmatch(name)
     if match is None or not 0 < int(match["number"]) <= int(match["count"]):
         return None
-    stem, width, count, suffix = match["stem"], len(match["number"]), match["count"], match["suffix"]
+    stem, width, count, suffix = (
+        match["stem"],
+        len(match["number"]),
+        match["count"],
+        match["suffix"],
+    )
     return [f"{stem}-{number:0{width}}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
 
 
@@ -56,7 +62,10 @@ def check_index(index: Index, containers: Sequence[Container], findings: Finding
         if shard in read and holder.get(name) != shard:
             where = f"it is in {holder[name]}" if name in holder else "no shard holds it"
             error = InvalidError(
-                "index-matches", f"it is listed under {shard}, and {where}", file=index.path, tensor=name
+                "index-matches",
+                f"it is listed under {shard}, and {where}",
+                file=index.path,
+                tensor=name,
             )
             (findings.tolerate if name in holder else findings.fail)(error)
     for name in sorted(holder.keys() - index.weight_map.keys()):
@@ -64,26 +73,38 @@ def check_index(index: Index, containers: Sequence[Container], findings: Finding
         findings.tolerate(InvalidError("index-matches", message, file=index.path, tensor=name))
 
 
-def index_name(name: str) -> str:
+def name_index(name: str) -> str:
     """The index that stands for the file `name` when that is cut into shards."""
     return f"{name[: -len(SUFFIX)]}{SUFFIX}.index.json"
 
 
-def shard_names(name: str, count: int) -> list[str]:
+def name_shards(name: str, count: int) -> list[str]:
     """What the file `name` is called when it is cut into `count` shards."""
     stem = name[: -len(SUFFIX)]
     if count > 1 and not is_inside(name):
-        raise ValueError(f"no index may list shards of {name!r}; choose a name without a drive or control characters")
-    return [name] if count == 1 else [f"{stem}-{number:05}-of-{count:05}{SUFFIX}" for number in range(1, count + 1)]
+        raise ArgumentError(
+            f"no index may list shards of {name!r}; choose a name without a drive or control characters"
+        )
+    return (
+        [name]
+        if count == 1
+        else [f"{stem}-{number:05}-of-{count:05}{SUFFIX}" for number in range(1, count + 1)]
+    )
 
 
-def earlier_save(name: str, present: Iterable[str]) -> list[str]:
+def find_earlier_save(name: str, present: Iterable[str]) -> list[str]:
     """Those of a folder's files that a save as `name` may have left, with any number of shards."""
     shard = re.compile(rf"{re.escape(name[: -len(SUFFIX)])}-[0-9]{{5}}-of-[0-9]{{5}}\.safetensors")
-    return [other for other in present if other in (name, index_name(name)) or shard.fullmatch(other)]
+    return [
+        other for other in present if other in (name, name_index(name)) or shard.fullmatch(other)
+    ]
 
 
-def index_bytes(shards: Mapping[str, Iterable[str]], total_size: int, metadata: Mapping[str, object]) -> bytes:
+def build_index(
+    shards: Mapping[str, Iterable[str]], total_size: int, metadata: Mapping[str, object]
+) -> bytes:
     """The index of shards that hold these tensors, whose payloads add up to `total_size`."""
     weight_map = sorted((tensor, shard) for shard, tensors in shards.items() for tensor in tensors)
-    return pretty({"metadata": {**metadata, "total_size": total_size}, "weight_map": dict(weight_map)})
+    return format_json(
+        {"metadata": {**metadata, "total_size": total_size}, "weight_map": dict(weight_map)}
+    )

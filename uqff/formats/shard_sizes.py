@@ -6,6 +6,7 @@ from decimal import Decimal
 from typing import TypeVar
 
 from uqff import limits
+from uqff.errors import ArgumentError
 
 T = TypeVar("T")
 
@@ -22,11 +23,13 @@ def parse_size(size: int | str) -> int:
     match = _SIZE.fullmatch(str(size).lower())  # numpy's integers print as plain ones do
     nbytes = int(Decimal(match[1]) * _UNITS[match[2]]) if match else 0
     if nbytes < 1:
-        raise ValueError(f"{size!r} is no size; give bytes, or a number with a unit, such as 5GB or 512MiB")
+        raise ArgumentError(
+            f"{size!r} is no size; give bytes, or a number with a unit, such as 5GB or 512MiB"
+        )
     return nbytes
 
 
-def split(items: Iterable[T], nbytes: Callable[[T], int], limit: int) -> list[list[T]]:
+def split_by_size(items: Iterable[T], nbytes: Callable[[T], int], limit: int) -> list[list[T]]:
     """Fill shards in order. An exact fit stays, an oversize item is alone, and there is always one shard."""
     shards: list[list[T]] = [[]]
     used = 0
@@ -40,6 +43,6 @@ def split(items: Iterable[T], nbytes: Callable[[T], int], limit: int) -> list[li
     return shards
 
 
-def natural(name: str) -> list[str]:
+def make_natural_key(name: str) -> list[str]:
     """Sorts block 2 before block 10, so that a shard holds neighbouring blocks."""
     return [part.zfill(20) for part in re.split(r"([0-9]+)", name)]

@@ -10,8 +10,10 @@ from uqff.records.families import Slot
 from uqff.storage.folder import Folder
 
 
-def missing_shard(folder: Folder, name: str, count: int) -> InvalidError:
-    message = f"this shard of the model's {count} shards is missing; download all of them into one folder"
+def make_missing_shard_error(folder: Folder, name: str, count: int) -> InvalidError:
+    message = (
+        f"this shard of the model's {count} shards is missing; download all of them into one folder"
+    )
     return InvalidError("shards-complete", message, file=folder.path(name))
 
 
@@ -23,12 +25,14 @@ def read_containers(folder: Folder, names: Sequence[str], findings: Findings) ->
     for name in names:
         with findings.guard():
             if not folder.has(name):
-                raise missing_shard(folder, name, len(names))
+                raise make_missing_shard_error(folder, name, len(names))
             containers.append(read_container(folder.open(name), name))
     return containers
 
 
-def merge(containers: Sequence[Container], findings: Findings, repeatable: Collection[str] = ()) -> Mapping[str, Slot]:
+def merge(
+    containers: Sequence[Container], findings: Findings, repeatable: Collection[str] = ()
+) -> Mapping[str, Slot]:
     if len(containers) == 1:
         return containers[0].entries
     holders: dict[str, Container] = {}
@@ -36,6 +40,8 @@ def merge(containers: Sequence[Container], findings: Findings, repeatable: Colle
         for name in sorted(holders.keys() & container.entries):
             if name not in repeatable:
                 message = f"it is also in {holders[name].source.name}"
-                findings.fail(InvalidError("names-unique", message, file=container.source.name, tensor=name))
+                findings.fail(
+                    InvalidError("names-unique", message, file=container.source.name, tensor=name)
+                )
         holders.update(dict.fromkeys(container.entries, container))
     return Lazy(holders, lambda name, container: container.entries[name])

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from uqff.conformance import tokenizer
 from uqff.quant.codec import Shape
+from uqff.testing import tokenizer
 
 _WIDTH, _INNER, _IMAGE, _PATCH, _TOKENS = 64, 128, 32, 8, 4
 

@@ -4,47 +4,20 @@ import errno
 import hashlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, Self, TypeVar
 
 from uqff._version import __version__
 from uqff.core.model import Model
-from uqff.core.plan import OutputFile
+from uqff.core.plan import OutputFile, Outputs
 from uqff.errors import Findings
 from uqff.opening.models import Reading, open_model
 from uqff.storage.folder import Folder, Location, locate
 from uqff.storage.source import Source
 
 R = TypeVar("R")
-
-
-@dataclass(frozen=True, slots=True)
-class WrittenFile:
-    name: str  # within the output folder
-    nbytes: int
-
-
-@dataclass(frozen=True, slots=True)
-class Dropped:
-    """A tensor of the source that the output does not hold."""
-
-    name: str
-    reason: str
-
-
-@dataclass(frozen=True, slots=True)
-class Outputs:
-    """The files to write, in the order in which they appear, and what that does to the folder's present files."""
-
-    files: Sequence[OutputFile]
-    stale: Sequence[str] = ()  # parts of an earlier output, which go with it
-    amended: frozenset[str] = frozenset()  # replaced even without `force`
-
-    @property
-    def written(self) -> tuple[WrittenFile, ...]:
-        return tuple(WrittenFile(file.name, file.nbytes) for file in self.files)
 
 
 class Inputs:
@@ -63,11 +36,15 @@ class Inputs:
 
     def _hold(self, location: Location, folder: Folder) -> None:
         self._folders.append(folder)
-        self.locations.append(os.fsdecode(location) if isinstance(location, str | os.PathLike) else None)
+        self.locations.append(
+            os.fsdecode(location) if isinstance(location, str | os.PathLike) else None
+        )
         if isinstance(location, str):
             self.pins.setdefault(location, folder.pinned(location))
 
-    def model(self, location: Location, reading: Reading | None = None, findings: Findings | None = None) -> Model:
+    def model(
+        self, location: Location, reading: Reading | None = None, findings: Findings | None = None
+    ) -> Model:
         model = open_model(self._pinned(location), reading, findings)
         self._hold(location, model.folder)
         return model
@@ -76,7 +53,9 @@ class Inputs:
         folder, name = locate(self._pinned(location), mapped=False)
         self._hold(location, folder)
         if name is None:
-            raise IsADirectoryError(errno.EISDIR, "this is a folder, and a file is needed", folder.name)
+            raise IsADirectoryError(
+                errno.EISDIR, "this is a folder, and a file is needed", folder.name
+            )
         return folder.open(name)
 
     @property
@@ -115,14 +94,16 @@ class Recipe(ABC, Generic[R]):
         """Lay out the files and describe the outcome. The same inputs give the same plan in any process."""
 
 
-def staged_name(file: OutputFile, mark: str = "") -> str:
+def name_staged_file(file: OutputFile, mark: str = "") -> str:
     """A name that no program takes for a model. With a job's fingerprint as `mark`, it stands for one content.
 
     The layout then goes in too, so that a journal is never read against other units than it counted.
     """
     digest = hashlib.sha256(os.fsencode(file.name))
     if mark:
-        units = [(placed, view.codec.name, view.units()) for view, placed in file.placements.items()]
+        units = [
+            (placed, view.codec.name, view.units()) for view, placed in file.placements.items()
+        ]
         digest.update(ascii((mark, file.nbytes, units)).encode())
         for _, content in file.constants:
             digest.update(content)
@@ -130,7 +111,7 @@ def staged_name(file: OutputFile, mark: str = "") -> str:
     return digest.hexdigest()[:32] + ".part"
 
 
-def fingerprint(recipe: Recipe[R], inputs: Inputs) -> str | None:
+def compute_fingerprint(recipe: Recipe[R], inputs: Inputs) -> str | None:
     """Equal for two runs that write the same bytes. None if an input cannot be told from a changed one."""
     identities = [source.identity for source in inputs.sources]
     if None in identities:

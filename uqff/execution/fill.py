@@ -20,7 +20,7 @@ from pathlib import Path
 from uqff.core.plan import Hashed, OutputFile
 from uqff.core.view import View
 from uqff.errors import warn
-from uqff.jobs.workers import Crew
+from uqff.execution.workers import Crew
 from uqff.storage import disk
 from uqff.storage.buffers import Bytes, allocate
 from uqff.storage.journal import Journal
@@ -48,9 +48,13 @@ def _hash_order(file: OutputFile) -> list[tuple[int, Hashed]]:
         places += [(offset, offset + parts[part].nbytes, count) for part, offset in placed]
     places.sort()
     starts, stops = [place[0] for place in places], [place[1] for place in places]
-    order: list[tuple[int, Hashed]] = [(counts[view], span) for span, view in file.hashed_sources.items()]
+    order: list[tuple[int, Hashed]] = [
+        (counts[view], span) for span, view in file.hashed_sources.items()
+    ]
     for name, (offset, nbytes) in file.hashed.items():
-        within = places[bisect.bisect_right(stops, offset) : bisect.bisect_left(starts, offset + nbytes)]
+        within = places[
+            bisect.bisect_right(stops, offset) : bisect.bisect_left(starts, offset + nbytes)
+        ]
         order.append((max((place[2] for place in within), default=0), name))
     return sorted(order, key=lambda entry: entry[0])
 
@@ -82,11 +86,15 @@ class _Filler:
         self.file, self.fd, self.journal = file, fd, journal
         keys: list[Hashed] = [*file.hashed, *file.hashed_sources]
         self._places = {key: place for place, key in enumerate(keys)}
-        self._written = self._marked = journal.count if journal else 0  # units, from the first up to a gap
+        self._written = self._marked = (
+            journal.count if journal else 0
+        )  # units, from the first up to a gap
         self._past_gap: set[int] = set()
         noted = journal.digests if journal else {}
         self._digests = {key: noted[place] for key, place in self._places.items() if place in noted}
-        self._unhashed = deque(entry for entry in _hash_order(file) if entry[1] not in self._digests)
+        self._unhashed = deque(
+            entry for entry in _hash_order(file) if entry[1] not in self._digests
+        )
         self._unmarked: dict[int, str] = {}
         self._lock = threading.Lock()
         self._sync_at = time.monotonic() + SYNC_SECONDS
@@ -105,7 +113,9 @@ class _Filler:
         return _unit_nbytes(self.file, view, start)
 
     def _hash(self, key: Hashed) -> int:
-        digest = sha256_at(self.fd, *self.file.hashed[key]) if isinstance(key, str) else sha256_of(key)
+        digest = (
+            sha256_at(self.fd, *self.file.hashed[key]) if isinstance(key, str) else sha256_of(key)
+        )
         with self._lock:
             self._digests[key] = self._unmarked[self._places[key]] = digest
         return 0
@@ -133,7 +143,9 @@ class _Filler:
 
     def run(self, threads: int, report: Callable[[int], object]) -> None:
         skip = self._written
-        done = sum(_unit_nbytes(self.file, *unit) for unit in itertools.islice(_units(self.file), skip))
+        done = sum(
+            _unit_nbytes(self.file, *unit) for unit in itertools.islice(_units(self.file), skip)
+        )
 
         def tick() -> None:
             if time.monotonic() >= self._sync_at:
@@ -151,7 +163,9 @@ class _Filler:
             with contextlib.suppress(OSError):
                 self._mark()
             raise
-        disk.write_at(self.fd, self.file.header({name: self._digests[name] for name in self.file.hashed}), 0)
+        disk.write_at(
+            self.fd, self.file.header({name: self._digests[name] for name in self.file.hashed}), 0
+        )
         for message in self.file.review(self._digests):
             warn(message)
 
@@ -179,7 +193,9 @@ def fill(
             fd = held.enter_context(io.FileIO(disk.create(path), "r+")).fileno()
             journal = None
             if resumable and file.placements:  # a file of constants is cheap to redo
-                journal = held.enter_context(Journal(path, believed=os.fstat(fd).st_size == file.nbytes))
+                journal = held.enter_context(
+                    Journal(path, believed=os.fstat(fd).st_size == file.nbytes)
+                )
             if journal is None or journal.count != _SEALED:
                 os.ftruncate(fd, file.nbytes)
                 filler = _Filler(file, os.dup(fd), journal)

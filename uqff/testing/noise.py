@@ -20,7 +20,9 @@ _GRID = 4096  # quantiles are rounded to this many steps a unit, which hides the
 @functools.cache
 def _quantiles() -> Array:
     normal = NormalDist()
-    upper = np.array([round(normal.inv_cdf((at + 0.5) / _LEVELS) * _GRID) for at in range(_LEVELS // 2, _LEVELS)])
+    upper = np.array(
+        [round(normal.inv_cdf((at + 0.5) / _LEVELS) * _GRID) for at in range(_LEVELS // 2, _LEVELS)]
+    )
     quantiles: Array = np.concatenate([-upper[::-1], upper]) / _GRID
     return quantiles
 
@@ -39,7 +41,9 @@ class Noise(View):
 
     __slots__ = ("deviation", "key", "mean")
 
-    def __init__(self, name: str, shape: Shape, dtype: DType, seed: int, mean: float, deviation: float) -> None:
+    def __init__(
+        self, name: str, shape: Shape, dtype: DType, seed: int, mean: float, deviation: float
+    ) -> None:
         super().__init__(shape, Dense(dtype), None, name)
         self.key = int.from_bytes(hashlib.sha256(f"{seed} {name}".encode()).digest())
         self.mean, self.deviation = mean, deviation

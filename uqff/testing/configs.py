@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from uqff.conformance import tokenizer, vision
+from uqff.errors import ArgumentError
 from uqff.models.architectures import ARCHITECTURES
+from uqff.testing import tokenizer, vision
 
 _CONTEXT = 4096
 _GELU = "gelu_pytorch_tanh"
@@ -24,11 +25,17 @@ class Dimensions:
         for name in self.__slots__:
             least = {"vocab_size": tokenizer.MIN_VOCAB, "experts": 2}.get(name, 1)
             if type(value := getattr(self, name)) is not int or value < least:
-                raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+                raise ArgumentError(
+                    f"{name} must be a whole number of at least {least}, not {value!r}"
+                )
         if self.hidden_size % (8 * self.heads):
-            raise ValueError(f"hidden_size {self.hidden_size} must give each of {self.heads} heads a multiple of 8")
+            raise ArgumentError(
+                f"hidden_size {self.hidden_size} must give each of {self.heads} heads a multiple of 8"
+            )
         if self.heads % self.kv_heads:
-            raise ValueError(f"heads {self.heads} must be a multiple of kv_heads {self.kv_heads}")
+            raise ArgumentError(
+                f"heads {self.heads} must be a multiple of kv_heads {self.kv_heads}"
+            )
 
     @property
     def head_dim(self) -> int:
@@ -40,11 +47,25 @@ def _particulars(d: Dimensions) -> dict[str, dict[str, Any]]:
     sized = {"head_dim": d.head_dim, "attention_bias": False}
     qwen = {"sliding_window": None, "use_sliding_window": False, "max_window_layers": d.layers}
     gemma = sized | {"hidden_act": _GELU}
-    gemma2 = gemma | {"hidden_activation": _GELU, "sliding_window": _CONTEXT, "query_pre_attn_scalar": d.head_dim}
-    gemma3 = gemma2 | {"sliding_window_pattern": 2, "rope_local_base_freq": 10000.0, "rope_theta": 1000000.0}
+    gemma2 = gemma | {
+        "hidden_activation": _GELU,
+        "sliding_window": _CONTEXT,
+        "query_pre_attn_scalar": d.head_dim,
+    }
+    gemma3 = gemma2 | {
+        "sliding_window_pattern": 2,
+        "rope_local_base_freq": 10000.0,
+        "rope_theta": 1000000.0,
+    }
     numbered = {"num_local_experts": d.experts, "num_experts_per_tok": 2, "sliding_window": None}
-    routed = {"moe_intermediate_size": d.intermediate_size, "num_experts_per_tok": 2, "norm_topk_prob": True}
-    qwen_moe = sized | routed | {"num_experts": d.experts, "decoder_sparse_step": 1, "mlp_only_layers": []}
+    routed = {
+        "moe_intermediate_size": d.intermediate_size,
+        "num_experts_per_tok": 2,
+        "norm_topk_prob": True,
+    }
+    qwen_moe = (
+        sized | routed | {"num_experts": d.experts, "decoder_sparse_step": 1, "mlp_only_layers": []}
+    )
     grouped = routed | {
         "n_routed_experts": d.experts,
         "n_shared_experts": 1,
@@ -67,16 +88,29 @@ def _particulars(d: Dimensions) -> dict[str, dict[str, Any]]:
     return {
         "llama": {},
         "mistral": {"sliding_window": None},
-        "smollm3": {"no_rope_layer_interval": 4, "no_rope_layers": [int(block % 4 < 3) for block in range(d.layers)]},
+        "smollm3": {
+            "no_rope_layer_interval": 4,
+            "no_rope_layers": [int(block % 4 < 3) for block in range(d.layers)],
+        },
         "qwen2": qwen,
         "qwen3": qwen | sized,
         "gemma": gemma,
         "gemma2": gemma2 | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
         "gemma3_text": gemma3,
         "glm4": sized | {"attention_bias": True, "partial_rotary_factor": 0.5},
-        "phi": {"hidden_act": "gelu_new", "layer_norm_eps": 1e-5, "partial_rotary_factor": 0.5, "qk_layernorm": False},
+        "phi": {
+            "hidden_act": "gelu_new",
+            "layer_norm_eps": 1e-5,
+            "partial_rotary_factor": 0.5,
+            "qk_layernorm": False,
+        },
         "phi3": {"original_max_position_embeddings": _CONTEXT, "sliding_window": None},
-        "starcoder2": {"hidden_act": _GELU, "norm_epsilon": 1e-5, "use_bias": True, "sliding_window": None},
+        "starcoder2": {
+            "hidden_act": _GELU,
+            "norm_epsilon": 1e-5,
+            "use_bias": True,
+            "sliding_window": None,
+        },
         "mixtral": numbered,
         "phimoe": numbered
         | {
@@ -86,9 +120,11 @@ def _particulars(d: Dimensions) -> dict[str, dict[str, Any]]:
             "original_max_position_embeddings": _CONTEXT,
         },
         "qwen3_moe": qwen | qwen_moe,
-        "deepseek_v2": latent | {"topk_method": "greedy", "scoring_func": "softmax", "norm_topk_prob": False},
+        "deepseek_v2": latent
+        | {"topk_method": "greedy", "scoring_func": "softmax", "norm_topk_prob": False},
         "deepseek_v3": latent | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
-        "glm4_moe_lite": latent | {"mlp_layer_types": ["dense"] * (d.layers > 1) + ["sparse"] * max(1, d.layers - 1)},
+        "glm4_moe_lite": latent
+        | {"mlp_layer_types": ["dense"] * (d.layers > 1) + ["sparse"] * max(1, d.layers - 1)},
         "glm4_moe": sized | grouped | {"partial_rotary_factor": 0.5, "use_qk_norm": True},
         "qwen3_next": qwen_moe
         | {
@@ -121,21 +157,31 @@ def _particulars(d: Dimensions) -> dict[str, dict[str, Any]]:
         | {
             "attention_bias": True,
             "sliding_window": 128,
-            "layer_types": ["full_attention" if second else "sliding_attention" for second in alternating],
+            "layer_types": [
+                "full_attention" if second else "sliding_attention" for second in alternating
+            ],
         },
     }
 
 
-def make_config(architecture: str, d: Dimensions, dtype: str, changes: dict[str, Any]) -> dict[str, Any]:
+def make_config(
+    architecture: str, d: Dimensions, dtype: str, changes: dict[str, Any]
+) -> dict[str, Any]:
     """`changes` apply to the text model."""
     if architecture not in ARCHITECTURES:
-        raise ValueError(f"unknown architecture {architecture!r}; choose from {', '.join(ARCHITECTURES)}")
+        raise ArgumentError(
+            f"unknown architecture {architecture!r}; choose from {', '.join(ARCHITECTURES)}"
+        )
     row = ARCHITECTURES[architecture]
     named = {"architectures": [row.class_name], "model_type": row.name, "torch_dtype": dtype}
     if architecture == "gemma3":
         text = make_config("gemma3_text", d, dtype, changes)
         del text["architectures"]
-        return named | {"tie_word_embeddings": text["tie_word_embeddings"], "text_config": text} | vision.CONFIG
+        return (
+            named
+            | {"tie_word_embeddings": text["tie_word_embeddings"], "text_config": text}
+            | vision.CONFIG
+        )
     common = {
         "vocab_size": d.vocab_size,
         "hidden_size": d.hidden_size,

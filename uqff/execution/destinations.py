@@ -11,19 +11,25 @@ from typing import Any
 
 from uqff import limits
 from uqff.core.plan import OutputFile
-from uqff.core.tensor import view_of
+from uqff.core.tensor import make_view
 from uqff.core.view import Outline, View
-from uqff.errors import UqffError, located
-from uqff.formats.safetensors import shards
+from uqff.errors import ArgumentError, UqffError, locate_errors
+from uqff.execution.fill import fill
+from uqff.execution.recipe import name_staged_file
+from uqff.execution.workers import choose_thread_count
+from uqff.formats.safetensors import index_file
 from uqff.formats.safetensors.reading import METADATA, read_container
-from uqff.formats.safetensors.writing import Entry, foreign, reference_order
-from uqff.formats.sharding import parse_size
+from uqff.formats.safetensors.writing import Entry, drop_own_keys, sort_like_safetensors
+from uqff.formats.shard_sizes import parse_size
 from uqff.formats.uqff1 import folder as export
 from uqff.formats.uqff1.reading import SHARD_COUNT, VERSION_ENTRIES
-from uqff.formats.uqff1.writing import SHARD_NBYTES, VERSION_METADATA, file_order, layer_entries, version_entries
-from uqff.jobs.fill import fill
-from uqff.jobs.plan import staged_name
-from uqff.jobs.workers import thread_count
+from uqff.formats.uqff1.writing import (
+    SHARD_NBYTES,
+    VERSION_METADATA,
+    make_layer_entries,
+    make_version_entries,
+    sort_entries,
+)
 from uqff.quant.codec import Shape
 from uqff.records.families import check_bias
 from uqff.storage import disk
@@ -37,14 +43,18 @@ def check_text(text: object, what: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError:
-        raise ValueError(f"{what} holds half of a surrogate pair, which UTF-8 cannot store") from None
+        raise ArgumentError(
+            f"{what} holds half of a surrogate pair, which UTF-8 cannot store"
+        ) from None
 
 
 def checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str] | None:
     if metadata is None:
         return None
     if not isinstance(metadata, Mapping):
-        raise TypeError(f"metadata maps strings to strings, and cannot be a {type(metadata).__name__}")
+        raise TypeError(
+            f"metadata maps strings to strings, and cannot be a {type(metadata).__name__}"
+        )
     for key, value in metadata.items():
         check_text(key, f"the metadata key {key!r}")
         check_text(value, f"the metadata value of {key!r}")
@@ -54,7 +64,7 @@ def checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str] | Non
 def named_view(value: Any, name: str) -> View:
     """Of a thousand values, say which one is no tensor."""
     try:
-        return view_of(value, name)
+        return make_view(value, name)
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"{name!r} ({type(value).__name__}) cannot be saved: {error}") from None
@@ -63,10 +73,16 @@ def named_view(value: Any, name: str) -> View:
 def dense_entry(name: str, view: View) -> Entry:
     check_text(name, f"the tensor name {name!r}")
     if name == METADATA:
-        raise ValueError(f"no tensor can be named {METADATA}, where the header keeps its metadata")
+        raise ArgumentError(
+            f"no tensor can be named {METADATA}, where the header keeps its metadata"
+        )
     if not view.is_dense:
-        remedy = "decode it with numpy(), or save it to a .uqff file under a name that ends in .weight"
-        raise ValueError(f"{name!r} is {view.codec.name}, which only a UQFF layer can hold; {remedy}")
+        remedy = (
+            "decode it with numpy(), or save it to a .uqff file under a name that ends in .weight"
+        )
+        raise ArgumentError(
+            f"{name!r} is {view.codec.name}, which only a UQFF layer can hold; {remedy}"
+        )
     return Entry.of_view(name, view)
 
 
@@ -75,13 +91,17 @@ class Destination:
 
     stamped = False
     default_limit = sys.maxsize
-    order = staticmethod(reference_order)
+    order = staticmethod(sort_like_safetensors)
 
-    def __init__(self, path: Path, metadata: Mapping[str, str] | None, max_shard_size: int | str | None) -> None:
+    def __init__(
+        self, path: Path, metadata: Mapping[str, str] | None, max_shard_size: int | str | None
+    ) -> None:
         self.path = path
         self.limit = self.default_limit if max_shard_size is None else parse_size(max_shard_size)
         given = checked_metadata(metadata)
-        self._metadata = (foreign(given) or None) if given else given  # huggingface_hub refuses an empty one
+        self._metadata = (
+            (drop_own_keys(given) or None) if given else given
+        )  # huggingface_hub refuses an empty one
 
     def metadata(self, count: int) -> dict[str, str] | None:
         """That of each of `count` shards."""
@@ -98,8 +118,8 @@ class Destination:
         """Check a tensor against those before it, which have `shapes`, and return its entries."""
         check_text(name, f"the tensor name {name!r}")
         if name in shapes:
-            raise ValueError(f"{self.path} has a tensor named {name!r} already")
-        with located(str(self.path), name):
+            raise ArgumentError(f"{self.path} has a tensor named {name!r} already")
+        with locate_errors(str(self.path), name):
             entries = self._entries(name, view, shapes)
             for entry in entries:
                 limits.NAME_LENGTH.check(len(entry.name))
@@ -107,18 +127,22 @@ class Destination:
         return entries
 
     def names(self, count: int) -> list[str]:
-        return shards.shard_names(self.path.name, count)
+        return index_file.name_shards(self.path.name, count)
 
     def index(self, held: Sequence[Iterable[str]], total_size: int) -> list[OutputFile]:
         if len(held) == 1:
             return []
-        content = shards.index_bytes(dict(zip(self.names(len(held)), held, strict=True)), total_size, {})
-        return [OutputFile.of_bytes(shards.index_name(self.path.name), content)]
+        content = index_file.build_index(
+            dict(zip(self.names(len(held)), held, strict=True)), total_size, {}
+        )
+        return [OutputFile.of_bytes(index_file.name_index(self.path.name), content)]
 
     def replaced(self, count: int) -> list[str]:
         """The files of an earlier save, which give way to `count` shards."""
         folder = LocalFolder(str(self.path.parent))
-        return list(filter(folder.has, shards.earlier_save(self.path.name, folder.names())))
+        return list(
+            filter(folder.has, index_file.find_earlier_save(self.path.name, folder.names()))
+        )
 
 
 class UqffDestination(Destination):
@@ -126,22 +150,22 @@ class UqffDestination(Destination):
 
     stamped = True
     default_limit = SHARD_NBYTES
-    order = staticmethod(file_order)
+    order = staticmethod(sort_entries)
 
     def metadata(self, count: int) -> dict[str, str]:
         return {**(self._metadata or {}), **VERSION_METADATA, SHARD_COUNT: str(count)}
 
     def opening_entries(self) -> list[Entry]:
-        return version_entries()
+        return make_version_entries()
 
     def _entries(self, name: str, view: View, shapes: Mapping[str, Shape]) -> list[Entry]:
         key, _, role = name.rpartition(".")
         if key and role == "weight":
             if f"{key}.bias" in shapes:
                 check_bias(view, shapes[f"{key}.bias"])
-            return layer_entries(key, view)
+            return make_layer_entries(key, view)
         if name in VERSION_ENTRIES or key.endswith(".weight"):
-            raise ValueError(f"UQFF keeps the name {name!r} for its own fields")
+            raise ArgumentError(f"UQFF keeps the name {name!r} for its own fields")
         if role == "bias" and f"{key}.weight" in shapes:
             check_bias(Outline(shapes[f"{key}.weight"], view.codec), view.shape)
         return [dense_entry(name, view)]
@@ -160,11 +184,17 @@ class UqffDestination(Destination):
         """Whether the file is one of several. step-1.uqff may be a whole model, saved under that name."""
         folder = LocalFolder(str(self.path.parent))
         with contextlib.closing(folder), contextlib.suppress(UqffError):
-            return folder.has(name) and (read_container(folder.open(name)).metadata or {}).get(SHARD_COUNT) != "1"
+            return (
+                folder.has(name)
+                and (read_container(folder.open(name)).metadata or {}).get(SHARD_COUNT) != "1"
+            )
         return False
 
     def replaced(self, count: int) -> list[str]:
-        earlier = [self.path.name, *itertools.takewhile(self._is_shard, map(self._shard, itertools.count()))]
+        earlier = [
+            self.path.name,
+            *itertools.takewhile(self._is_shard, map(self._shard, itertools.count())),
+        ]
         for name in self.names(count):
             if name not in earlier and os.path.lexists(other := self.path.with_name(name)):
                 message = f"a shard of {self.path.name} needs this name, and the file is no part of an earlier save"
@@ -172,15 +202,19 @@ class UqffDestination(Destination):
         return [name for name in earlier if self.path.with_name(name).is_file()]
 
 
-_DESTINATIONS = {shards.SUFFIX: Destination, export.SUFFIX: UqffDestination}
+_DESTINATIONS = {index_file.SUFFIX: Destination, export.SUFFIX: UqffDestination}
 
 
 def destination(
-    path: str | os.PathLike[str], metadata: Mapping[str, str] | None, max_shard_size: int | str | None
+    path: str | os.PathLike[str],
+    metadata: Mapping[str, str] | None,
+    max_shard_size: int | str | None,
 ) -> Destination:
     file = Path(path).absolute()  # the working folder may change while a `Writer` is open
     if file.suffix.lower() not in _DESTINATIONS:
-        raise ValueError(f"the name {file.name!r} must end in {' or '.join(_DESTINATIONS)}, which tells the format")
+        raise ArgumentError(
+            f"the name {file.name!r} must end in {' or '.join(_DESTINATIONS)}, which tells the format"
+        )
     return _DESTINATIONS[file.suffix.lower()](file, metadata, max_shard_size)
 
 
@@ -204,7 +238,7 @@ def staged(path: Path, *, sync: bool = True) -> Iterator[Staging]:
 def fill_all(files: Sequence[OutputFile], stage: Staging, *, sync: bool = True) -> dict[str, str]:
     """Stage planned files, and return the moves that publish them."""
     for file in files:
-        path = stage.path / staged_name(file)
+        path = stage.path / name_staged_file(file)
         disk.reserve(path, file.nbytes)
-        fill(file, path, threads=thread_count(None), sync=sync)
-    return {staged_name(file): file.name for file in files}
+        fill(file, path, threads=choose_thread_count(None), sync=sync)
+    return {name_staged_file(file): file.name for file in files}

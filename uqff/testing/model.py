@@ -6,23 +6,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from uqff.conformance.configs import Dimensions, make_config
-from uqff.conformance.seeded import seeded_views, side_files
 from uqff.core.arrange import Rows
 from uqff.core.model import Config, Model
-from uqff.core.recode import recoded
+from uqff.core.plan import Outputs, WrittenFile
+from uqff.core.recode import recode
 from uqff.core.view import View
-from uqff.errors import Findings
-from uqff.formats.safetensors.dcp import rank_file, sharding_metadata
-from uqff.formats.safetensors.writing import Entry, lay_out, reference_order
-from uqff.formats.sharding import parse_size
+from uqff.errors import ArgumentError, Findings
+from uqff.execution.execute import Running, execute
+from uqff.execution.recipe import Inputs, Recipe
+from uqff.execution.workers import Progress
+from uqff.formats.safetensors.dcp import make_sharding_metadata, name_rank_file
+from uqff.formats.safetensors.writing import Entry, lay_out, sort_like_safetensors
+from uqff.formats.shard_sizes import parse_size
 from uqff.jobs import export
 from uqff.jobs.convert import ConvertRecipe
-from uqff.jobs.execute import Running, execute
-from uqff.jobs.plan import Inputs, Outputs, Recipe, WrittenFile
 from uqff.jobs.quantize import QuantizeRecipe, warn_if_unloadable
 from uqff.jobs.to_uqff0 import as_records, plan_records, with_usual_bias
-from uqff.jobs.workers import Progress
 from uqff.models.pins import layer_codec
 from uqff.models.policy import fitted
 from uqff.opening.models import Reading
@@ -30,6 +29,8 @@ from uqff.quant.codec import Codec
 from uqff.quant.dense import Dense
 from uqff.quant.dtypes import BF16
 from uqff.storage.folder import LocalFolder, Location
+from uqff.testing.configs import Dimensions, make_config
+from uqff.testing.seeded import seeded_views, side_files
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +51,9 @@ class _Given(Inputs):
         super().__init__()
         self._model = model
 
-    def model(self, location: Location, reading: Reading | None = None, findings: Findings | None = None) -> Model:
+    def model(
+        self, location: Location, reading: Reading | None = None, findings: Findings | None = None
+    ) -> Model:
         return self._model
 
 
@@ -62,11 +65,18 @@ class ModelRecipe(Recipe[ModelResult]):
     seed: int
 
     def plan(self, inputs: Inputs) -> tuple[Outputs, ModelResult]:
-        views = seeded_views(self.config, self.codec.dtype if isinstance(self.codec, Dense) else BF16, self.seed)
+        views = seeded_views(
+            self.config, self.codec.dtype if isinstance(self.codec, Dense) else BF16, self.seed
+        )
         name, architecture = str(self.output), self.config["model_type"]
         model = Model(name, "safetensors", LocalFolder(name), (), views, config=self.config)
-        outputs = _PLANNERS[self.format](self, replace(model, assets=lambda: side_files(self.config)))
-        parameters, nbytes = sum(view.size for view in views.values()), sum(file.nbytes for file in outputs.files)
+        outputs = _PLANNERS[self.format](
+            self, replace(model, assets=lambda: side_files(self.config))
+        )
+        parameters, nbytes = (
+            sum(view.size for view in views.values()),
+            sum(file.nbytes for file in outputs.files),
+        )
         return outputs, ModelResult(
             name, self.format, architecture, self.codec.name, parameters, outputs.written, nbytes
         )
@@ -74,13 +84,19 @@ class ModelRecipe(Recipe[ModelResult]):
 
 def _converted(recipe: ModelRecipe, model: Model, to: str, max_shard_size: int | None) -> Outputs:
     job = ConvertRecipe(
-        source="", output=recipe.output, max_shard_size=max_shard_size, to=to, dtype=None, fallback=None, original=None
+        source="",
+        output=recipe.output,
+        max_shard_size=max_shard_size,
+        to=to,
+        dtype=None,
+        fallback=None,
+        original=None,
     )
     return job.plan(_Given(model))[0]
 
 
 def _safetensors(recipe: ModelRecipe, model: Model) -> Outputs:
-    entries = reference_order(Entry.of_view(*pair) for pair in model.views.items())
+    entries = sort_like_safetensors(Entry.of_view(*pair) for pair in model.views.items())
     weights = lay_out("model.safetensors", entries, {"format": "pt"})
     return Outputs([weights, *export.side_files(model.config, model.assets())])
 
@@ -91,7 +107,9 @@ def _sharded(recipe: ModelRecipe, model: Model) -> Outputs:
 
 
 def _rows(view: View, start: int, stop: int) -> View:
-    return Rows(view, (stop - start, *view.shape[1:]), view.size // view.shape[0], lambda rows: rows + start)
+    return Rows(
+        view, (stop - start, *view.shape[1:]), view.size // view.shape[0], lambda rows: rows + start
+    )
 
 
 def _dcp(recipe: ModelRecipe, model: Model) -> Outputs:
@@ -104,7 +122,13 @@ def _dcp(recipe: ModelRecipe, model: Model) -> Outputs:
             if bounds[rank] < bounds[rank + 1]:
                 entries.append(Entry.of_view(name, _rows(view, bounds[rank], bounds[rank + 1])))
                 corners[name] = [bounds[rank]] + [0] * (len(view.shape) - 1)
-        files.append(lay_out(rank_file(rank), reference_order(entries), sharding_metadata(corners)))
+        files.append(
+            lay_out(
+                name_rank_file(rank),
+                sort_like_safetensors(entries),
+                make_sharding_metadata(corners),
+            )
+        )
     return Outputs([*files, *export.side_files(model.config, model.assets())])
 
 
@@ -129,10 +153,14 @@ def _uqff0(recipe: ModelRecipe, model: Model) -> Outputs:
     arranged, layers = as_records(model), {}
     for key, (weight, bias) in arranged.layers.items():
         codec = fitted(weight, recipe.codec)[0]
-        layers[key] = with_usual_bias(weight if isinstance(codec, Dense) else recoded(weight, codec), bias)
+        layers[key] = with_usual_bias(
+            weight if isinstance(codec, Dense) else recode(weight, codec), bias
+        )
     warn_if_unloadable(model, (layer.weight.codec.name for layer in layers.values()))
     named = replace(model, format="uqff", variant=recipe.codec.name)
-    return plan_records(recipe.output, named, replace(arranged, layers=layers), recipe.max_shard_size)
+    return plan_records(
+        recipe.output, named, replace(arranged, layers=layers), recipe.max_shard_size
+    )
 
 
 _PLANNERS: dict[str, Callable[[ModelRecipe, Model], Outputs]] = {
@@ -171,13 +199,15 @@ def make_model(
     `config` adds or replaces keys of the text model's config, and the tensors follow it.
     """
     if format not in _PLANNERS:
-        raise ValueError(f"unknown format {format!r}; choose from {', '.join(_PLANNERS)}")
+        raise ArgumentError(f"unknown format {format!r}; choose from {', '.join(_PLANNERS)}")
     quantized = format.startswith("uqff")
     codec = layer_codec(("q8_0" if quantized else "bf16") if type is None else type)
     if not quantized and not isinstance(codec, Dense):
-        raise ValueError(f"the format {format} holds bf16, f16 or f32; for {codec.name} choose the format uqff")
+        raise ArgumentError(
+            f"the format {format} holds bf16, f16 or f32; for {codec.name} choose the format uqff"
+        )
     if max_shard_size is not None and format in ("safetensors", "dcp"):
-        raise ValueError(f"the format {format} takes no shard size; choose the format sharded")
+        raise ArgumentError(f"the format {format} takes no shard size; choose the format sharded")
     if isinstance(seed, bool) or not isinstance(seed, int):
         raise TypeError(f"the seed must be an integer, not {seed!r}")
     dimensions = Dimensions(
@@ -201,5 +231,7 @@ def make_model(
         seed=seed,
     )
     if recipe.file is not None:
-        raise ValueError(f"a model is a folder of several files; name a folder, not {recipe.file}")
+        raise ArgumentError(
+            f"a model is a folder of several files; name a folder, not {recipe.file}"
+        )
     return execute(recipe, Running(threads, progress))

@@ -1,0 +1,1 @@
+"""Running a job: plan its files, fill them in a staging folder, and publish them together."""

@@ -1,0 +1,1 @@
+"""Fixtures for tests: seeded models of any architecture, size and format."""
