@@ -7,7 +7,7 @@ import pytest
 
 import uqff
 from tests.support import REAL, TINY, checkpoint, f32, pack, relative_rmse, unpack, weights
-from uqff.jobs.diff.grid import MAX_MODULES, grid_of
+from uqff.jobs.diff.grid import MAX_MODULES, build_grid
 
 GGUF = "tiny-llama-Q4_K_M"
 
@@ -178,7 +178,7 @@ def test_models_without_a_layout_compare_only_with_their_like():
 
 
 def grid(errors):
-    return grid_of(
+    return build_grid(
         uqff.diff(
             model(**{n: [1] for n in errors}), model(**{n: [1 + e] for n, e in errors.items()})
         ).tensors

@@ -47,7 +47,7 @@ def _list(header: list[str], rows: list[list[str]], align: str, everything: bool
 
 def _show(result: "DiffResult", everything: bool) -> None:
     from uqff.cli.heatmap import show_heat_map
-    from uqff.jobs.diff.grid import grid_of
+    from uqff.jobs.diff.grid import build_grid
 
     unpaired = [[row.name, *_stored(row)] for row in result.tensors if row.relative_rmse is None]
     _list(["Tensor", "A", "B"], unpaired, "<<<", everything)
@@ -56,7 +56,7 @@ def _show(result: "DiffResult", everything: bool) -> None:
     _list(
         ["Tensor", "A", "B", "Relative RMSE", "Largest error", "Cosine"], rows, "<<<>>>", everything
     )
-    if not result.equal and (grid := grid_of(result.tensors)).blocks != [None]:
+    if not result.equal and (grid := build_grid(result.tensors)).blocks != [None]:
         show_heat_map(grid)
         say()
     counts = Counter[str](row.status for row in result.tensors)

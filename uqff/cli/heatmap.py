@@ -7,7 +7,7 @@ import sys
 import click
 
 from uqff.cli.output import say
-from uqff.jobs.diff.grid import Grid, shortened
+from uqff.jobs.diff.grid import Grid, shorten
 
 _COLOURS = (229, 221, 214, 202, 160)  # yellow to red, of the 256
 _BARS, _ASCII_BARS = "▁▂▄▆█", "_:+*#"
@@ -48,7 +48,7 @@ def _legend(grid: Grid, bars: str) -> str:
 
 
 def show_heat_map(grid: Grid) -> None:
-    bars, labels = _bars(), [shortened(module, _LABEL_WIDTH) for module in grid.modules]
+    bars, labels = _bars(), [shorten(module, _LABEL_WIDTH) for module in grid.modules]
     numbers = ["-" if block is None else str(block) for block in grid.blocks]
     title = "Module, by block"
     margin, width = max(map(len, [title, *labels])) + 1, max(2, *map(len, numbers))

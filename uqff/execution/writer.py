@@ -13,7 +13,7 @@ from uqff.core.plan import PartOf, stream_pieces
 from uqff.core.view import Outline, View
 from uqff.errors import ArgumentError, locate_errors
 from uqff.execution.destinations import destination, fill_all, named_view, staged
-from uqff.formats.safetensors.streaming import GrowingFile, header_cost
+from uqff.formats.safetensors.streaming import GrowingFile, estimate_header_nbytes
 from uqff.formats.safetensors.writing import Entry
 from uqff.quant.codec import Shape
 from uqff.quant.dense import DATA, Dense
@@ -117,7 +117,7 @@ class Writer:
         if self._used is None or not self._sharded:
             return True
         header = self._shards[-1].sizes.header + sum(
-            header_cost(entry, self._target.stamped) for entry in entries
+            estimate_header_nbytes(entry, self._target.stamped) for entry in entries
         )
         return self._used + nbytes <= self._target.limit and header <= HUB_HEADER_NBYTES
 

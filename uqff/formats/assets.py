@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from uqff.core.model import Assets, Config
 from uqff.errors import MalformedError
 from uqff.formats.impostors import diagnose_impostor
-from uqff.formats.jsontext import read_object, read_side_file
+from uqff.formats.jsontext import read_object
+from uqff.formats.side_files import read_side_file
 from uqff.storage.folder import Folder, check_inside
 
 CONFIG = "config.json"

@@ -30,7 +30,7 @@ def read_containers(folder: Folder, names: Sequence[str], findings: Findings) ->
     return containers
 
 
-def merge(
+def merge_entries(
     containers: Sequence[Container], findings: Findings, repeatable: Collection[str] = ()
 ) -> Mapping[str, Slot]:
     if len(containers) == 1:

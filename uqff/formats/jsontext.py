@@ -7,6 +7,7 @@ from typing import Any
 from uqff import limits
 from uqff.errors import MalformedError, locate_errors, quote
 from uqff.formats.impostors import diagnose_impostor
+from uqff.formats.side_files import read_side_file
 from uqff.storage.source import Source
 
 
@@ -45,11 +46,6 @@ def parse_object(text: str | bytes, what: str, **options: Any) -> dict[str, Any]
     if not isinstance(value, dict):
         raise MalformedError("json-valid", f"{what} is {quote(value, 40)}, not a JSON object")
     return value
-
-
-def read_side_file(source: Source) -> bytes:
-    limits.JSON_NBYTES.check(source.size, file=source.name)
-    return source.read_bytes(0, source.size)
 
 
 def read_object(source: Source) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from uqff.core.model import Version
 from uqff.core.view import View
 from uqff.errors import Findings, InvalidError
-from uqff.formats.containers import merge
+from uqff.formats.containers import merge_entries
 from uqff.formats.safetensors.reading import Container
 from uqff.quant.dtypes import U8
 from uqff.records.parsing import Cursor, parse_layer
@@ -35,7 +35,7 @@ def read_records(
     containers: Sequence[Container], findings: Findings
 ) -> tuple[dict[str, View], Version | None]:
     """Return the layers as `<index>.weight` and `<index>.bias`, and the highest version among them."""
-    entries = merge(containers, findings)
+    entries = merge_entries(containers, findings)
     for container in containers:
         container.source.prefetch(
             (slot.span.offset, min(slot.span.nbytes, 64)) for slot in container.entries.values()

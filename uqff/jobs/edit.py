@@ -15,9 +15,9 @@ from uqff.execution.fill import fill
 from uqff.execution.recipe import name_staged_file
 from uqff.execution.workers import Progress, choose_thread_count
 from uqff.formats.gguf.header import is_gguf
-from uqff.formats.safetensors.patching import patch, torn_header
+from uqff.formats.safetensors.patching import find_torn_header, patch_header
 from uqff.formats.safetensors.reading import FRAME_NBYTES, parse_header, read_container
-from uqff.formats.safetensors.writing import SPARE_NBYTES, framed, header_json
+from uqff.formats.safetensors.writing import SPARE_NBYTES, encode_header, frame_header
 from uqff.quant.dense import DATA
 from uqff.quant.dtypes import U8
 from uqff.records.families import Slot
@@ -67,7 +67,7 @@ def _rewrite(
     """Copy the payloads behind a larger header, and return where they now start."""
     length = min(len(header) + SPARE_NBYTES, max(len(header), limits.HEADER_NBYTES.maximum - 64))
     moved = padded(FRAME_NBYTES + length, 64)
-    front, nbytes = framed(header, moved), source.size - start
+    front, nbytes = frame_header(header, moved), source.size - start
     output = OutputFile(file.name, moved, header=lambda _: front)
     output.append(PartOf(Slot(U8, (nbytes,), Span(source, start, nbytes)).view(), DATA))
     report = progress or (lambda *_: None)
@@ -85,7 +85,7 @@ def _rewrite(
 
 def _mend(fd: int, file: Path) -> None:
     with contextlib.closing(LocalFolder(str(file.parent), mapped=False)) as folder:
-        if (old := torn_header(folder, file.name)) is not None:
+        if (old := find_torn_header(folder, file.name)) is not None:
             disk.write_at(fd, old, 0)
             os.fsync(fd)
 
@@ -130,12 +130,12 @@ def edit(
             key: value for key, value in {**(before or {}), **changes}.items() if value is not None
         }
         changed = metadata != (before or {})
-        header = header_json(index, metadata or None) if changed else text.rstrip().encode()
+        header = encode_header(index, metadata or None) if changed else text.rstrip().encode()
         in_place = FRAME_NBYTES + len(header) <= start
         if not in_place:
             start = _rewrite(source, start, header, file, stage, progress)
         elif changed:
-            patch(fd, old, framed(header, start), stage)
+            patch_header(fd, old, frame_header(header, start), stage)
         return EditResult(
             str(path), changed, in_place, start - FRAME_NBYTES - len(header), metadata
         )

@@ -17,8 +17,8 @@ from uqff.execution.source_digests import watch_sources
 from uqff.execution.workers import Progress
 from uqff.formats.gguf.writing import plan_gguf_files
 from uqff.formats.imatrix import read_imatrix
-from uqff.formats.jsontext import read_side_file
 from uqff.formats.shard_sizes import parse_size
+from uqff.formats.side_files import read_side_file
 from uqff.formats.uqff1.report import RequestedType
 from uqff.formats.uqff1.writing import LayerViews
 from uqff.jobs import gguf_types

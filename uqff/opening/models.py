@@ -8,7 +8,7 @@ from uqff.core.model import Model
 from uqff.errors import Findings, InvalidError
 from uqff.formats import uqff0
 from uqff.formats.assets import make_asset_lister, read_config
-from uqff.formats.containers import merge, read_containers
+from uqff.formats.containers import merge_entries, read_containers
 from uqff.formats.gguf.header import is_gguf
 from uqff.formats.safetensors.index_file import check_index, read_index
 from uqff.opening import dcp, uqff_export
@@ -98,7 +98,7 @@ def _open_safetensors(opening: Opening) -> Model:
             opening.options.world_size,
             findings,
         )
-    entries = merge(containers, findings)
+    entries = merge_entries(containers, findings)
     if index is not None:
         check_index(index, containers, findings)
     views = Lazy(entries, lambda name, slot: slot.view(name), sort=True)

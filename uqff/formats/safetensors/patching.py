@@ -30,19 +30,19 @@ def _old_if_torn(journal: Source, file: Source) -> Bytes | None:
     return old if (is_old | is_new).all() and not is_old.all() and not is_new.all() else None
 
 
-def torn_header(folder: Folder, name: str) -> Bytes | None:
+def find_torn_header(folder: Folder, name: str) -> Bytes | None:
     """The header to put back, if an edit of this file was cut off half-way."""
     journal = f"{staging_name(name)}/{JOURNAL}"
     return _old_if_torn(folder.open(journal), folder.open(name)) if folder.has(journal) else None
 
 
 def check_whole(folder: Folder, name: str) -> None:
-    if torn_header(folder, name) is not None:
+    if find_torn_header(folder, name) is not None:
         message = "an edit was interrupted while its header was being written; run `uqff edit` on it again"
         raise InvalidError("publish-complete", message, file=folder.path(name))
 
 
-def patch(fd: int, old: Bytes, header: bytes, stage: Staging) -> None:
+def patch_header(fd: int, old: Bytes, header: bytes, stage: Staging) -> None:
     """Replace a header by one of the same length. If that fails, the old one is back or the journal stays."""
     new = as_bytes(header)
     differs = old != new

@@ -18,8 +18,8 @@ from uqff.formats.safetensors.writing import (
     Entry,
     compact,
     describe,
-    framed,
-    header_json,
+    encode_header,
+    frame_header,
     sort_like_safetensors,
     stamp,
 )
@@ -52,7 +52,7 @@ class StreamSizes(NamedTuple):
     spilled: int = 0
 
 
-def header_cost(entry: Entry, stamped: bool) -> int:
+def estimate_header_nbytes(entry: Entry, stamped: bool) -> int:
     """At most what an entry adds to a header. A digest's name is escaped twice, which at worst doubles it."""
     name = len(compact(entry.name).encode())
     return (
@@ -70,7 +70,7 @@ class GrowingFile:
         self.path, self.sizes = path, StreamSizes()
         self._spill = path.with_suffix(".spill")
         self._metadata, self._stamped = metadata, stamped
-        self._metadata_nbytes = len(header_json({}, metadata))
+        self._metadata_nbytes = len(encode_header({}, metadata))
         self._added: list[_Added] = []
         self._start = 0  # of the payloads, once that is chosen
 
@@ -90,7 +90,8 @@ class GrowingFile:
         """Take an entry. `chunks` stand in for its pieces, and must have as many bytes."""
         nbytes, digest, sizes = entry.nbytes, hashlib.sha256(), self.sizes
         sizes = sizes._replace(
-            entries=sizes.entries + 1, header=sizes.header + header_cost(entry, self._stamped)
+            entries=sizes.entries + 1,
+            header=sizes.header + estimate_header_nbytes(entry, self._stamped),
         )
         limits.TENSOR_COUNT.check(sizes.entries)
         limits.HEADER_NBYTES.check(sizes.header + self._metadata_nbytes)
@@ -131,7 +132,7 @@ class GrowingFile:
             index[name] = describe(dtype, shape, offset, nbytes)
             offset += nbytes
         digests = {added.entry.name: added.digest for added in self._added}
-        return header_json(index, stamp(metadata, digests) if self._stamped else metadata)
+        return encode_header(index, stamp(metadata, digests) if self._stamped else metadata)
 
     def _place_header(self) -> None:
         needed = FRAME_NBYTES + len(self._header(self._metadata)) + self._stamped * SPARE_NBYTES
@@ -172,7 +173,7 @@ class GrowingFile:
             os.ftruncate(
                 fd, self._start + self.nbytes
             )  # an entry that was undone may have left bytes behind
-            disk.write_at(fd, framed(self._header(metadata), self._start), 0)
+            disk.write_at(fd, frame_header(self._header(metadata), self._start), 0)
             os.fsync(fd)
         finally:
             os.close(fd)

@@ -54,12 +54,12 @@ def describe(dtype: DType, shape: Shape, offset: int, nbytes: int) -> dict[str, 
     }
 
 
-def header_json(index: Mapping[str, Any], metadata: Mapping[str, str] | None) -> bytes:
+def encode_header(index: Mapping[str, Any], metadata: Mapping[str, str] | None) -> bytes:
     front = {} if metadata is None else {METADATA: dict(sorted(metadata.items()))}
     return compact({**front, **index}).encode()
 
 
-def framed(header: bytes, payload_offset: int) -> bytes:
+def frame_header(header: bytes, payload_offset: int) -> bytes:
     """Everything before the payloads: the length, and the JSON padded with spaces."""
     length = payload_offset - FRAME_NBYTES
     limits.HEADER_NBYTES.check(length)
@@ -101,12 +101,12 @@ def lay_out(
         offset = index[entry.name]["data_offsets"][1]
 
     def text(digests: Mapping[str, str]) -> bytes:
-        return header_json(index, stamp(metadata, digests) if stamped else metadata)
+        return encode_header(index, stamp(metadata, digests) if stamped else metadata)
 
     spare, multiple = (SPARE_NBYTES, 64) if stamped else (0, 8)
     start = padded(FRAME_NBYTES + len(text(dict.fromkeys(index, "0" * 64))) + spare, multiple)
     limits.HEADER_NBYTES.check(start - FRAME_NBYTES, file=name)
-    file = OutputFile(name, start, header=lambda digests: framed(text(digests), start))
+    file = OutputFile(name, start, header=lambda digests: frame_header(text(digests), start))
     for entry in entries:
         at = file.nbytes
         for piece in entry.pieces:

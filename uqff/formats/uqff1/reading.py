@@ -10,7 +10,7 @@ from uqff import limits
 from uqff.core.model import Version
 from uqff.core.view import View
 from uqff.errors import Findings, InvalidError, UnsupportedError
-from uqff.formats.containers import merge
+from uqff.formats.containers import merge_entries
 from uqff.formats.safetensors.reading import Container
 from uqff.quant.dtypes import U8, U32, DType
 from uqff.records.families import LAYOUTS, WEIGHT, Slot, check_bias, family_of, resolve
@@ -105,7 +105,7 @@ def read_layers(
             slot.span[1:] for slot in container.entries.values() if slot.span.nbytes <= 16
         )
     version = _version(containers, findings, allow_newer)
-    entries = merge(containers, findings, VERSION_ENTRIES)
+    entries = merge_entries(containers, findings, VERSION_ENTRIES)
     layers: dict[str, dict[str, Slot]] = defaultdict(dict)
     views: dict[str, View] = {}
     for name, slot in entries.items():

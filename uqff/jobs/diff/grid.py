@@ -48,7 +48,7 @@ def _split(name: str) -> tuple[str, int | None, str]:
     )
 
 
-def grid_of(tensors: Iterable[TensorDiff]) -> Grid:
+def build_grid(tensors: Iterable[TensorDiff]) -> Grid:
     placed = [
         (_split(row.name), math.inf if row.relative_rmse is None else row.relative_rmse)
         for row in tensors
@@ -86,6 +86,6 @@ def grid_of(tensors: Iterable[TensorDiff]) -> Grid:
     )
 
 
-def shortened(text: str, limit: int) -> str:
+def shorten(text: str, limit: int) -> str:
     text = escape_unprintable(text)
     return text if len(text) <= limit else f"...{text[3 - limit :]}"

@@ -12,7 +12,7 @@ import numpy as np
 
 from uqff import extras
 from uqff.errors import ArgumentError
-from uqff.jobs.diff.grid import Grid, grid_of, shortened
+from uqff.jobs.diff.grid import Grid, build_grid, shorten
 from uqff.jobs.diff.result import DiffResult
 from uqff.storage import disk
 
@@ -64,13 +64,13 @@ def _figure(result: DiffResult, grid: Grid) -> Any:
     numbers = ["none" if block is None else str(block) for block in grid.blocks]
     axes.set_xticks(np.arange(len(numbers))[::-stride] + 0.5, numbers[::-stride])
     axes.set_yticks(
-        np.arange(len(grid.modules)) + 0.5, [shortened(module, 60) for module in grid.modules]
+        np.arange(len(grid.modules)) + 0.5, [shorten(module, 60) for module in grid.modules]
     )
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
     axes.set_xlabel("block" + " (the worst modules and blocks only)" * grid.is_cut)
     axes.set_title(
-        f"A: {shortened(result.a, 70)}\nB: {shortened(result.b, 70)}", loc="left", fontsize=9
+        f"A: {shorten(result.a, 70)}\nB: {shorten(result.b, 70)}", loc="left", fontsize=9
     )
 
     scale = _matplotlib("cm").ScalarMappable(colors.LogNorm(grid.low, grid.high), palette)
@@ -93,6 +93,6 @@ def draw(result: DiffResult, path: str | os.PathLike[str]) -> None:
     suffix, content = Path(path).suffix.lower(), io.BytesIO()
     with _matplotlib("style").context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # such a character is drawn as a box
-        figure = _figure(result, grid_of(result.tensors))
+        figure = _figure(result, build_grid(result.tensors))
         figure.savefig(content, format=suffix[1:], bbox_inches="tight", metadata=_METADATA[suffix])
     disk.write_file(Path(path), content.getvalue())
