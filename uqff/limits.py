@@ -18,7 +18,7 @@ class Limit:
             message = f"{self.what} is {found:,}, above the limit of {self.maximum:,}"
             raise LimitError(self.rule, message, file=file, tensor=tensor)
 
-    def exceeded(self) -> LimitError:
+    def make_error(self) -> LimitError:
         """The error for when counting had to stop."""
         return LimitError(self.rule, f"{self.what} is above the limit of {self.maximum:,}")
 

@@ -92,12 +92,12 @@ def test_revisions_folders_and_files(site, tail):
 
 
 def test_an_address_from_the_site_means_the_repository():
-    assert hub.from_page("https://huggingface.co/a/b") == "hf://a/b@main"
+    assert hub.convert_page_url("https://huggingface.co/a/b") == "hf://a/b@main"
     assert (
-        hub.from_page("https://huggingface.co/a/b/blob/v1/c/d%20e.gguf?download=true")
+        hub.convert_page_url("https://huggingface.co/a/b/blob/v1/c/d%20e.gguf?download=true")
         == "hf://a/b@v1/c/d e.gguf"
     )
-    assert hub.from_page("https://huggingface.co.example/a/b") is None
+    assert hub.convert_page_url("https://huggingface.co.example/a/b") is None
 
 
 def test_the_token_goes_to_the_hub_alone_and_a_lapsed_signature_is_renewed(site):

@@ -5,7 +5,7 @@ import pytest
 
 import uqff
 from tests.support import f32, hashes, pack
-from uqff.storage import fetching, remote, urls
+from uqff.storage import fetching, locating, remote
 from uqff.storage.fetching import Fetcher, PassingError, redacted
 from uqff.storage.remote import RemoteFolder, RemoteSource
 from uqff.storage.source import Span
@@ -110,7 +110,7 @@ def test_quantizing_fetches_each_byte_once_in_few_requests(
     """Read as they come, the 8 units would take 8 requests, or 512 in HQQ."""
     values = np.random.default_rng(0).standard_normal((2048, 4096), np.float32)
     folder = OneFile(content := pack({"layer.weight": f32(values)}))
-    monkeypatch.setattr(urls, "locate", lambda *_: (folder, None))
+    monkeypatch.setattr(locating, "_locate_url", lambda *_: (folder, None))
     monkeypatch.setattr(remote, "_SMALL_SPAN", small_span)
     for source, name in (("far://", "far"), (content, "near")):
         with pytest.warns(uqff.errors.UqffWarning, match="no config.json"):

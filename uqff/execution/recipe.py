@@ -14,7 +14,8 @@ from uqff.core.model import Model
 from uqff.core.plan import OutputFile, Outputs
 from uqff.errors import Findings
 from uqff.opening.models import Reading, open_model
-from uqff.storage.folder import Folder, Location, locate
+from uqff.storage.folder import Folder, Location
+from uqff.storage.locating import locate
 from uqff.storage.source import Source
 
 R = TypeVar("R")

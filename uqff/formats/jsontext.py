@@ -36,7 +36,7 @@ def parse_object(text: str | bytes, what: str, **options: Any) -> dict[str, Any]
     try:
         value = json.loads(text, object_pairs_hook=unique_keys, **options)
     except RecursionError:
-        raise limits.NESTING.exceeded() from None
+        raise limits.NESTING.make_error() from None
     except UnicodeError as error:
         raise MalformedError(
             "json-valid", f"{what} is not UTF-8 text ({error}); save it as UTF-8"

@@ -21,7 +21,8 @@ from uqff.opening.siblings import (
     find_set_of_file,
     resolve_sharded_name,
 )
-from uqff.storage.folder import Folder, Location, locate
+from uqff.storage.folder import Folder, Location
+from uqff.storage.locating import locate
 
 
 @dataclass(frozen=True, slots=True)

@@ -216,7 +216,7 @@ def check_published(folder: Folder, name: str | None) -> None:
     for stage in folder.names():
         if stage.endswith(staging.SUFFIX) and folder.has(commit := f"{stage}/{staging.COMMIT}"):
             listing = read_object(folder.open(commit))
-            if name is None or name in staging.names_in(listing):
+            if name is None or name in staging.list_affected_names(listing):
                 message = "a write was interrupted while its files were being renamed; run it again to finish"
                 raise InvalidError(
                     "publish-complete", message, file=folder.path(name) if name else folder.name

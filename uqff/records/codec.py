@@ -20,8 +20,7 @@ from uqff.records.building import layer_pieces, lowest_version, tensor_pieces
 from uqff.records.families import Slot
 from uqff.records.parsing import Cursor, PipeCursor, parse_layer, parse_tensor
 from uqff.storage.buffers import Array, as_bytes
-from uqff.storage.folder import is_seekable
-from uqff.storage.source import MemorySource, StreamSource, stream_name
+from uqff.storage.source import MemorySource, StreamSource, is_seekable, name_stream
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +53,7 @@ class Layer:
 @contextmanager
 def _seeking(stream: BinaryIO) -> Iterator[Cursor]:
     """Leave the stream just past the record, or where it was if the record is bad."""
-    name = stream_name(stream)
+    name = name_stream(stream)
     if not is_seekable(stream):
         raise io.UnsupportedOperation(f"skipping a record seeks, which {name} cannot")
     end = stream.tell()
@@ -77,8 +76,8 @@ def _reading(source: Any) -> Iterator[Cursor]:
         with _seeking(source) as cursor:
             yield cursor
     else:
-        with locate_errors(stream_name(source)):
-            yield PipeCursor(source, stream_name(source))
+        with locate_errors(name_stream(source)):
+            yield PipeCursor(source, name_stream(source))
 
 
 def _array(slot: Slot) -> Array:

@@ -1,17 +1,15 @@
 """Folders: where a file's siblings are found. A folder owns the sources that it opens."""
 
-import errno
 import os
 import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import PurePosixPath, PureWindowsPath
-from typing import Any, BinaryIO, TypeAlias
+from typing import BinaryIO, TypeAlias
 
 from uqff.errors import InvalidError, quote
-from uqff.storage.buffers import as_bytes
-from uqff.storage.source import FileSource, MemorySource, Source, StreamSource, stream_name
+from uqff.storage.source import FileSource, Source
 
 Location: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO
 
@@ -125,40 +123,3 @@ def check_inside(name: object, file: str) -> str:
 
 def is_url(location: str) -> bool:
     return _URL.match(location) is not None
-
-
-def locate(location: Location, *, mapped: bool = True) -> tuple[Folder, str | None]:
-    """Return the folder of a location, and the file's name in it unless the location is the folder itself."""
-    if isinstance(location, str) and is_url(location):
-        from uqff.storage import urls
-
-        return urls.locate(location, mapped)
-    if isinstance(location, str | os.PathLike):
-        path = os.fsdecode(location)
-        if os.path.isdir(path):
-            return LocalFolder(path, mapped=mapped), None
-        if not os.path.exists(path):
-            cause = (
-                "a link whose target is gone" if os.path.islink(path) else "no such file or folder"
-            )
-            raise FileNotFoundError(errno.ENOENT, cause, path)
-        return LocalFolder(os.path.dirname(path), mapped=mapped), os.path.basename(path)
-    return LoneFolder(_lone_source(location)), LONE
-
-
-def _lone_source(given: Any) -> Source:
-    try:
-        return MemorySource(as_bytes(memoryview(given)))
-    except TypeError:
-        if not hasattr(given, "read"):
-            raise TypeError(
-                f"expected a path, a URL, bytes or a binary file, not {type(given).__name__}"
-            ) from None
-    name = stream_name(given)
-    if is_seekable(given):
-        return StreamSource(given, given.tell())
-    return MemorySource(as_bytes(given.read()), name)
-
-
-def is_seekable(stream: object) -> bool:
-    return bool(getattr(stream, "seekable", lambda: hasattr(stream, "seek"))())

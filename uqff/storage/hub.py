@@ -38,7 +38,7 @@ _ADVICE = (
 )
 
 
-def from_page(url: str) -> str | None:
+def convert_page_url(url: str) -> str | None:
     """The hf:// form of an address that was copied from the Hub's site."""
     match = _PAGE.fullmatch(url)
     return (
@@ -152,7 +152,7 @@ class HubFolder(RemoteFolder):
         return WebSource(self._client, url, self.path(name), pinned)
 
     def pinned(self, location: str) -> str:
-        return f"{from_page(location) or location}#{self.commit}"
+        return f"{convert_page_url(location) or location}#{self.commit}"
 
     def close(self) -> None:
         super().close()

@@ -97,7 +97,7 @@ class StreamSource(Source):
     """A seekable file object from `start` on. It stays the caller's to close."""
 
     def __init__(self, stream: BinaryIO, start: int = 0) -> None:
-        self.name = stream_name(stream)
+        self.name = name_stream(stream)
         stream.seek(0, io.SEEK_END)
         self.size = stream.tell() - start
         self._stream, self._start, self._lock = stream, start, threading.Lock()
@@ -114,7 +114,7 @@ class StreamSource(Source):
                 done += len(chunk)
 
 
-def stream_name(stream: object) -> str:
+def name_stream(stream: object) -> str:
     if isinstance(stream, io.TextIOBase):
         raise TypeError("the file is open in text mode; open it with 'rb'")
     name = getattr(stream, "name", None)
@@ -197,3 +197,7 @@ class FileSource(Source):
             self._mapping = None  # unmapped when the last array over it goes
             if not self._readers:
                 self._release()
+
+
+def is_seekable(stream: object) -> bool:
+    return bool(getattr(stream, "seekable", lambda: hasattr(stream, "seek"))())

@@ -23,7 +23,7 @@ COMMIT = "commit.json"
 _LOCK, _FINGERPRINT = "lock", "fingerprint"
 
 
-def staging_name(file: str | None) -> str:
+def name_staging_folder(file: str | None) -> str:
     """The staging folder's name, for one file with its shards, or for a whole folder."""
     if file is None:
         return SUFFIX
@@ -50,7 +50,7 @@ class Staging:
 
     def __init__(self, folder: Path, file: str | None = None, *, sync: bool = True) -> None:
         self.folder = folder
-        self.path = folder / staging_name(file)
+        self.path = folder / name_staging_folder(file)
         self.keep = False
         self.finished: str | None = (
             None  # the fingerprint of an interrupted publication that entering completed
@@ -192,7 +192,7 @@ class Staging:
                     path.rmdir()
 
 
-def names_in(commit: Mapping[str, object]) -> list[object]:
+def list_affected_names(commit: Mapping[str, object]) -> list[object]:
     """The files that a commit replaces or removes."""
     moves, stale = commit.get("moves"), commit.get("stale")
     return [

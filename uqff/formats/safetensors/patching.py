@@ -15,7 +15,7 @@ from uqff.storage import disk
 from uqff.storage.buffers import Bytes, as_bytes
 from uqff.storage.folder import Folder
 from uqff.storage.source import Source
-from uqff.storage.staging import Staging, staging_name
+from uqff.storage.staging import Staging, name_staging_folder
 
 JOURNAL = "headers"  # the old header, then the new one, each with its length field and padding
 
@@ -32,7 +32,7 @@ def _old_if_torn(journal: Source, file: Source) -> Bytes | None:
 
 def find_torn_header(folder: Folder, name: str) -> Bytes | None:
     """The header to put back, if an edit of this file was cut off half-way."""
-    journal = f"{staging_name(name)}/{JOURNAL}"
+    journal = f"{name_staging_folder(name)}/{JOURNAL}"
     return _old_if_torn(folder.open(journal), folder.open(name)) if folder.has(journal) else None
 
 

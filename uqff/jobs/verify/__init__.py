@@ -14,7 +14,8 @@ from uqff.jobs.verify.payloads import Payloads
 from uqff.jobs.verify.subject import Subject
 from uqff.opening.models import Reading, open_model
 from uqff.opening.siblings import list_shard_sets
-from uqff.storage.folder import Location, locate
+from uqff.storage.folder import Location
+from uqff.storage.locating import locate
 
 
 @dataclass(frozen=True, slots=True)
