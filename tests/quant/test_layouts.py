@@ -139,7 +139,7 @@ def test_ggml_blocks_have_their_sizes():
     ],
 )
 def test_which_shapes_fit(name, shape, fits):
-    assert (TYPES[name].misfit(shape) is None) == fits
+    assert (TYPES[name].find_misfit(shape) is None) == fits
 
 
 @pytest.mark.parametrize("name", CODECS)

@@ -7,7 +7,7 @@ import bisect
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -19,21 +19,15 @@ from uqff.quant.codec import Shape
 from uqff.quant.dense import DATA, Dense
 from uqff.quant.dtypes import F32
 from uqff.storage.buffers import Bytes, allocate
-from uqff.storage.source import Span
 
 Indices: TypeAlias = NDArray[np.int64]
-
-
-def can_move_rows(view: View, width: int) -> bool:
-    """Whether runs of `width` values can be picked without decoding."""
-    return not view.codec.interleaved and width % view.codec.block_size == 0
 
 
 def can_join(views: Sequence[View]) -> bool:
     """Whether tensors can follow each other without decoding. FP8 cannot, as each has a scale of its own."""
     first = views[0]
     return all(
-        view.codec == first.codec and can_move_rows(view, view.size) for view in views
+        view.codec == first.codec and view.codec.can_move_rows(view.size) for view in views
     ) and all(part.step for part in first.parts.values())
 
 
@@ -45,7 +39,7 @@ class Rows(Derived):
     def __init__(
         self, base: View, shape: Shape, width: int, pick: Callable[[Indices], Indices]
     ) -> None:
-        base = base if can_move_rows(base, width) else recode(base, Dense(F32))
+        base = base if base.codec.can_move_rows(width) else recode(base, Dense(F32))
         super().__init__(base, shape, base.codec)
         self.pick, self.row_blocks = pick, width // self.codec.block_size
 
@@ -120,8 +114,9 @@ class Concat(View):
         super().__init__(shape, self.views[0].codec, views[0].file, views[0].name)
         self.starts = [0, *itertools.accumulate(view.block_count for view in self.views)]
 
-    def payloads(self) -> Iterable[Span]:
-        return (span for view in self.views for span in view.payloads())
+    def origins(self) -> Iterator[View]:
+        for view in self.views:
+            yield from view.origins()
 
     def read_blocks(self, start: int, stop: int) -> dict[str, Bytes]:
         if start == stop:

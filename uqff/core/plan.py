@@ -20,7 +20,7 @@ Piece: TypeAlias = bytes | PartOf
 Hashed: TypeAlias = str | Span  # an entry of the output, or a payload of a source
 
 
-def piece_nbytes(piece: Piece) -> int:
+def measure_piece(piece: Piece) -> int:
     return len(piece) if isinstance(piece, bytes) else piece.view.parts[piece.part].nbytes
 
 
@@ -69,7 +69,7 @@ class OutputFile:
             self.constants.append((self.nbytes, piece))
         else:
             self.placements.setdefault(piece.view, []).append((piece.part, self.nbytes))
-        self.nbytes += piece_nbytes(piece)
+        self.nbytes += measure_piece(piece)
 
 
 @dataclass(frozen=True, slots=True)

@@ -36,7 +36,7 @@ class Tensor:
         arrays = {name: np.asarray(array) for name, array in parts.items()}
         shape = tuple(map(int, shape))
         codec = _codec_for(type, shape, arrays)
-        if cause := codec.misfit(shape):
+        if cause := codec.find_misfit(shape):
             raise ArgumentError(f"{codec.name} cannot hold the shape {shape}: {cause}")
         wanted = codec.parts(shape)
         if set(arrays) != set(wanted):
@@ -180,7 +180,7 @@ def encode(array: Any, type: str, *, importance: Any = None) -> Tensor:
     view, codec = make_view(array), find_codec(type)
     if not view.dtype.is_float:
         raise TypeError(f"only floats can be quantized, not {view.dtype.name}")
-    if cause := codec.misfit(view.shape):
+    if cause := codec.find_misfit(view.shape):
         raise ArgumentError(f"{codec.name} cannot hold the shape {view.shape}: {cause}")
     if importance is not None:
         importance = np.ascontiguousarray(importance, np.float32)

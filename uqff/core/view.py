@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
@@ -64,9 +64,15 @@ class View(ABC):
     def locate_errors(self) -> AbstractContextManager[None]:
         return locate_errors(self.file, self.name)
 
-    def payloads(self) -> Iterable[Span]:
-        """The whole payloads that its values come from."""
-        return ()
+    def origins(self) -> Iterator["View"]:
+        """Yield the leaf views that the values come from, in order. A leaf yields itself."""
+        yield self
+
+    def payloads(self) -> Iterator[Span]:
+        """Yield the whole payloads of the stored tensors that the values come from."""
+        for origin in self.origins():
+            if isinstance(origin, Stored):
+                yield from origin.spans.values()
 
     def units(self) -> range:
         """The first block of each unit of work. The range's step is a whole unit's length."""
@@ -147,8 +153,8 @@ class Derived(View):
         super().__init__(shape, codec, base.file, base.name)
         self.base = base
 
-    def payloads(self) -> Iterable[Span]:
-        return self.base.payloads()
+    def origins(self) -> Iterator[View]:
+        return self.base.origins()
 
 
 class Stored(View):
@@ -175,9 +181,6 @@ class Stored(View):
     @property
     def main(self) -> Span:
         return next(iter(self.spans.values()))
-
-    def payloads(self) -> Iterable[Span]:
-        return self.spans.values()
 
     def _read(self, name: str, runs: list[tuple[int, int]]) -> Bytes:
         source, base, _ = self.spans[name]
@@ -219,7 +222,7 @@ class ArrayView(View):
     def __init__(self, array: Any, name: str | None = None) -> None:
         self.array = np.asarray(array)
         super().__init__(self.array.shape, Dense(find_dtype(self.array.dtype)), None, name)
-        if cause := self.codec.misfit(self.shape):
+        if cause := self.codec.find_misfit(self.shape):
             raise ArgumentError(cause)
 
     def read_blocks(self, start: int, stop: int) -> dict[str, Bytes]:

@@ -97,7 +97,7 @@ class Writer:
         if (
             cause := "a length is negative"
             if min(view.shape, default=0) < 0
-            else view.codec.misfit(view.shape)
+            else view.codec.find_misfit(view.shape)
         ):
             raise ArgumentError(f"{name!r} cannot have the shape {list(view.shape)}: {cause}")
         self._add(name, view, _stream(view, chunks))

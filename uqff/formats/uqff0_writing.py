@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from uqff.core.model import Version
-from uqff.core.plan import OutputFile, piece_nbytes
+from uqff.core.plan import OutputFile, measure_piece
 from uqff.formats.safetensors.writing import Entry, lay_out, sort_like_safetensors
 from uqff.formats.shard_sizes import split_by_size
 from uqff.formats.uqff1.writing import SHARD_NBYTES, LayerViews
@@ -22,7 +22,7 @@ def plan_record_files(
     entries = []
     for number, (weight, bias) in enumerate(records):
         pieces = layer_pieces(weight, bias, version)
-        entries.append(Entry(str(number), U8, (sum(map(piece_nbytes, pieces)),), pieces))
+        entries.append(Entry(str(number), U8, (sum(map(measure_piece, pieces)),), pieces))
     shards = split_by_size(entries, lambda entry: entry.nbytes, max_nbytes or SHARD_NBYTES)
     return [
         lay_out(f"{stem}-{number}.uqff", sort_like_safetensors(shard))

@@ -29,5 +29,5 @@ def fitted_for_gguf(
     check_choice(codec)
     if codec.family != Family.MXFP4:
         return fitted(weight, codec)
-    cause = codec.misfit(weight.shape)  # unlike the engine, llama.cpp runs experts in MXFP4
+    cause = codec.find_misfit(weight.shape)  # unlike the engine, llama.cpp runs experts in MXFP4
     return portable_dense(weight) if cause else codec, cause

@@ -134,7 +134,7 @@ def fitted(
         reasons.append(f"the engine cuts this layer in two, which it cannot do in {codec.name}")
         codec = TYPES[_NEAREST_GGML[codec.name]]
     cause = None
-    while misfit := codec.misfit(weight.shape):
+    while misfit := codec.find_misfit(weight.shape):
         codec, cause = (
             TYPES.get(_SHORTER_BLOCKS.get(codec.name, "")) or portable_dense(weight),
             misfit,

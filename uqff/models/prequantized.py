@@ -1,7 +1,7 @@
 """Checkpoints that are quantized already. FP8 ones are decoded with their scales; all others are refused by name."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +13,6 @@ from uqff.models.architectures import text_config
 from uqff.quant.dense import DATA, Dense
 from uqff.quant.dtypes import F32
 from uqff.storage.buffers import Bytes
-from uqff.storage.source import Span
 
 QUANTIZATION = "quantization_config"
 _FP8_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")
@@ -40,8 +39,9 @@ class Scaled(Derived):
         super().__init__(base, base.shape, Dense(F32))
         self.scales, self.block = scales, block
 
-    def payloads(self) -> Iterable[Span]:
-        return *self.base.payloads(), *self.scales.payloads()
+    def origins(self) -> Iterator[View]:
+        yield from self.base.origins()
+        yield from self.scales.origins()
 
     def read_blocks(self, start: int, stop: int) -> dict[str, Bytes]:
         if start == stop:

@@ -43,11 +43,15 @@ class Afq(Blockwise):
         return Family.AFQ
 
     @property
+    def max_relative_error(self) -> float:
+        return {2: 0.9, 3: 0.5, 4: 0.25, 6: 0.06, 8: 0.02}[self.bits]
+
+    @property
     def block_size(self) -> int:
         return self.group_size
 
-    def misfit(self, shape: Shape) -> str | None:
-        return "it has fewer than 2 dimensions" if len(shape) < 2 else super().misfit(shape)
+    def find_misfit(self, shape: Shape) -> str | None:
+        return "it has fewer than 2 dimensions" if len(shape) < 2 else super().find_misfit(shape)
 
     def parts(self, shape: Shape) -> dict[str, Part]:
         *rows, length = shape

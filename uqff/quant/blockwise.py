@@ -54,7 +54,7 @@ class Blockwise(Codec):
         """How many values share a scale."""
         return self.block_size
 
-    def misfit(self, shape: Shape) -> str | None:
+    def find_misfit(self, shape: Shape) -> str | None:
         if not shape:
             return "it has no rows"
         if shape[-1] % self.block_size:

@@ -82,8 +82,17 @@ class Codec(ABC):
     @abstractmethod
     def block_size(self) -> int: ...
 
+    @property
     @abstractmethod
-    def misfit(self, shape: Shape) -> str | None:
+    def max_relative_error(self) -> float:
+        """The largest relative RMSE that storing weights in this type explains."""
+
+    def can_move_rows(self, width: int) -> bool:
+        """Tell whether rows of `width` values can be picked or reordered without decoding."""
+        return not self.interleaved and width % self.block_size == 0
+
+    @abstractmethod
+    def find_misfit(self, shape: Shape) -> str | None:
         """Why the format cannot hold this shape, such as "its row length 576 is no multiple of 256"; else None."""
 
     @abstractmethod

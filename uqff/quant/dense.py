@@ -42,10 +42,18 @@ class Dense(Codec):
         return self.kind
 
     @property
+    def max_relative_error(self) -> float:
+        return (
+            {4: 0.9, 6: 0.9, 8: 0.12, 16: 2**-8, 32: 1e-5, 64: 1e-5}[self.dtype.bits]
+            if self.dtype.is_float
+            else 0
+        )
+
+    @property
     def block_size(self) -> int:
         return 8 // math.gcd(8, self.dtype.bits)
 
-    def misfit(self, shape: Shape) -> str | None:
+    def find_misfit(self, shape: Shape) -> str | None:
         if math.prod(shape) % self.block_size:
             return f"{math.prod(shape)} elements of {self.dtype.bits} bits do not fill whole bytes"
         return None

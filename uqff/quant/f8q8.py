@@ -33,10 +33,14 @@ class F8q8(Blockwise):
         return Family.F8Q8
 
     @property
+    def max_relative_error(self) -> float:
+        return 0.12
+
+    @property
     def block_size(self) -> int:
         return 32
 
-    def misfit(self, shape: Shape) -> str | None:
+    def find_misfit(self, shape: Shape) -> str | None:
         return None
 
     def parts(self, shape: Shape) -> dict[str, Part]:

@@ -41,10 +41,14 @@ class Fp8(Codec):
         return Family.FP8
 
     @property
+    def max_relative_error(self) -> float:
+        return 0.12
+
+    @property
     def block_size(self) -> int:
         return 1
 
-    def misfit(self, shape: Shape) -> str | None:
+    def find_misfit(self, shape: Shape) -> str | None:
         return None
 
     def parts(self, shape: Shape) -> dict[str, Part]:

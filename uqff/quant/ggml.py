@@ -69,6 +69,10 @@ class Ggml(Blockwise):
         return Family.GGML
 
     @property
+    def max_relative_error(self) -> float:
+        return _MAX_ERRORS[self.name]
+
+    @property
     def block_size(self) -> int:
         return self.scheme.block_size
 
@@ -189,6 +193,21 @@ _FOUR, _FIVE = (Plane("qs", 4, 16),), (Plane("qs", 4, 16), Plane("qh", 1, 1))
 _K2, _K3 = (Plane("qs", 2, 32),), (Plane("qs", 2, 32), Plane("hmask", 1, 32))
 _K4, _K5 = (Plane("qs", 4, 32),), (Plane("qs", 4, 32), Plane("qh", 1, 32))
 _K6 = Plane("ql", 4, 64), Plane("qh", 2, 32)
+
+_MAX_ERRORS = {
+    "q4_0": 0.25,
+    "q4_1": 0.25,
+    "q5_0": 0.12,
+    "q5_1": 0.12,
+    "q8_0": 0.02,
+    "q8_1": 0.02,
+    "q2k": 0.7,
+    "q3k": 0.45,
+    "q4k": 0.25,
+    "q5k": 0.12,
+    "q6k": 0.06,
+    "q8k": 0.03,
+}
 
 GGML_TYPES: dict[int, Ggml] = {
     codec.code: codec

@@ -30,10 +30,14 @@ class GgmlOnly(Codec):
         return Family.GGML
 
     @property
+    def max_relative_error(self) -> float:
+        return 0.9
+
+    @property
     def block_size(self) -> int:
         return self.values
 
-    def misfit(self, shape: Shape) -> str | None:
+    def find_misfit(self, shape: Shape) -> str | None:
         if not shape:
             return "it has no rows"
         return (

@@ -45,6 +45,10 @@ class Hqq(Codec):
         return Family.HQQ
 
     @property
+    def max_relative_error(self) -> float:
+        return {1: 0.9, 2: 0.9, 3: 0.5, 4: 0.25, 8: 0.02}[self.bits]
+
+    @property
     def block_size(self) -> int:
         return self.group_size
 
@@ -61,7 +65,7 @@ class Hqq(Codec):
     def _lanes(self) -> int:
         return -(-self.group_size // self._slabs)
 
-    def misfit(self, shape: Shape) -> str | None:
+    def find_misfit(self, shape: Shape) -> str | None:
         groups, rest = divmod(math.prod(shape), self.group_size)
         if rest:
             return f"its {math.prod(shape)} values are no multiple of {self.group_size}"

@@ -40,6 +40,10 @@ class Mxfp4(Blockwise):
         return Family.MXFP4
 
     @property
+    def max_relative_error(self) -> float:
+        return 0.45
+
+    @property
     def block_size(self) -> int:
         return 32
 

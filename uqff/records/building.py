@@ -4,7 +4,7 @@ from typing import Any
 
 from uqff import limits
 from uqff.core.model import Version
-from uqff.core.plan import PartOf, Piece, piece_nbytes
+from uqff.core.plan import PartOf, Piece, measure_piece
 from uqff.core.view import View
 from uqff.errors import ArgumentError, UnsupportedError
 from uqff.quant.codec import Family, Shape
@@ -53,9 +53,9 @@ def _tensor(dtype: DType, shape: Shape, payload: PartOf, version: Version) -> di
     _require(DTYPE_SINCE.get(dtype.name), version, f"the dtype {dtype.name}", name)
     limits.check_shape(shape)
     check_u32(max(shape, default=0), "a dimension", name)
-    check_u32(piece_nbytes(payload), "the size in bytes", name)
+    check_u32(measure_piece(payload), "the size in bytes", name)
     return {
-        "byte_length": piece_nbytes(payload),
+        "byte_length": measure_piece(payload),
         "dtype": dtype.name,
         "shape": list(shape),
         "data": payload,
@@ -88,8 +88,8 @@ def layer_pieces(weight: View, bias: View | None, version: Version) -> list[Piec
     limits.check_shape(weight.shape)
     for array, (dtype, shape, payload) in arrays_of(weight).items():
         if LAYOUTS[family].flat:
-            check_u32(piece_nbytes(payload), "the size in bytes", weight.name)
-            body |= {"data_length": piece_nbytes(payload), "data": payload}
+            check_u32(measure_piece(payload), "the size in bytes", weight.name)
+            body |= {"data_length": measure_piece(payload), "data": payload}
         else:
             inline = family == Family.FP8 and array != WEIGHT
             body[array] = payload if inline else _tensor(dtype, shape, payload, version)

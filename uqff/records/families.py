@@ -148,7 +148,7 @@ def resolve(family: Family, fields: Fields, slots: Slots, name: str | None = Non
     layout = LAYOUTS[family]
     codec, shape = layout.resolve(fields, slots)
     limits.check_shape(shape)
-    if cause := codec.misfit(shape):
+    if cause := codec.find_misfit(shape):
         raise InvalidError(
             "layer-shape", f"{codec.name} cannot hold the shape {list(shape)}: {cause}"
         )

@@ -94,7 +94,7 @@ def stored_view(
         raise UnsupportedError(
             "type-known", f"its type code {code} is unknown or retired, and so is its size"
         )
-    if cause := codec.misfit(shape):
+    if cause := codec.find_misfit(shape):
         raise InvalidError(
             "layer-shape", f"{codec.name} cannot hold the shape {list(shape)}: {cause}"
         )

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from uqff import limits
 from uqff._version import __version__
-from uqff.core.plan import OutputFile, PartOf, Piece, piece_nbytes
+from uqff.core.plan import OutputFile, PartOf, Piece, measure_piece
 from uqff.core.view import View
 from uqff.errors import ArgumentError, locate_errors
 from uqff.formats.safetensors.reading import FRAME_NBYTES, METADATA, Frame
@@ -34,7 +34,7 @@ class Entry(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return sum(map(piece_nbytes, self.pieces))
+        return sum(map(measure_piece, self.pieces))
 
 
 def sort_like_safetensors(entries: Iterable[Entry]) -> list[Entry]:

@@ -58,7 +58,7 @@ def _entries(detail: Any) -> Iterator[tuple[str, int]]:
         32 / codec.bits if isinstance(codec, Afq) else 2 if codec.family == Family.MXFP4 else 1
     )
     logical = (*shape[:-1], round(shape[-1] * packing))
-    if not codec.misfit(logical):
+    if not codec.find_misfit(logical):
         with contextlib.suppress(UqffError):
             yield from (
                 (entry.name, entry.nbytes)

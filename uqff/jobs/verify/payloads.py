@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 from uqff.core.view import UNIT, Stored
 from uqff.errors import Finding, UnsupportedError, quote
 from uqff.execution.workers import Crew
-from uqff.jobs.verify.screens import Screen, screens
+from uqff.jobs.verify.screens import Screen, make_screens
 from uqff.jobs.verify.subject import Subject
 from uqff.jobs.verify.values import Tally
 from uqff.quant import floats
@@ -80,7 +80,7 @@ class Payloads:
                 Tally(name, view, is_layer=known, is_gain=name in subject.gains),
                 view.parts,
             )
-            if type(view) is not Stored or (found := screens(view.codec, parts)) is None:
+            if type(view) is not Stored or (found := make_screens(view.codec, parts)) is None:
                 self._decoded.append(tally)
             elif _place(view.main) in self._looks:  # a residual that an earlier shard set shares
                 continue

@@ -97,7 +97,7 @@ _SCREENS: dict[type[Codec], Callable[..., Screen]] = {
 }
 
 
-def screens(codec: Codec, parts: dict[str, Part]) -> dict[str, Screen] | None:
+def make_screens(codec: Codec, parts: dict[str, Part]) -> dict[str, Screen] | None:
     """A screen for each part, or None for a type that has to be decoded."""
     make = _SCREENS.get(type(codec))
     return None if make is None else {name: make(codec, name, part) for name, part in parts.items()}

@@ -7,7 +7,6 @@ from typing import Literal
 
 import numpy as np
 
-from uqff.core.arrange import can_move_rows
 from uqff.core.view import UNIT, View
 from uqff.errors import Finding
 from uqff.jobs.verify.screens import SUSPECT, VITAL
@@ -29,7 +28,9 @@ class Tally:
         self.name, self.view, self.is_layer = name, view, is_layer or not view.is_dense
         is_stack = len(view.shape) == 3 and ("_exps" in name or "experts" in name)
         self.matrices = (
-            view.shape[0] if is_stack and can_move_rows(view, view.size // view.shape[0]) else 1
+            view.shape[0]
+            if is_stack and view.codec.can_move_rows(view.size // view.shape[0])
+            else 1
         )
         self.suspect = False
         self.unchecked: str | None = None  # why its values cannot be had
