@@ -245,7 +245,7 @@ def main() -> int:
     parser.add_argument("types", nargs="*", help="by default all")
     names = parser.parse_args().types
     print(
-        f"Kernels: {kernels.variant()}. Speeds in million weights a second; relative RMSE; goals in brackets.\n"
+        f"Kernels: {kernels.choose_variant()}. Speeds in million weights a second; relative RMSE; goals in brackets.\n"
     )
     head = [
         "Type",

@@ -30,7 +30,7 @@ def ggml():
     return Library()
 
 
-@pytest.mark.parametrize("variant", kernels.available())
+@pytest.mark.parametrize("variant", kernels.list_variants())
 @pytest.mark.parametrize("name", SIMPLE + K_TYPES)
 def test_any_bytes_decode_as_in_the_gguf_package(name, variant, monkeypatch):
     monkeypatch.setenv("UQFF_KERNELS", variant)

@@ -15,13 +15,13 @@ from uqff.quant.dtypes import BF16, F16, F32
 from uqff.quant.kernels import Format
 from uqff.quant.types import TYPES
 
-NATIVE = kernels.available()[:-1]
+NATIVE = kernels.list_variants()[:-1]
 needs_native = pytest.mark.skipif(not NATIVE, reason="the C kernels are not built")
 
 
 def in_each_variant(monkeypatch, function):
     results = {}
-    for variant in kernels.available():
+    for variant in kernels.list_variants():
         monkeypatch.setenv("UQFF_KERNELS", variant)
         try:
             results[variant] = function()
@@ -107,12 +107,12 @@ def test_numpys_own_pieces_do_not_change_the_bytes(name, monkeypatch):
 
 
 def test_the_variable_forces_a_variant_and_refuses_an_unknown_one(monkeypatch):
-    assert in_each_variant(monkeypatch, kernels.variant) == {
-        name: name for name in kernels.available()
+    assert in_each_variant(monkeypatch, kernels.choose_variant) == {
+        name: name for name in kernels.list_variants()
     }
     monkeypatch.setenv("UQFF_KERNELS", "avx9")
     with pytest.raises(ValueError, match=r"runs only .*numpy"):
-        kernels.variant()
+        kernels.choose_variant()
 
 
 def test_without_the_extension_numpy_takes_over_and_ml_dtypes_stays_unloaded():
@@ -122,7 +122,7 @@ sys.modules["uqff.quant.kernels._native"] = None
 import numpy as np
 from uqff.quant import dtypes, floats, kernels, types
 floats.cast(types.TYPES["fp8"].encode(np.zeros(64, np.uint8), dtypes.BF16)["blocks"], dtypes.F8_E4M3, dtypes.BF16)
-print(kernels.variant(), "ml_dtypes" in sys.modules)
+print(kernels.choose_variant(), "ml_dtypes" in sys.modules)
 """
     env = os.environ | {"UQFF_KERNELS": ""}
     assert subprocess.check_output([sys.executable, "-c", script], env=env, text=True).split() == [

@@ -97,7 +97,7 @@ def command(
     from uqff.jobs.quantize import quantize
     from uqff.quant import kernels
 
-    if kernels.variant() == "numpy" and not keywords["dry_run"]:
+    if kernels.choose_variant() == "numpy" and not keywords["dry_run"]:
         say(_SLOW_PATH, err=True)
     with progress_bar("Quantizing") as progress:
         result = quantize(source, output, ",".join(types), progress=progress, **keywords)

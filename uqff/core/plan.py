@@ -32,7 +32,7 @@ def stream_pieces(pieces: Iterable[Piece]) -> Iterator[Bytes]:
         elif piece.view.parts[piece.part].lanes > 1:
             yield piece.view.read_parts()[piece.part]
         else:
-            for start in piece.view.units():
+            for start in piece.view.list_units():
                 yield from (
                     data for name, _, data in piece.view.read_unit(start) if name == piece.part
                 )

@@ -74,13 +74,13 @@ class View(ABC):
             if isinstance(origin, Stored):
                 yield from origin.spans.values()
 
-    def units(self) -> range:
+    def list_units(self) -> range:
         """The first block of each unit of work. The range's step is a whole unit's length."""
         return range(0, max(1, self.block_count), max(1, UNIT // self.codec.block_size))
 
     def read_unit(self, start: int) -> Iterator[tuple[str, int, Bytes]]:
         """One unit's bytes, as runs: the part, the offset within that part, and the bytes."""
-        stop = min(start + self.units().step, self.block_count)
+        stop = min(start + self.list_units().step, self.block_count)
         with self.locate_errors():
             data = self.read_blocks(start, stop)
         for name, part in self.parts.items():
@@ -92,7 +92,7 @@ class View(ABC):
     def read_parts(self) -> dict[str, Bytes]:
         """All the stored bytes at once."""
         whole = {name: allocate(part.nbytes) for name, part in self.parts.items()}
-        for start in self.units():
+        for start in self.list_units():
             for name, offset, data in self.read_unit(start):
                 whole[name][offset : offset + data.size] = data
         return whole

@@ -31,11 +31,11 @@ _SEALED = 2**64 - 1
 
 
 def _units(file: OutputFile) -> Iterator[tuple[View, int]]:
-    return ((view, start) for view in file.placements for start in view.units())
+    return ((view, start) for view in file.placements for start in view.list_units())
 
 
 def _unit_nbytes(file: OutputFile, view: View, start: int) -> int:
-    blocks, parts = min(view.units().step, view.block_count - start), view.parts
+    blocks, parts = min(view.list_units().step, view.block_count - start), view.parts
     return sum(parts[part].step * parts[part].lanes * blocks for part, _ in file.placements[view])
 
 
@@ -43,7 +43,7 @@ def _hash_order(file: OutputFile) -> list[tuple[int, Hashed]]:
     """What is hashed, after the count of units that must be written before it is whole, or has been read."""
     places, counts, count = [], {}, 0
     for view, placed in file.placements.items() if file.hashed or file.hashed_sources else ():
-        count, parts = count + len(view.units()), view.parts
+        count, parts = count + len(view.list_units()), view.parts
         counts[view] = count
         places += [(offset, offset + parts[part].nbytes, count) for part, offset in placed]
     places.sort()

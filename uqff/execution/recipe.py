@@ -103,7 +103,7 @@ def name_staged_file(file: OutputFile, mark: str = "") -> str:
     digest = hashlib.sha256(os.fsencode(file.name))
     if mark:
         units = [
-            (placed, view.codec.name, view.units()) for view, placed in file.placements.items()
+            (placed, view.codec.name, view.list_units()) for view, placed in file.placements.items()
         ]
         digest.update(ascii((mark, file.nbytes, units)).encode())
         for _, content in file.constants:

@@ -89,7 +89,7 @@ class QuantizeRecipe(Recipe[QuantizeResult]):
             sum(file.nbytes for file in stored.files),
             tuple(chooser.layers),
             tuple(Dropped(*pair) for pair in sorted((dropped | also_dropped).items())),
-            kernels.variant(),
+            kernels.choose_variant(),
         )
 
 

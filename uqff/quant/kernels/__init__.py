@@ -34,15 +34,15 @@ def _extension() -> ModuleType | None:
     return _native
 
 
-def available() -> tuple[str, ...]:
+def list_variants() -> tuple[str, ...]:
     """The variants that this installation can run on this processor, fastest first."""
     extension = _extension()
     return (*(extension.variants if extension else ()), "numpy")
 
 
-def variant() -> str:
+def choose_variant() -> str:
     """Which code does the arithmetic: "avx2", "baseline" or "numpy". The variable UQFF_KERNELS forces one."""
-    choices = available()
+    choices = list_variants()
     chosen = os.environ.get("UQFF_KERNELS") or choices[0]
     if chosen not in choices:
         raise ArgumentError(
@@ -53,5 +53,5 @@ def variant() -> str:
 
 def run(function: str, *arguments: Any) -> Any:
     """Call a function of `_native.pyi` in the chosen variant. The result is None only if numpy must do the work."""
-    chosen = variant()
+    chosen = choose_variant()
     return None if chosen == "numpy" else getattr(_extension(), function)(chosen, *arguments)
