@@ -128,7 +128,7 @@ def test_the_bytes_do_not_depend_on_how_the_work_is_divided(name):
         parts = codec.encode(pack(unit), F32, peak=peak)
         for key, part in layout.items():
             assert parts[key].tobytes() == b"".join(
-                whole[key][at : at + n].tobytes() for at, n in part.runs(start, stop)
+                whole[key][at : at + n].tobytes() for at, n in part.locate_blocks(start, stop)
             )
         assert decode(codec, parts, unit.size).size == unit.size
 

@@ -12,7 +12,7 @@ from tests.quant.common import CODECS, engine, joined, misaligned, pack, weights
 from uqff.errors import InvalidError
 from uqff.quant import floats, kernels, searches
 from uqff.quant.dtypes import BF16, F16, F32
-from uqff.quant.kernels import Format
+from uqff.quant.kernels import make_format
 from uqff.quant.types import TYPES
 
 NATIVE = kernels.list_variants()[:-1]
@@ -135,7 +135,7 @@ def zeros(nbytes):
     return np.zeros(nbytes, np.uint8)
 
 
-Q8_0, NONE = Format.of("q8_0", 8, 32), searches.NONE
+Q8_0, NONE = make_format("q8_0", 8, 32), searches.NO_WEIGHTS
 
 
 @needs_native
@@ -148,15 +148,15 @@ Q8_0, NONE = Format.of("q8_0", 8, 32), searches.NONE
         ("decode", Q8_0, zeros(128), 0, zeros(33)),
         ("decode", Q8_0, zeros(130), 0, zeros(34)),
         ("decode", Q8_0._replace(block_size=16), zeros(64), 0, zeros(34)),
-        ("decode", Format.of("mxfp4", 4, 32), zeros(128), 0, zeros(16)),
-        ("decode", Format.of("afq", 5, 32), zeros(128), 0, zeros(20), zeros(4), zeros(4)),
-        ("decode", Format.of("q9", 8, 32), zeros(128), 0, zeros(34)),
+        ("decode", make_format("mxfp4", 4, 32), zeros(128), 0, zeros(16)),
+        ("decode", make_format("afq", 5, 32), zeros(128), 0, zeros(20), zeros(4), zeros(4)),
+        ("decode", make_format("q9", 8, 32), zeros(128), 0, zeros(34)),
         ("encode", Q8_0, zeros(128), 0, NONE, NONE, NONE, zeros(33)),
         ("encode", Q8_0, zeros(128), 0, zeros(64), NONE, NONE, zeros(34)),
         ("encode", Q8_0, zeros(128), 0, NONE, zeros(8 * 65), NONE, zeros(34)),
         (
             "encode",
-            Format.of("hqq", 8, 512),
+            make_format("hqq", 8, 512),
             zeros(2048),
             0,
             NONE,

@@ -54,9 +54,7 @@ def test_hqq_packs_the_first_slab_highest(variant, bits, slabs, word, dtype):
     assert np.array_equal(decode(codec, parts, q.size).reshape(q.shape), expected)
     for row in (0, 9, 33, 63):
         out = np.empty(4 * columns, np.uint8)
-        codec.decode_row(
-            row, {**parts, MAIN: raw(words[codec.packed_row(row)].tobytes())}, out, F32
-        )
+        codec.decode_row(row, {**parts, MAIN: raw(words[codec.find_lane(row)].tobytes())}, out, F32)
         assert np.array_equal(unpack(out), expected[row])
 
 

@@ -1,6 +1,8 @@
-"""Views that move values without changing them: picking rows, joining and transposing.
+"""Views that move values without changing them: picking rows, joining tensors and transposing.
 
-Quantized blocks move as they are where the type allows it. Elsewhere the result is the decoded float32.
+Quantized blocks move as they are wherever the type allows it, and the result keeps that type.
+Where it does not, the result holds the decoded values as float32. A caller that needs the blocks
+kept must therefore look at the result's codec.
 """
 
 import bisect
@@ -18,94 +20,150 @@ from uqff.core.view import UNIT, Derived, View, join
 from uqff.quant.codec import Shape
 from uqff.quant.dense import DATA, Dense
 from uqff.quant.dtypes import F32
+from uqff.quant.floats import divide_up, slice_elements
 from uqff.storage.buffers import Bytes, allocate
 
 Indices: TypeAlias = NDArray[np.int64]
 
+_FEW_READS = 7
+"""Up to so many runs of rows are read one by one, even if they lie close together."""
 
-def can_join(views: Sequence[View]) -> bool:
-    """Whether tensors can follow each other without decoding. FP8 cannot, as each has a scale of its own."""
-    first = views[0]
-    return all(
-        view.codec == first.codec and view.codec.can_move_rows(view.size) for view in views
-    ) and all(part.step for part in first.parts.values())
+_PANEL_UNITS = 8
+"""How many units of work a panel of transposed rows holds."""
+
+_CHEAP_TO_SKIP = 4096
+"""Reading fewer unwanted values than this in each row costs less than one read for each row."""
+
+_MOST_ROWS_AT_ONCE = 256
+"""The most rows that are transposed in one step."""
 
 
 class Rows(Derived):
-    """Row `i` is row `pick(i)` of `base`, both seen as matrices whose rows hold `width` values."""
+    """A selection of another view's rows, in any order.
 
-    __slots__ = ("pick", "row_blocks")
+    Both views are seen as matrices whose rows hold `width` values, whatever their shapes are.
+
+    Args:
+        base: The view to take rows from.
+        shape: The shape of the result.
+        width: How many values a row holds.
+        pick: A function from the numbers of rows in the result to their numbers in `base`.
+    """
+
+    __slots__ = ("blocks_per_row", "pick")
 
     def __init__(
         self, base: View, shape: Shape, width: int, pick: Callable[[Indices], Indices]
     ) -> None:
-        base = base if base.codec.can_move_rows(width) else recode(base, Dense(F32))
+        if not base.codec.can_move_rows(width):
+            base = recode(base, Dense(F32))
         super().__init__(base, shape, base.codec)
-        self.pick, self.row_blocks = pick, width // self.codec.block_size
+        self.pick = pick
+        self.blocks_per_row = width // self.codec.block_size
 
     def read_blocks(self, start: int, stop: int) -> dict[str, Bytes]:
         if start == stop:
             return self.base.read_blocks(0, 0)
-        length = self.row_blocks
-        first = start // length
-        rows = self.pick(np.arange(first, -(-stop // length)))
-        breaks = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist(), len(rows)]
-        low, high = int(rows.min()), int(rows.max()) + 1
-        if len(breaks) > 8 and high - low <= 2 * len(
-            rows
-        ):  # a shuffle: one read serves better than many
-            parts = self.base.read_blocks(low * length, high * length)
-            for name, part in self.parts.items():
-                if part.step:
-                    picked = parts[name].reshape(high - low, -1)[rows - low].reshape(-1)
-                    parts[name] = picked[
-                        (start - first * length) * part.step : (stop - first * length) * part.step
-                    ]
-            return parts
+        first_row = start // self.blocks_per_row
+        base_rows = self.pick(np.arange(first_row, divide_up(stop, self.blocks_per_row)))
+        # From here on, blocks are counted from the start of the first row.
+        origin = first_row * self.blocks_per_row
+        start, stop = start - origin, stop - origin
+        # A run is a stretch of rows that also follow each other in the base.
+        jumps = (np.flatnonzero(np.diff(base_rows) != 1) + 1).tolist()
+        runs = list(itertools.pairwise([0, *jumps, len(base_rows)]))
+        low, high = int(base_rows.min()), int(base_rows.max()) + 1
+        lie_close = high - low <= 2 * len(base_rows)
+        if len(runs) > _FEW_READS and lie_close:
+            return self._read_shuffled(base_rows, low, high, start, stop)
+        return self._read_runs(base_rows, runs, start, stop)
+
+    def _read_shuffled(
+        self, base_rows: Indices, low: int, high: int, start: int, stop: int
+    ) -> dict[str, Bytes]:
+        """Read the base's rows `low` to `high` at once, and pick from them in memory."""
+        parts = self.base.read_blocks(low * self.blocks_per_row, high * self.blocks_per_row)
+        for name, part in self.parts.items():
+            if part.step:
+                picked = parts[name].reshape(high - low, -1)[base_rows - low].reshape(-1)
+                parts[name] = picked[start * part.step : stop * part.step]
+        return parts
+
+    def _read_runs(
+        self, base_rows: Indices, runs: list[tuple[int, int]], start: int, stop: int
+    ) -> dict[str, Bytes]:
+        """Read each run of rows from the base on its own."""
         chunks = []
-        for begin, end in itertools.pairwise(breaks):
-            shift = (int(rows[begin]) - first - begin) * length
-            bounds = max(start, (first + begin) * length), min(stop, (first + end) * length)
-            chunks.append(self.base.read_blocks(bounds[0] + shift, bounds[1] + shift))
-        return _joined(self, chunks)
+        for run_start, run_stop in runs:
+            low = max(start, run_start * self.blocks_per_row)
+            high = min(stop, run_stop * self.blocks_per_row)
+            shift = (int(base_rows[run_start]) - run_start) * self.blocks_per_row
+            chunks.append(self.base.read_blocks(low + shift, high + shift))
+        return _join_chunks(self, chunks)
 
 
-def _joined(view: View, chunks: list[dict[str, Bytes]]) -> dict[str, Bytes]:
-    parts = view.parts.items()
+def _join_chunks(view: View, chunks: list[dict[str, Bytes]]) -> dict[str, Bytes]:
+    """Join consecutive ranges of blocks. A part that belongs to the whole tensor is taken once."""
     return {
         name: join([chunk[name] for chunk in chunks]) if part.step else chunks[0][name]
-        for name, part in parts
+        for name, part in view.parts.items()
     }
 
 
 def take_item(stack: View, index: int) -> View:
-    """One tensor of a stack."""
-    return Rows(stack, stack.shape[1:], stack.size // stack.shape[0], lambda rows: rows + index)
+    """Return one tensor of a stack, as `stack[index]` would."""
+    item_size = stack.size // stack.shape[0]
+    return Rows(stack, stack.shape[1:], item_size, lambda items: items + index)
 
 
 def take_half(view: View, which: int) -> View:
-    """The first (0) or second (1) half of the rows of a matrix, or of each matrix of a stack."""
-    *outer, rows, width = view.shape
-    return Rows(
-        view, (*outer, rows // 2, width), rows // 2 * width, lambda halves: 2 * halves + which
-    )
+    """Return the first (0) or second (1) half of a matrix's rows, or of each matrix in a stack."""
+    *outer, height, width = view.shape
+    half_size = height // 2 * width
+    return Rows(view, (*outer, height // 2, width), half_size, lambda halves: 2 * halves + which)
 
 
 def permute_rope(view: View, heads: int, *, to_adjacent: bool) -> View:
-    """Reorder each head's rows of a Q or K weight or bias, between split halves and adjacent pairs."""
-    head = view.shape[0] // heads
-    grid = (2, head // 2) if to_adjacent else (head // 2, 2)
-    order = np.arange(head).reshape(grid).T.reshape(-1)
-    return Rows(
-        view,
-        view.shape,
-        view.size // view.shape[0],
-        lambda rows: rows - rows % head + order[rows % head],
-    )
+    """Reorder the rows of a query or key projection for the other layout of rotary embeddings.
+
+    A rotary embedding turns pairs of a head's dimensions. In one layout the two of a pair are
+    adjacent, and in the other they lie at the same place in the two halves of the head.
+
+    Args:
+        view: The projection's weight or bias.
+        heads: How many attention heads it has.
+        to_adjacent: True to go from split halves to adjacent pairs, and False to go back.
+
+    Returns:
+        A view of the same shape, in which each head's rows are reordered.
+    """
+    head_dim = view.shape[0] // heads
+    grid = (2, head_dim // 2) if to_adjacent else (head_dim // 2, 2)
+    order = np.arange(head_dim).reshape(grid).T.reshape(-1)
+
+    def pick(rows: Indices) -> Indices:
+        within_head = rows % head_dim
+        return rows - within_head + order[within_head]
+
+    return Rows(view, view.shape, view.size // view.shape[0], pick)
+
+
+def can_join(views: Sequence[View]) -> bool:
+    """Tell whether the blocks of these tensors can follow each other without being decoded."""
+    codec = views[0].codec
+    if not all(view.codec == codec and codec.can_move_rows(view.size) for view in views):
+        return False
+    # A part that belongs to a whole tensor, such as the scale of FP8, differs between them.
+    return all(part.step for part in views[0].parts.values())
 
 
 class Concat(View):
-    """Tensors one after the other: a stack, or matrices joined along their rows."""
+    """Tensors one after the other: a stack, or matrices that are joined along their first axis.
+
+    Attributes:
+        views: The tensors, which are decoded to float32 if their blocks cannot be joined.
+        starts: The block at which each of them starts, and last the number of all blocks.
+    """
 
     __slots__ = ("starts", "views")
 
@@ -121,95 +179,106 @@ class Concat(View):
     def read_blocks(self, start: int, stop: int) -> dict[str, Bytes]:
         if start == stop:
             return self.views[0].read_blocks(0, 0)
+        first_index = bisect.bisect_right(self.starts, start) - 1
+        stop_index = bisect.bisect_left(self.starts, stop)
         chunks = []
-        for index in range(
-            bisect.bisect_right(self.starts, start) - 1, bisect.bisect_left(self.starts, stop)
-        ):
-            view, at = self.views[index], self.starts[index]
+        for index in range(first_index, stop_index):
+            view, view_start = self.views[index], self.starts[index]
+            low, high = max(start - view_start, 0), min(stop - view_start, view.block_count)
             with view.locate_errors():
-                chunks.append(
-                    view.read_blocks(max(start - at, 0), min(stop - at, view.block_count))
-                )
-        return _joined(self, chunks)
+                chunks.append(view.read_blocks(low, high))
+        return _join_chunks(self, chunks)
 
 
 def stack_views(views: Sequence[View]) -> View:
+    """Stack tensors of one shape along a new first axis."""
     return Concat(views, (len(views), *views[0].shape))
 
 
-class _Panels:
-    """The last two runs of transposed rows that any view read, so that memory does not grow with the views."""
+class _PanelCache:
+    """Holds the last two panels that any transposed view has read.
+
+    All views share one cache, so that memory does not grow with their number.
+    """
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()  # a transposed view may lie under another
-        self._held: dict[object, Bytes] = {}
+        # The lock is reentrant, because one transposed view may lie under another.
+        self._lock = threading.RLock()
+        self._panels: dict[object, Bytes] = {}
 
     def get(self, key: object, read: Callable[[], Bytes]) -> Bytes:
+        """Return the panel that has this key, calling `read` for it if it is not held."""
         with self._lock:
-            if key not in self._held:
-                self._held = dict(list(self._held.items())[-1:])
-                self._held[key] = read()
-            return self._held[key]
+            if key not in self._panels:
+                self._panels = dict(list(self._panels.items())[-1:])  # Keep only the newest.
+                self._panels[key] = read()
+            return self._panels[key]
 
 
-_PANELS = _Panels()
-_PANEL_UNITS = 8
+_PANELS = _PanelCache()
 
 
 class Transposed(Derived):
-    """The last two axes swapped."""
+    """A matrix, or a stack of matrices, with its last two axes swapped. It is always dense.
 
-    __slots__ = ("_token",)
+    The rows of the result are the columns of the base, so reading even one takes a pass over the
+    whole matrix. Each pass therefore makes a *panel* of rows, which serves several units of work.
+    """
+
+    __slots__ = ("_cache_key",)
 
     def __init__(self, base: View) -> None:
-        base, self._token = decode_view(base), object()
-        super().__init__(base, (*base.shape[:-2], base.shape[-1], base.shape[-2]), base.codec)
-
-    def _read_rows(self, matrix: int, first: int, last: int) -> Bytes:
-        height, width = self.base.shape[-2:]
-        at, word = matrix * width * height, f"u{self.dtype.nbytes(1)}"
-        out = allocate(self.dtype.nbytes((last - first) * height))
-        columns = out.view(word).reshape(last - first, height)
-        # Narrow rows are read whole, many at a time. Of wide ones only the wanted columns are read.
-        whole = width - (last - first) < 4096 and width <= UNIT
-        batch = max(1, min(256, UNIT // (width if whole else last - first)))
-        for row in range(0, height, batch):
-            starts = range(at + row * width, at + min(row + batch, height) * width, width)
-            spans = (
-                [(starts.start, starts.stop)]
-                if whole
-                else [(start + first, start + last) for start in starts]
-            )
-            block = join([self.base.read_values(*span, self.dtype) for span in spans]).view(word)
-            block = block.reshape(len(starts), -1)
-            columns[:, row : row + batch] = (block[:, first:last] if whole else block).T
-        return out
-
-    def _rows(self, matrix: int, first: int, last: int) -> Iterator[Bytes]:
-        """Any run of rows takes a pass over the whole matrix, so one pass serves several units."""
-        rows, length = self.shape[-2:]
-        tall, row_nbytes = max(1, _PANEL_UNITS * UNIT // length), self.dtype.nbytes(length)
-        for top in range(first - first % tall, last, tall):
-            read = functools.partial(self._read_rows, matrix, top, min(top + tall, rows))
-            panel = _PANELS.get((self._token, matrix, top), read)
-            yield panel[
-                max(first - top, 0) * row_nbytes : (last - top) * row_nbytes
-            ].copy()  # frees the panel
+        base = decode_view(base)
+        *outer, height, width = base.shape
+        super().__init__(base, (*outer, width, height), base.codec)
+        self._cache_key = object()  # With `self` as its key, the cache would keep the view alive.
 
     def read_blocks(self, start: int, stop: int) -> dict[str, Bytes]:
         if start == stop:
             return {DATA: allocate(0)}
-        rows, length = self.shape[-2:]
-        first, last = start // length, -(-stop // length)
-        chunks = [
-            chunk
-            for matrix in range(first // rows, -(-last // rows))
-            for chunk in self._rows(
-                matrix, max(first - matrix * rows, 0), min(last - matrix * rows, rows)
-            )
-        ]
-        return {
-            DATA: join(chunks)[
-                self.dtype.nbytes(start - first * length) : self.dtype.nbytes(stop - first * length)
-            ]
-        }
+        height, width = self.shape[-2:]
+        # These rows are counted through all the matrices of a stack.
+        first_row, stop_row = start // width, divide_up(stop, width)
+        chunks: list[Bytes] = []
+        for matrix in range(first_row // height, divide_up(stop_row, height)):
+            top = matrix * height
+            chunks += self._read_rows(matrix, max(first_row - top, 0), min(stop_row - top, height))
+        origin = first_row * width
+        return {DATA: slice_elements(join(chunks), self.dtype, start - origin, stop - origin)}
+
+    def _read_rows(self, matrix: int, start: int, stop: int) -> Iterator[Bytes]:
+        """Yield the rows `start` to `stop` of one transposed matrix, as a chunk from each panel."""
+        height, width = self.shape[-2:]
+        panel_height = max(1, _PANEL_UNITS * UNIT // width)
+        row_nbytes = self.dtype.nbytes(width)
+        for top in range(start - start % panel_height, stop, panel_height):
+            bottom = min(top + panel_height, height)
+            read_panel = functools.partial(self._read_columns, matrix, top, bottom)
+            panel = _PANELS.get((self._cache_key, matrix, top), read_panel)
+            wanted = panel[max(start - top, 0) * row_nbytes : (stop - top) * row_nbytes]
+            yield wanted.copy()  # A slice would keep the whole panel in memory.
+
+    def _read_columns(self, matrix: int, start: int, stop: int) -> Bytes:
+        """Read the columns `start` to `stop` of one matrix of the base, one after the other."""
+        base, dtype = self.base, self.dtype
+        height, width = base.shape[-2:]
+        count = stop - start
+        word = f"u{dtype.nbytes(1)}"
+        out = allocate(dtype.nbytes(count * height))
+        columns = out.view(word).reshape(count, height)
+        # Narrow rows are read whole, many at a time. Of wide ones, only the wanted columns are.
+        reads_whole_rows = width - count < _CHEAP_TO_SKIP and width <= UNIT
+        values_per_row = width if reads_whole_rows else count
+        batch = max(1, min(_MOST_ROWS_AT_ONCE, UNIT // values_per_row))
+        for top in range(0, height, batch):
+            bottom = min(top + batch, height)
+            low, high = (matrix * height + top) * width, (matrix * height + bottom) * width
+            if reads_whole_rows:
+                rows = base.read_values(low, high, dtype).view(word).reshape(bottom - top, -1)
+                rows = rows[:, start:stop]
+            else:
+                row_starts = range(low, high, width)
+                chunks = [base.read_values(row + start, row + stop, dtype) for row in row_starts]
+                rows = join(chunks).view(word).reshape(bottom - top, -1)
+            columns[:, top:bottom] = rows.T
+        return out

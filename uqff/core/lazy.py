@@ -1,24 +1,37 @@
-"""A mapping whose values are made when first asked for, so that opening costs little for each tensor."""
+"""A mapping that makes its values when they are first asked for.
+
+A checkpoint may have a hundred thousand tensors, of which a caller wants one. With this mapping,
+opening it need not build an object for each of them.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Generic, TypeVar
 
-R = TypeVar("R")
-T = TypeVar("T")
+Row = TypeVar("Row")
+Value = TypeVar("Value")
 
 
-class Lazy(Mapping[str, T], Generic[R, T]):
-    """Has the keys of `rows`, in its order or sorted. A key always gives the same object."""
+class Lazy(Mapping[str, Value], Generic[Row, Value]):
+    """A read-only mapping in which a key always gives the same object, also across threads.
+
+    Args:
+        rows: The keys, each with the raw material of its value.
+        make: A function that makes a value from a key and its row.
+        sort: Whether to list the keys in sorted order, and not in the order of `rows`.
+    """
 
     def __init__(
-        self, rows: Mapping[str, R], make: Callable[[str, R], T], *, sort: bool = False
+        self, rows: Mapping[str, Row], make: Callable[[str, Row], Value], *, sort: bool = False
     ) -> None:
-        self._rows, self._make, self._sort = rows, make, sort
-        self._made: dict[str, T] = {}
+        self._rows = rows
+        self._make = make
+        self._sort = sort
+        self._made: dict[str, Value] = {}
 
-    def __getitem__(self, key: str) -> T:
+    def __getitem__(self, key: str) -> Value:
         if key in self._made:
             return self._made[key]
+        # If two threads make the value at once, `setdefault` gives both of them the first one.
         return self._made.setdefault(key, self._make(key, self._rows[key]))
 
     def __contains__(self, key: object) -> bool:

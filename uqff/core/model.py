@@ -1,4 +1,8 @@
-"""`Model`, which every reader returns and every job takes, and `Checkpoint`, its public face."""
+"""`Model`, which every reader returns and every job takes, and `Checkpoint`, its public face.
+
+A model is a set of named views, with the files that they lie in and the config and side files that
+came with them. It is the same whatever format it was read from, and it holds no weights in memory.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -9,53 +13,75 @@ from uqff.core.view import View
 from uqff.storage.folder import Folder
 
 Version: TypeAlias = tuple[int, int, int]
+"""A version of UQFF: major, minor and patch."""
+
 Config: TypeAlias = dict[str, Any]
+"""The content of a config.json."""
+
 Assets: TypeAlias = Mapping[str, Callable[[], bytes]]
+"""Side files such as the tokenizer's, by name, each with a function that reads it."""
 
 
 @dataclass(frozen=True, slots=True)
 class File:
-    """One file of a checkpoint that holds tensors."""
+    """One of the files that hold a checkpoint's tensors.
 
-    name: str  # within its folder
-    path: str  # as `Tensor.file` gives it
+    Attributes:
+        name: Its name within its folder.
+        path: Its path or URL, as `Tensor.file` gives it.
+        nbytes: Its size.
+        metadata: The keys and values in its header.
+    """
+
+    name: str
+    path: str
     nbytes: int
     metadata: Mapping[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
 class Model:
-    name: str  # the path or URL that was opened
+    """An open checkpoint of any format. As a context manager, it closes its files at the end.
+
+    Attributes:
+        name: The path or URL that was opened.
+        format: One of "uqff", "safetensors", "dcp" and "gguf".
+        folder: The folder that the files lie in, which keeps them open.
+        files: The files that hold the tensors.
+        views: The tensors, by name.
+        version: The version of UQFF, or None for another format.
+        variant: The name of the set of UQFF shards that was opened, such as "q4k".
+        config: The model's config, if it has one.
+        assets: A function that lists the side files, except for config.json.
+        layers: The names of the layers that UQFF shards hold, without ".weight".
+    """
+
+    name: str
     format: str
     folder: Folder
     files: tuple[File, ...]
     views: Mapping[str, View]
     version: Version | None = None
-    variant: str | None = None  # the name of the shard set
+    variant: str | None = None
     config: Config | None = None
-    assets: Callable[[], Assets] = (
-        dict  # lists the tokenizer and other side files, config.json aside
-    )
-    layers: frozenset[str] = field(
-        default_factory=frozenset
-    )  # the keys that UQFF shards hold, without ".weight"
+    assets: Callable[[], Assets] = dict
+    layers: frozenset[str] = field(default_factory=frozenset)
 
     @property
     def has_records(self) -> bool:
-        """Whether it is UQFF 0.x."""
+        """Whether this is UQFF 0.x, which stores each layer as one binary record."""
         return self.version is not None and self.version[0] == 0
 
     @property
     def metadata(self) -> dict[str, Any]:
+        """The metadata of all the files, without the keys on which any two of them disagree."""
         merged: dict[str, Any] = {}
         disputed = set()
         for file in self.files:
-            disputed |= {
-                key
-                for key, value in file.metadata.items()
-                if key in merged and merged[key] != value
-            }
-            merged |= file.metadata
+            for key, value in file.metadata.items():
+                if key in merged and merged[key] != value:
+                    disputed.add(key)
+                merged[key] = value
         return {key: value for key, value in merged.items() if key not in disputed}
 
     def __enter__(self) -> Self:
@@ -66,36 +92,52 @@ class Model:
 
 
 class Checkpoint(Mapping[str, Tensor]):
-    """An open model: a read-only mapping from names to lazy tensors. It serves many threads at once."""
+    """An open model, as a read-only mapping from names to tensors.
+
+    `uqff.open` makes one. No weights are read until a `Tensor` is asked for its values, and many
+    threads may read at once. Use it in a `with` statement, or call `close` when you are done.
+    """
 
     def __init__(self, model: Model, /) -> None:
         self._model = model
 
     @property
     def format(self) -> str:
-        """One of "uqff", "safetensors", "dcp" and "gguf"."""
+        """The format of the files: "uqff", "safetensors", "dcp" or "gguf"."""
         return self._model.format
 
     @property
     def version(self) -> Version | None:
-        """Major, minor and patch for UQFF, else None."""
+        """The major, minor and patch version of UQFF, or None for another format."""
         return self._model.version
 
     @property
     def config(self) -> Config | None:
-        """The content of config.json, where there is one."""
+        """The content of config.json, or None if there is none."""
         return self._model.config
 
     @property
     def files(self) -> tuple[File, ...]:
+        """The files that hold the tensors, each with `name`, `path`, `nbytes` and `metadata`."""
         return self._model.files
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """The keys on which the files do not disagree."""
+        """The metadata of all the files, without the keys on which any two of them disagree."""
         return self._model.metadata
 
     def __getitem__(self, name: str) -> Tensor:
+        """Look a tensor up, without reading its values.
+
+        Args:
+            name: The tensor's name.
+
+        Returns:
+            The tensor.
+
+        Raises:
+            KeyError: The checkpoint has no tensor of that name.
+        """
         return Tensor(self._model.views[name])
 
     def __iter__(self) -> Iterator[str]:
@@ -105,7 +147,7 @@ class Checkpoint(Mapping[str, Tensor]):
         return len(self._model.views)
 
     def close(self) -> None:
-        """Close the files. Arrays already handed out stay valid."""
+        """Close the files. Arrays that have been handed out stay valid."""
         self._model.folder.close()
 
     def __enter__(self) -> Self:

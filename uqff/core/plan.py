@@ -1,4 +1,9 @@
-"""What a format's writer returns: a file's every offset, known before any weight is read."""
+"""The plan of an output, which says where every byte will go before any weight is read.
+
+Sizes follow from shapes and types alone. So a format's writer does not write: it lays *pieces* out
+in an `OutputFile`, and the `execution` package fills that in, in any order and on any number of
+threads. A piece is either fixed bytes, or one part of a view.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,57 +15,73 @@ from uqff.storage.source import Span
 
 
 class PartOf(NamedTuple):
-    """The bytes of one part of a view."""
+    """A reference to one part of a view, such as its scales, whose bytes are read later."""
 
     view: View
     part: str
 
 
 Piece: TypeAlias = bytes | PartOf
-Hashed: TypeAlias = str | Span  # an entry of the output, or a payload of a source
+"""A stretch of an output file."""
+
+Hashed: TypeAlias = str | Span
+"""What a digest is taken of: an entry of the output, by its name, or a payload of a source."""
 
 
 def measure_piece(piece: Piece) -> int:
-    return len(piece) if isinstance(piece, bytes) else piece.view.parts[piece.part].nbytes
+    """Return how many bytes a piece takes."""
+    if isinstance(piece, bytes):
+        return len(piece)
+    return piece.view.parts[piece.part].nbytes
 
 
 def stream_pieces(pieces: Iterable[Piece]) -> Iterator[Bytes]:
-    """The bytes of pieces in order, for a target that cannot seek."""
+    """Yield the bytes of the pieces in order, for a destination that cannot seek."""
     for piece in pieces:
         if isinstance(piece, bytes):
             yield as_bytes(piece)
-        elif piece.view.parts[piece.part].lanes > 1:
-            yield piece.view.read_parts()[piece.part]
         else:
-            for start in piece.view.list_units():
-                yield from (
-                    data for name, _, data in piece.view.read_unit(start) if name == piece.part
-                )
+            yield from _stream_part(piece.view, piece.part)
+
+
+def _stream_part(view: View, wanted: str) -> Iterator[Bytes]:
+    """Yield the bytes of one part in order, and a unit at a time where that is possible."""
+    if view.parts[wanted].lanes > 1:
+        # Every unit has bytes in every lane, so the part is in order only once it is whole.
+        yield view.read_parts()[wanted]
+        return
+    for start in view.list_units():
+        yield from (data for name, _, data in view.read_unit(start) if name == wanted)
 
 
 @dataclass(slots=True)
 class OutputFile:
-    """A file to be filled. Bytes that nothing covers are zero."""
+    """A file that is yet to be filled. Any bytes that nothing here covers are zero.
 
-    name: str  # within the output folder
+    Attributes:
+        name: Its name within the output folder.
+        nbytes: Its size.
+        placements: For each view, the names of its parts with their offsets in the file.
+        constants: The fixed bytes, each after its offset in the file.
+        hashed: The offset and the length of each entry whose SHA-256 the header needs.
+        header: A function from those digests to the bytes at offset 0, which are written last.
+        hashed_sources: The payloads of sources to hash too. Each has the placed view that reads
+            it, and is hashed just after that view is written.
+        review: A function from all the digests, of entries and of sources, to warnings.
+    """
+
+    name: str
     nbytes: int = 0
-    placements: dict[View, list[tuple[str, int]]] = field(
-        default_factory=dict
-    )  # each part's offsets in the file
+    placements: dict[View, list[tuple[str, int]]] = field(default_factory=dict)
     constants: list[tuple[int, bytes]] = field(default_factory=list)
-    hashed: dict[str, tuple[int, int]] = field(
-        default_factory=dict
-    )  # offsets and lengths whose SHA-256 `header` takes
-    header: Callable[[Mapping[str, str]], bytes] = lambda _: b""  # written last, at offset 0
-    hashed_sources: dict[Span, View] = field(
-        default_factory=dict
-    )  # each after the placed view that reads it
-    review: Callable[[Mapping[Hashed, str]], list[str]] = (
-        lambda _: []
-    )  # gives warnings, from all those digests
+    hashed: dict[str, tuple[int, int]] = field(default_factory=dict)
+    header: Callable[[Mapping[str, str]], bytes] = lambda _: b""
+    hashed_sources: dict[Span, View] = field(default_factory=dict)
+    review: Callable[[Mapping[Hashed, str]], list[str]] = lambda _: []
 
     @classmethod
     def of_bytes(cls, name: str, content: bytes) -> "OutputFile":
+        """Plan a file whose whole content is known already, such as a config."""
         return cls(name, len(content), constants=[(0, content)])
 
     def append(self, piece: Piece) -> None:
@@ -74,13 +95,25 @@ class OutputFile:
 
 @dataclass(frozen=True, slots=True)
 class WrittenFile:
-    name: str  # within the output folder
+    """A file that a job has written, or that a dry run would write.
+
+    Attributes:
+        name: Its name within the output folder.
+        nbytes: Its size.
+    """
+
+    name: str
     nbytes: int
 
 
 @dataclass(frozen=True, slots=True)
 class Dropped:
-    """A tensor of the source that the output does not hold."""
+    """A tensor of the source that the output does not hold.
+
+    Attributes:
+        name: Its name in the source.
+        reason: Why it was left out.
+    """
 
     name: str
     reason: str
@@ -88,12 +121,19 @@ class Dropped:
 
 @dataclass(frozen=True, slots=True)
 class Outputs:
-    """The files to write, in the order in which they appear, and what that does to the folder's present files."""
+    """Everything that a job does to its output folder.
+
+    Attributes:
+        files: The files to write, in the order in which they appear in the folder.
+        stale: The names of files that belong to an earlier output, and are removed with it.
+        amended: The names of files that are replaced even without `force`.
+    """
 
     files: Sequence[OutputFile]
-    stale: Sequence[str] = ()  # parts of an earlier output, which go with it
-    amended: frozenset[str] = frozenset()  # replaced even without `force`
+    stale: Sequence[str] = ()
+    amended: frozenset[str] = frozenset()
 
     @property
     def written(self) -> tuple[WrittenFile, ...]:
+        """The names and sizes of the files, as a job's result lists them."""
         return tuple(WrittenFile(file.name, file.nbytes) for file in self.files)

@@ -1,4 +1,15 @@
-"""Views: tensors that produce any range of their bytes on demand. `Tensor` is the public face of one."""
+"""Views, which are tensors that produce any range of their bytes on demand.
+
+1. A view has a shape and a codec, so its size is known without reading anything.
+2. A subclass implements one method, `read_blocks`. Decoded values, whole parts and units of work
+   all follow from it.
+3. A view is either a *leaf*, such as a tensor in a file or a caller's array, or it is made from
+   other views. `origins` finds the leaves.
+4. Many threads may read one view at once. The bytes that they get may be shared, so nobody may
+   write to them.
+
+`Tensor` is the public face of a view.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -9,59 +20,82 @@ from typing import Any, NoReturn
 import numpy as np
 
 from uqff.errors import ArgumentError, locate_errors
-from uqff.quant.codec import MAIN, Codec, Part, Shape
+from uqff.quant.codec import MAIN, Codec, InterleavedCodec, Part, Shape
 from uqff.quant.dense import DATA, Dense, convert
 from uqff.quant.dtypes import BF16, F16, F32, DType, find_dtype, to_bytes
-from uqff.quant.hqq import Hqq
+from uqff.quant.floats import divide_up, slice_elements
 from uqff.storage.buffers import Array, Bytes, allocate
 from uqff.storage.source import MemorySource, Span
 
 UNIT = 1 << 20
-"""Values in one unit of work: enough to hide Python's overhead, and few enough to stay in the cache."""
+"""How many values make a *unit* of work.
+
+That is enough to hide Python's overhead, and few enough to stay in the processor's cache.
+"""
 
 WORKING_DTYPES = (F32, F16, BF16)
-"""What codecs read and write directly."""
+"""The dtypes that quantized codecs read and write directly. Any other passes through F32."""
 
 
 class View(ABC):
+    """A tensor whose bytes are made when they are asked for.
+
+    Attributes:
+        shape: The logical shape, however the values are packed.
+        codec: The type in which the view presents its bytes.
+        file: The file that the values come from, for messages.
+        name: The tensor's name in that file, for messages.
+    """
+
     __slots__ = ("codec", "file", "name", "shape")
 
     def __init__(
         self, shape: Shape, codec: Codec, file: str | None = None, name: str | None = None
     ) -> None:
-        self.shape, self.codec = shape, codec
-        self.file, self.name = file, name  # where the values come from, for messages
+        self.shape = shape
+        self.codec = codec
+        self.file = file
+        self.name = name
 
     @abstractmethod
     def read_blocks(self, start: int, stop: int) -> dict[str, Bytes]:
-        """Each part's `runs` for these blocks, joined. The caller must not write to them."""
+        """Return the stored bytes of the blocks `start` to `stop`.
+
+        For each part, these are the bytes that `Part.locate_blocks` names, joined.
+        """
 
     @property
     def size(self) -> int:
+        """How many values the tensor has."""
         return math.prod(self.shape)
 
     @property
     def block_count(self) -> int:
-        return -(-self.size // self.codec.block_size)
+        """How many blocks the tensor has, counting a padded last one."""
+        return divide_up(self.size, self.codec.block_size)
 
     @property
     def parts(self) -> dict[str, Part]:
+        """The arrays that store the tensor, by name."""
         return self.codec.parts(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The stored size of all the parts."""
         return sum(part.nbytes for part in self.parts.values())
 
     @property
     def is_dense(self) -> bool:
+        """Whether the values are stored as plain elements, and not quantized."""
         return isinstance(self.codec, Dense)
 
     @property
     def dtype(self) -> DType:
-        """What the values are without loss."""
+        """The dtype that holds the values without loss. For a quantized type it is F32."""
         return self.codec.dtype if isinstance(self.codec, Dense) else F32
 
     def locate_errors(self) -> AbstractContextManager[None]:
+        """Return a context that adds this view's file and name to the errors raised within it."""
         return locate_errors(self.file, self.name)
 
     def origins(self) -> Iterator["View"]:
@@ -75,30 +109,46 @@ class View(ABC):
                 yield from origin.spans.values()
 
     def list_units(self) -> range:
-        """The first block of each unit of work. The range's step is a whole unit's length."""
-        return range(0, max(1, self.block_count), max(1, UNIT // self.codec.block_size))
+        """Return the first block of each unit of work. The step is the length of a whole unit.
+
+        An empty tensor has one unit too, because it may have parts that belong to no block.
+        """
+        blocks_per_unit = max(1, UNIT // self.codec.block_size)
+        return range(0, max(1, self.block_count), blocks_per_unit)
 
     def read_unit(self, start: int) -> Iterator[tuple[str, int, Bytes]]:
-        """One unit's bytes, as runs: the part, the offset within that part, and the bytes."""
+        """Yield the stored bytes of the unit that begins at the block `start`.
+
+        Each item is the name of a part, an offset within that part, and the bytes that go there.
+        A part that belongs to the tensor as a whole comes with the first unit only.
+        """
         stop = min(start + self.list_units().step, self.block_count)
         with self.locate_errors():
             data = self.read_blocks(start, stop)
         for name, part in self.parts.items():
+            if start and not part.step:
+                continue
             done = 0
-            for offset, nbytes in part.runs(start, stop) if part.step or not start else ():
+            for offset, nbytes in part.locate_blocks(start, stop):
                 yield name, offset, data[name][done : done + nbytes]
                 done += nbytes
 
     def read_parts(self) -> dict[str, Bytes]:
-        """All the stored bytes at once."""
+        """Return all the stored bytes at once, by part."""
         whole = {name: allocate(part.nbytes) for name, part in self.parts.items()}
         for start in self.list_units():
             for name, offset, data in self.read_unit(start):
                 whole[name][offset : offset + data.size] = data
         return whole
 
+    def read_lane(self, lane: int, start: int, stop: int) -> dict[str, Bytes]:
+        """Do as `read_blocks` does, but return only one lane of the main part."""
+        parts = self.read_blocks(start, stop)
+        lanes = parts[MAIN].reshape(self.parts[MAIN].lanes, -1)
+        return parts | {MAIN: lanes[lane]}
+
     def read_values(self, start: int, stop: int, dtype: DType) -> Bytes:
-        """A range of the flattened tensor's values. The caller must not write to them."""
+        """Return the values `start` to `stop` of the flattened tensor, as `dtype`."""
         if isinstance(self.codec, Dense) and self.codec.block_size == 1:
             return convert(self.read_blocks(start, stop)[DATA], self.codec.dtype, dtype)
         out = allocate(dtype.nbytes(stop - start))
@@ -106,46 +156,52 @@ class View(ABC):
         return out
 
     def read_values_into(self, start: int, stop: int, dtype: DType, out: Bytes) -> None:
-        """Like `read_values`, for a range of any length: the work is done a unit at a time."""
-        for at in range(start - start % UNIT, stop if stop > start else 0, UNIT):
-            low, high = max(at, start), min(at + UNIT, stop)
-            target = out[dtype.nbytes(low - start) : dtype.nbytes(high - start)]
+        """Fill `out` with what `read_values` would return.
+
+        The work is done a unit at a time, so a range of any length takes little other memory.
+        """
+        if start >= stop:
+            return
+        for unit_start in range(start - start % UNIT, stop, UNIT):
+            low, high = max(unit_start, start), min(unit_start + UNIT, stop)
+            target = slice_elements(out, dtype, low - start, high - start)
             with self.locate_errors():
                 if not self.is_dense and dtype not in WORKING_DTYPES:
                     target[:] = convert(self.read_values(low, high, F32), F32, dtype)
-                elif isinstance(self.codec, Hqq):
-                    self._decode_lanes(self.codec, low, high, dtype, target)
+                elif isinstance(self.codec, InterleavedCodec):
+                    self._decode_interleaved(self.codec, low, high, dtype, target)
                 else:
                     self._decode(low, high, dtype, target)
 
     def _decode(self, start: int, stop: int, dtype: DType, out: Bytes) -> None:
-        size = self.codec.block_size
-        first, last = start // size, -(-stop // size)
-        parts = self.read_blocks(first, last)
-        if (first * size, last * size) == (start, stop):
+        """Decode a range of values, which may begin or end within a block."""
+        block_size = self.codec.block_size
+        first_block, stop_block = start // block_size, divide_up(stop, block_size)
+        parts = self.read_blocks(first_block, stop_block)
+        low, high = first_block * block_size, stop_block * block_size
+        if (low, high) == (start, stop):
             self.codec.decode(parts, out, dtype)
-        else:
-            whole = allocate(dtype.nbytes((last - first) * size))
-            self.codec.decode(parts, whole, dtype)
-            out[:] = whole[dtype.nbytes(start - first * size) :][: out.size]
+            return
+        whole_blocks = allocate(dtype.nbytes(high - low))
+        self.codec.decode(parts, whole_blocks, dtype)
+        skipped = dtype.nbytes(start - low)
+        out[:] = whole_blocks[skipped : skipped + out.size]
 
-    def _decode_lanes(self, codec: Hqq, start: int, stop: int, dtype: DType, out: Bytes) -> None:
+    def _decode_interleaved(
+        self, codec: InterleavedCodec, start: int, stop: int, dtype: DType, out: Bytes
+    ) -> None:
+        """Decode a range of values row by row, in the matrix whose columns are the blocks."""
         width = self.block_count
-        for row in range(start // width, -(-stop // width)):
-            low, high = max(start, row * width), min(stop, (row + 1) * width)
-            parts = self.read_lane(codec.packed_row(row), low - row * width, high - row * width)
-            codec.decode_row(
-                row, parts, out[dtype.nbytes(low - start) : dtype.nbytes(high - start)], dtype
-            )
-
-    def read_lane(self, lane: int, start: int, stop: int) -> dict[str, Bytes]:
-        """Like `read_blocks`, with one lane of the main part only."""
-        parts = self.read_blocks(start, stop)
-        return parts | {MAIN: parts[MAIN].reshape(self.parts[MAIN].lanes, -1)[lane]}
+        for row in range(start // width, divide_up(stop, width)):
+            row_start = row * width
+            low, high = max(start, row_start), min(stop, row_start + width)
+            parts = self.read_lane(codec.find_lane(row), low - row_start, high - row_start)
+            target = slice_elements(out, dtype, low - start, high - start)
+            codec.decode_row(row, parts, target, dtype)
 
 
 class Derived(View):
-    """A view of one other."""
+    """The base class of views that are made from one other view, their `base`."""
 
     __slots__ = ("base",)
 
@@ -158,48 +214,43 @@ class Derived(View):
 
 
 class Stored(View):
-    """A tensor whose parts lie in sources as they are."""
+    """A tensor whose parts lie ready in a file or in memory.
+
+    Attributes:
+        spans: Where each part lies, with the main payload first.
+    """
 
     __slots__ = ("spans",)
 
     def __init__(
         self, shape: Shape, codec: Codec, spans: Mapping[str, Span], name: str | None = None
     ) -> None:
-        self.spans = spans  # the main payload first
+        self.spans = spans
         super().__init__(shape, codec, self.main.source.name, name)
 
     @classmethod
     def in_memory(cls, shape: Shape, codec: Codec, parts: Mapping[str, Bytes]) -> "Stored":
-        view = cls(
-            shape,
-            codec,
-            {name: Span(MemorySource(parts[name]), 0, parts[name].size) for name in parts},
-        )
+        """Make a tensor that has no file, from the bytes of its parts."""
+        spans = {name: Span(MemorySource(data), 0, data.size) for name, data in parts.items()}
+        view = cls(shape, codec, spans)
         view.file = None
         return view
 
     @property
     def main(self) -> Span:
+        """Where the main payload lies."""
         return next(iter(self.spans.values()))
 
-    def _read(self, name: str, runs: list[tuple[int, int]]) -> Bytes:
-        source, base, _ = self.spans[name]
-        if len(runs) == 1 and isinstance(source, MemorySource):
-            return source.view(base + runs[0][0], runs[0][1])
-        out = allocate(sum(nbytes for _, nbytes in runs))
-        done = 0
-        for offset, nbytes in runs:
-            source.read_within(self.spans[name], offset, out[done : done + nbytes])
-            done += nbytes
-        return out
-
     def read_blocks(self, start: int, stop: int) -> dict[str, Bytes]:
-        return {name: self._read(name, part.runs(start, stop)) for name, part in self.parts.items()}
+        return {
+            name: self._read_runs(name, part.locate_blocks(start, stop))
+            for name, part in self.parts.items()
+        }
 
     def read_lane(self, lane: int, start: int, stop: int) -> dict[str, Bytes]:
-        runs = {name: part.runs(start, stop) for name, part in self.parts.items()}
+        runs = {name: part.locate_blocks(start, stop) for name, part in self.parts.items()}
         runs[MAIN] = [runs[MAIN][lane]]
-        return {name: self._read(name, runs[name]) for name in runs}
+        return {name: self._read_runs(name, runs[name]) for name in runs}
 
     def read_parts(self) -> dict[str, Bytes]:
         return {
@@ -213,9 +264,22 @@ class Stored(View):
         else:
             super().read_values_into(start, stop, dtype, out)
 
+    def _read_runs(self, name: str, runs: list[tuple[int, int]]) -> Bytes:
+        """Read runs of one part's bytes, each given as an offset and a length, and join them."""
+        span = self.spans[name]
+        if len(runs) == 1 and isinstance(span.source, MemorySource):
+            offset, nbytes = runs[0]
+            return span.source.view(span.offset + offset, nbytes)
+        out = allocate(sum(nbytes for _, nbytes in runs))
+        done = 0
+        for offset, nbytes in runs:
+            span.source.read_within(span, offset, out[done : done + nbytes])
+            done += nbytes
+        return out
+
 
 class ArrayView(View):
-    """A caller's array, with any strides and byte order. Only the range asked for is ever copied."""
+    """A caller's array, with any strides and byte order. Only the range asked for is copied."""
 
     __slots__ = ("array",)
 
@@ -226,49 +290,46 @@ class ArrayView(View):
             raise ArgumentError(cause)
 
     def read_blocks(self, start: int, stop: int) -> dict[str, Bytes]:
-        size = self.codec.block_size
-        return {DATA: join([to_bytes(run) for run in self._runs(start * size, stop * size)])}
-
-    def _runs(self, start: int, stop: int) -> list[Array]:
-        runs = list(_flat_range(self.array, start, stop))
-        # Elements under 8 bits must be packed together, as a run may end within a byte.
-        return (
-            [np.concatenate([run.ravel() for run in runs])]
-            if len(runs) > 1 and self.dtype.bits < 8
-            else runs
-        )
+        block_size = self.codec.block_size
+        slices = list(_slice_flat_range(self.array, start * block_size, stop * block_size))
+        if len(slices) > 1 and self.dtype.bits < 8:
+            # A slice of such elements may end within a byte, so they must be packed together.
+            slices = [np.concatenate([values.ravel() for values in slices])]
+        return {DATA: join([to_bytes(values) for values in slices])}
 
 
-def _flat_range(array: Array, start: int, stop: int) -> Iterator[Array]:
-    """Cover a range of the flattened array with slices of it, none of which copies."""
+def _slice_flat_range(array: Array, start: int, stop: int) -> Iterator[Array]:
+    """Yield slices of an array that cover a range of its flattened values, without copying."""
     if start >= stop:
         return
     if array.ndim <= 1 or array.flags.c_contiguous:
         yield array.reshape(-1)[start:stop]
         return
+    # The range is the end of one row, then whole rows, and then the beginning of another.
     width = array.size // len(array)
-    first, last = -(-start // width), stop // width
-    if first > last:
-        yield from _flat_range(array[last], start - last * width, stop - last * width)
+    first_whole, stop_whole = divide_up(start, width), stop // width
+    if first_whole > stop_whole:  # It lies within one row.
+        yield from _slice_flat_range(array[stop_whole], start % width, stop % width)
         return
     if start % width:
-        yield from _flat_range(array[first - 1], start % width, width)
-    if first < last:
-        yield array[first:last]
+        yield from _slice_flat_range(array[first_whole - 1], start % width, width)
+    if first_whole < stop_whole:
+        yield array[first_whole:stop_whole]
     if stop % width:
-        yield from _flat_range(array[last], 0, stop % width)
-
-
-def join(chunks: list[Bytes]) -> Bytes:
-    if len(chunks) == 1:
-        return chunks[0]
-    return np.concatenate(chunks) if chunks else allocate(0)
+        yield from _slice_flat_range(array[stop_whole], 0, stop % width)
 
 
 class Outline(View):
-    """A shape and a type, for a tensor whose values have passed, are lost or are yet to come."""
+    """A shape and a type alone, for a tensor whose values have passed, are lost or are to come."""
 
     __slots__ = ()
 
     def read_blocks(self, start: int, stop: int) -> NoReturn:
         raise TypeError("an outline has no values")
+
+
+def join(chunks: list[Bytes]) -> Bytes:
+    """Concatenate chunks of bytes. A single chunk is returned as it is, without a copy."""
+    if len(chunks) == 1:
+        return chunks[0]
+    return np.concatenate(chunks) if chunks else allocate(0)

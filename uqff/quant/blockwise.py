@@ -1,78 +1,79 @@
-"""What the codecs share: checking sizes, refusing values, calling the kernels, and cutting up the work for numpy."""
+"""The base class of most quantized types, and the checks that all of them share.
+
+Each such type is written twice, as a C kernel and in numpy, and both give the same bytes.
+`Blockwise` does everything around the arithmetic: it checks sizes, prepares the importance
+weights, calls the kernel if there is one, and otherwise feeds numpy a chunk at a time.
+"""
 
 from abc import abstractmethod
 from collections.abc import Mapping
 
 import numpy as np
 
-from uqff.errors import ArgumentError, InvalidError
+from uqff.errors import InvalidError
 from uqff.quant import floats, kernels
-from uqff.quant.codec import Codec, Importance, Part, Shape
+from uqff.quant.codec import Codec, Importance, Part, Shape, find_row_misfit
 from uqff.quant.dtypes import DType
 from uqff.quant.fit import ScaleOverflowError
-from uqff.quant.kernels import DTYPE_CODES, Format
-from uqff.quant.searches import NONE, Search
+from uqff.quant.kernels import DTYPE_CODES, BlockFormat
+from uqff.quant.searches import NO_WEIGHTS, Search
 from uqff.storage.buffers import Array, Bytes, allocate
 
 LEAST_IMPORTANCE = np.float32(2**-14)
-"""Relative to the largest in its group. A column that the calibration text left idle must not be given up."""
+"""The least weight of a value, relative to the largest in its group.
 
-
-def refusal(name: str, peak: float) -> InvalidError:
-    """Why the type `name` cannot hold values whose largest magnitude is `peak`."""
-    if not np.isfinite(peak):
-        found = "NaN" if np.isnan(peak) else "infinity"
-        return InvalidError(
-            "values-finite", f"holds {found}, and only finite values can be quantized"
-        )
-    message = f"values up to {peak:.6g} need a larger scale than {name} can store; choose another type for it"
-    return InvalidError("scale-in-range", message)
+A column that the calibration text happened to leave idle must not be given up.
+"""
 
 
 class Blockwise(Codec):
-    """A codec given by a C kernel, and by the same arithmetic in numpy: `_decode` and `_encode`."""
+    """A codec whose blocks are runs of neighbouring values, with a kernel and a twin in numpy."""
 
     takes_importance = True
 
     @property
     @abstractmethod
-    def _format(self) -> Format: ...
-
-    @abstractmethod
-    def _search(self, weighted: bool) -> Search: ...
-
-    @abstractmethod
-    def _decode(self, *parts: Array) -> Array:
-        """Float32 values, a row for each block, from the bytes of each part, a row for each block."""
-
-    @abstractmethod
-    def _encode(self, x: Array, w: Array | None, search: Search) -> tuple[Array, ...]:
-        """The inverse of `_decode`, except that the values `x` and their weights `w` have a column for each block."""
+    def _format(self) -> BlockFormat:
+        """The type as the kernels are told of it."""
 
     @property
-    def _group(self) -> int:
+    def _group_size(self) -> int:
         """How many values share a scale."""
         return self.block_size
 
-    def find_misfit(self, shape: Shape) -> str | None:
-        if not shape:
-            return "it has no rows"
-        if shape[-1] % self.block_size:
-            return f"its row length {shape[-1]} is no multiple of {self.block_size}"
-        return None
+    @abstractmethod
+    def _plan_search(self, weighted: bool) -> Search:
+        """Return the scales that the encoder tries, with or without importance weights."""
 
-    def _layout(self, blocks: int) -> dict[str, Part]:
-        return self.parts((blocks, self.block_size))
+    @abstractmethod
+    def _decode_chunk(self, *parts: Array) -> Array:
+        """Decode in numpy. Each part's bytes and the float32 result have a row for each block."""
+
+    @abstractmethod
+    def _encode_chunk(self, x: Array, w: Array | None, search: Search) -> tuple[Array, ...]:
+        """Encode in numpy, and return each part's bytes with a row for each block.
+
+        The values `x` and their weights `w` have a *column* for each block, as `fit.py` needs.
+
+        Raises:
+            ScaleOverflowError: A block needs a larger scale than the type can store.
+        """
+
+    def find_misfit(self, shape: Shape) -> str | None:
+        return find_row_misfit(shape, self.block_size)
 
     def decode(self, parts: Mapping[str, Bytes], out: Bytes, dtype: DType) -> None:
-        blocks = whole_blocks(self, out, dtype)
-        stored = checked(self._layout(blocks), parts)
-        if not blocks or kernels.run("decode", self._format, out, DTYPE_CODES[dtype], *stored):
+        count = count_blocks(self, out, dtype)
+        stored = check_parts(self.parts((count, self.block_size)), parts)
+        if not count:
             return
-        rows = out.reshape(blocks, -1)
-        with np.errstate(all="ignore"):  # a file may hold any scale
-            for start, stop in floats.split_range(blocks, floats.CHUNK // self.block_size):
-                values = self._decode(*(part.reshape(blocks, -1)[start:stop] for part in stored))
+        if kernels.run("decode", self._format, out, DTYPE_CODES[dtype], *stored):
+            return
+        stored = [part.reshape(count, -1) for part in stored]
+        rows = out.reshape(count, -1)
+        with np.errstate(all="ignore"):  # A file may hold any scale.
+            for start, stop in floats.split_range(count, floats.CHUNK // self.block_size):
+                values = self._decode_chunk(*(part[start:stop] for part in stored))
                 rows[start:stop] = floats.narrow(values, dtype).reshape(stop - start, -1)
 
     def encode(
@@ -83,87 +84,117 @@ class Blockwise(Codec):
         importance: Importance | None = None,
         peak: float | None = None,
     ) -> dict[str, Bytes]:
-        blocks = whole_blocks(self, data, dtype)
-        if importance is None or not blocks:
-            return self._encode_blocks(data, dtype, blocks, NONE)
-        weights, idle = self._weights(importance)
-        if idle.all():
-            return self._encode_blocks(data, dtype, blocks, NONE)
-        parts = self._encode_blocks(data, dtype, blocks, weights)
-        if idle.any():
-            rows, plain = data.reshape(blocks, -1), np.flatnonzero(np.resize(idle, blocks))
-            for start, stop in floats.split_range(len(plain), 16 * floats.CHUNK // self.block_size):
-                chosen = plain[start:stop]
-                for name, part in self._encode_blocks(
-                    rows[chosen].reshape(-1), dtype, len(chosen), NONE
-                ).items():
-                    parts[name].reshape(blocks, -1)[chosen] = part.reshape(len(chosen), -1)
+        count = count_blocks(self, data, dtype)
+        if importance is None or not count:
+            return self._encode_blocks(data, dtype, count, NO_WEIGHTS)
+        weights, is_idle = self._normalize_importance(importance)
+        if is_idle.all():
+            return self._encode_blocks(data, dtype, count, NO_WEIGHTS)
+        parts = self._encode_blocks(data, dtype, count, weights)
+        if is_idle.any():
+            self._redo_idle_blocks(data, dtype, np.resize(is_idle, count), parts)
         return parts
 
-    def _weights(self, importance: Importance) -> tuple[Array, Array]:
-        """Importance as a row for each block, scaled to at most 1 in each group; and which blocks have none at all."""
+    def _normalize_importance(self, importance: Importance) -> tuple[Array, Array]:
+        """Scale the importance so that the largest weight of each group is 1.
+
+        Returns:
+            The weights, with a row for each block, and for each block whether it is *idle*, which
+            means that all its importance is zero.
+        """
         if not importance.size or importance.size % self.block_size:
-            raise ArgumentError(
-                f"{self.name} needs importance for whole blocks of {self.block_size} values"
-            )
+            message = f"{self.name} needs importance for whole blocks of {self.block_size} values"
+            raise ValueError(message)
         if not (importance.min() >= 0 and np.isfinite(importance.max())):
-            raise ArgumentError("importance must be finite and not negative")
-        groups = np.ascontiguousarray(importance, np.float32).reshape(-1, self._group)
-        most = groups.max(1, keepdims=True)
+            raise ValueError("importance must be finite and not negative")
+        groups = np.ascontiguousarray(importance, np.float32).reshape(-1, self._group_size)
+        largest = groups.max(1, keepdims=True)
         with np.errstate(all="ignore"):
-            weights = np.fmax(groups / most, LEAST_IMPORTANCE).reshape(-1, self.block_size)
-        return weights, ~most.reshape(len(weights), -1).any(1)
+            weights = np.fmax(groups / largest, LEAST_IMPORTANCE).reshape(-1, self.block_size)
+        is_idle = ~largest.reshape(len(weights), -1).any(1)
+        return weights, is_idle
+
+    def _redo_idle_blocks(
+        self, data: Bytes, dtype: DType, is_idle: Array, parts: dict[str, Bytes]
+    ) -> None:
+        """Overwrite the idle blocks in `parts` with what they would be without any importance."""
+        count = len(is_idle)
+        rows = data.reshape(count, -1)
+        idle = np.flatnonzero(is_idle)
+        for start, stop in floats.split_range(len(idle), 16 * floats.CHUNK // self.block_size):
+            chosen = idle[start:stop]
+            redone = self._encode_blocks(rows[chosen].reshape(-1), dtype, len(chosen), NO_WEIGHTS)
+            for name, part in redone.items():
+                parts[name].reshape(count, -1)[chosen] = part.reshape(len(chosen), -1)
 
     def _encode_blocks(
-        self, data: Bytes, dtype: DType, blocks: int, weights: Array
+        self, data: Bytes, dtype: DType, count: int, weights: Array
     ) -> dict[str, Bytes]:
-        parts = {name: allocate(part.nbytes) for name, part in self._layout(blocks).items()}
-        search = self._search(weights.size > 0)
-        little = weights.astype("<f4", copy=False)
-        done = kernels.run(
-            "encode", self._format, data, DTYPE_CODES[dtype], little, *search, *parts.values()
-        )
-        if done is None:
-            done = np.isfinite(floats.find_peak(data, dtype)) and self._encode_in_numpy(
-                data, dtype, weights, search, parts
-            )
-        if not done:
-            raise refusal(self.name, floats.find_peak(data, dtype))
+        """Encode `count` blocks with the kernel, or with numpy if there is none."""
+        parts = allocate_parts(self.parts((count, self.block_size)))
+        search = self._plan_search(weights.size > 0)
+        inputs = data, DTYPE_CODES[dtype], weights.astype("<f4", copy=False)
+        succeeded = kernels.run("encode", self._format, *inputs, *search, *parts.values())
+        if succeeded is None:
+            succeeded = self._encode_in_numpy(data, dtype, weights, search, parts)
+        if not succeeded:
+            raise explain_refusal(self.name, floats.find_peak(data, dtype))
         return parts
 
     def _encode_in_numpy(
         self, data: Bytes, dtype: DType, weights: Array, search: Search, parts: dict[str, Bytes]
     ) -> bool:
+        """Fill `parts`. As the kernel does, return False if the type cannot hold the values."""
+        if not np.isfinite(floats.find_peak(data, dtype)):
+            return False
         rows = data.reshape(-1, dtype.nbytes(self.block_size))
         with np.errstate(all="ignore"):
             for start, stop in floats.split_range(len(rows), floats.CHUNK // self.block_size):
                 x = floats.widen(rows[start:stop], dtype).T.copy()
-                w = (
-                    weights[np.arange(start, stop) % len(weights)].T.copy()
-                    if weights.size
-                    else None
-                )
+                w = None
+                if weights.size:
+                    w = weights[np.arange(start, stop) % len(weights)].T.copy()
                 try:
-                    pieces = self._encode(x, w, search)
+                    chunks = self._encode_chunk(x, w, search)
                 except ScaleOverflowError:
                     return False
-                for part, piece in zip(parts.values(), pieces, strict=True):
-                    part.reshape(len(rows), -1)[start:stop] = piece.reshape(stop - start, -1)
+                for part, chunk in zip(parts.values(), chunks, strict=True):
+                    part.reshape(len(rows), -1)[start:stop] = chunk.reshape(stop - start, -1)
         return True
 
 
-def whole_blocks(codec: Codec, data: Bytes, dtype: DType) -> int:
-    blocks, rest = divmod(floats.count_of(data, dtype), codec.block_size)
+def explain_refusal(type_name: str, peak: float) -> InvalidError:
+    """Make the error that says why a type cannot hold values whose largest magnitude is `peak`."""
+    if not np.isfinite(peak):
+        found = "NaN" if np.isnan(peak) else "infinity"
+        message = f"holds {found}, and only finite values can be quantized"
+        return InvalidError("values-finite", message)
+    message = (
+        f"values up to {peak:.6g} need a larger scale than {type_name} can store; "
+        "choose another type for it"
+    )
+    return InvalidError("scale-in-range", message)
+
+
+def count_blocks(codec: Codec, data: Bytes, dtype: DType) -> int:
+    """Count the blocks that these values fill. Raise `ValueError` if some are left over."""
+    count, rest = divmod(floats.count_floats(data, dtype), codec.block_size)
     if rest:
-        raise ArgumentError(
-            f"{codec.name} codes whole blocks of {codec.block_size} values, and {rest} are left over"
+        raise ValueError(
+            f"{codec.name} codes whole blocks of {codec.block_size} values, "
+            f"and {rest} are left over"
         )
-    return blocks
+    return count
 
 
-def checked(layout: Mapping[str, Part], parts: Mapping[str, Bytes]) -> list[Bytes]:
-    """The parts in the layout's order, once it is known that they have its sizes."""
+def allocate_parts(layout: Mapping[str, Part]) -> dict[str, Bytes]:
+    """Allocate an uninitialized buffer for each part."""
+    return {name: allocate(part.nbytes) for name, part in layout.items()}
+
+
+def check_parts(layout: Mapping[str, Part], parts: Mapping[str, Bytes]) -> list[Bytes]:
+    """Return the parts in the layout's order. Raise `ValueError` if one has the wrong size."""
     for name, part in layout.items():
         if parts[name].size != part.nbytes:
-            raise ArgumentError(f"expected {part.nbytes} bytes of {name}, found {parts[name].size}")
+            raise ValueError(f"expected {part.nbytes} bytes of {name}, found {parts[name].size}")
     return [parts[name] for name in layout]

@@ -1,7 +1,10 @@
-"""The 22 element types, and the one place where file bytes become native arrays and back.
+"""The 22 element types, and the one place where a file's bytes become native arrays and back.
 
-Inside the package numbers travel as little-endian `Bytes` beside a `DType`. That keeps byte order out of all other
-code, and lets jobs handle BF16 without paying for the import of ml_dtypes.
+Inside the package, numbers travel as little-endian `Bytes` beside a `DType`. That keeps byte order
+out of all other code, and it lets jobs handle BF16 without the time that importing ml_dtypes takes.
+
+Elements of fewer than 8 bits are packed in a file, and take a byte each in an array. We pack them
+as a stream with the lowest bit first. F4 is defined so, and for F6 it is our assumption.
 """
 
 import sys
@@ -16,21 +19,31 @@ from uqff.storage.buffers import Array, Bytes, aligned_copy, allocate
 
 @dataclass(frozen=True, slots=True)
 class DType:
-    name: str  # safetensors' name, in lower case
+    """An element type.
+
+    Attributes:
+        name: Its name in safetensors, in lower case.
+        bits: The width of one element in a file.
+        array_name: Its name in numpy or ml_dtypes, which is also its name in torch.
+    """
+
+    name: str
     bits: int
-    array_name: str  # in numpy or ml_dtypes, and in torch
+    array_name: str
 
     @property
     def is_float(self) -> bool:
+        """Whether the elements are real floating-point numbers."""
         return "float" in self.array_name
 
     @property
     def word_nbytes(self) -> int:
-        """The size of the unit that byte order and alignment apply to. A complex number is two such words."""
+        """The size of the word that byte order and alignment apply to. A complex number has two."""
         return 4 if self.name == "c64" else max(1, self.bits // 8)
 
     @property
     def numpy(self) -> np.dtype[Any]:
+        """The numpy dtype. Asking for one that numpy lacks imports ml_dtypes."""
         if hasattr(np, self.array_name):
             return np.dtype(self.array_name)
         import ml_dtypes
@@ -39,10 +52,11 @@ class DType:
         return narrow
 
     def nbytes(self, count: int) -> int:
+        """Return how many bytes `count` elements take in a file."""
         return count * self.bits // 8
 
 
-# In the order of the reference safetensors writer's rank, which sorts a file's payloads.
+# The reference safetensors writer sorts a file's payloads by dtype, and this is its ranking.
 DTYPES = {
     dtype.name: dtype
     for dtype in (
@@ -70,70 +84,103 @@ DTYPES = {
         DType("u64", 64, "uint64"),
     )
 }
-U8, U32, I32, F16, BF16, F32, F8_E4M3 = (
-    DTYPES[name] for name in ("u8", "u32", "i32", "f16", "bf16", "f32", "f8_e4m3")
-)
+U8 = DTYPES["u8"]
+U32 = DTYPES["u32"]
+I32 = DTYPES["i32"]
+F16 = DTYPES["f16"]
+BF16 = DTYPES["bf16"]
+F32 = DTYPES["f32"]
+F8_E4M3 = DTYPES["f8_e4m3"]
+
 _BY_ARRAY_NAME = {dtype.array_name: dtype for dtype in DTYPES.values()}
 
 
 def find_dtype(spec: Any) -> DType:
-    """Find an element type from our name for it, or from anything that numpy or torch takes for a dtype.
+    """Find an element type.
 
-    Our names count bits: "f4" is the 4-bit float and "i8" one byte. So numpy's codes, which count bytes, are refused.
+    Args:
+        spec: Our name for the type, or anything that numpy or torch takes for a dtype. Our names
+            count bits: "f4" is the 4-bit float, and "i8" is one byte. The short codes of numpy
+            count bytes, so they are refused.
+
+    Returns:
+        The element type.
+
+    Raises:
+        TypeError: `spec` names no type that a tensor file can hold.
     """
     if isinstance(spec, DType):
         return spec
+    found = None
     if isinstance(spec, str) or type(spec).__module__ == "torch":
         name = str(spec).lower().removeprefix("torch.")
-        if found := DTYPES.get(name) or _BY_ARRAY_NAME.get(name):
-            return found
+        found = DTYPES.get(name) or _BY_ARRAY_NAME.get(name)
+    found = found or _find_numpy_dtype(spec)
+    if found is None:
+        raise TypeError(f"no tensor file holds the dtype {spec!r}; choose from {', '.join(DTYPES)}")
+    return found
+
+
+def _find_numpy_dtype(spec: Any) -> DType | None:
+    """Find the element type that numpy takes `spec` for, unless it is a code such as "f8"."""
+    if isinstance(spec, str) and spec[1:].isdigit():
+        return None
     try:
-        if isinstance(spec, str) and spec[1:].isdigit():
-            raise KeyError(spec)
-        return _BY_ARRAY_NAME[
-            np.dtype(spec).type.__name__ if np.dtype(spec).kind == "V" else np.dtype(spec).name
-        ]
+        dtype = np.dtype(spec)
     except (KeyError, TypeError):
-        raise TypeError(
-            f"no tensor file holds the dtype {spec!r}; choose from {', '.join(DTYPES)}"
-        ) from None
+        return None
+    # Most types of ml_dtypes are of numpy's kind "void", and their scalar class has their name.
+    return _BY_ARRAY_NAME.get(dtype.type.__name__ if dtype.kind == "V" else dtype.name)
 
 
 def to_array(data: Bytes, dtype: DType, shape: tuple[int, ...] = (-1,)) -> Array:
-    """Return a native array: a view of `data` if that is aligned and in native order, else an aligned copy."""
+    """Turn a file's bytes into a native array.
+
+    The result shares the memory of `data` if that is aligned and in the machine's byte order.
+    Otherwise it is an aligned copy.
+    """
+    needs_swap = sys.byteorder == "big" and dtype.word_nbytes > 1
     if dtype.bits < 8:
-        data = _unpack(data, dtype.bits)
-    elif data.ctypes.data % dtype.word_nbytes or (sys.byteorder == "big" and dtype.word_nbytes > 1):
+        data = _unpack_elements(data, dtype.bits)
+    elif needs_swap or data.ctypes.data % dtype.word_nbytes:
         data = aligned_copy(data)
-        if sys.byteorder == "big":
-            data.view(f"u{dtype.word_nbytes}").byteswap(inplace=True)
+        swap_to_native(data, dtype)
     return data.view(dtype.numpy).reshape(shape)
 
 
+def swap_to_native(data: Bytes, dtype: DType) -> None:
+    """Put little-endian elements into the machine's byte order, in place."""
+    if sys.byteorder == "big":
+        data.view(f"u{dtype.word_nbytes}").byteswap(inplace=True)
+
+
 def to_bytes(array: Array) -> Bytes:
-    """Return an array's row-major file bytes, whatever its strides and byte order. This copies only where it must."""
+    """Turn an array of any strides and byte order into a file's bytes, copying only if it must.
+
+    Raises:
+        TypeError: No tensor file holds the array's dtype.
+        ArgumentError: The elements have fewer than 8 bits, and do not fill whole bytes.
+    """
     dtype = find_dtype(array.dtype)
-    # Swapping goes through unsigned words: ml_dtypes cannot be trusted with a byte order other than the host's.
-    words = (
-        np.ascontiguousarray(array).reshape(-1).view(f"{array.dtype.byteorder}u{dtype.word_nbytes}")
-    )
-    data: Bytes = words.astype(f"<u{dtype.word_nbytes}", copy=False).view(np.uint8)
-    return _pack(data, dtype.bits) if dtype.bits < 8 else data
+    # Bytes are swapped as unsigned words, because ml_dtypes cannot be trusted with any byte order
+    # but the machine's.
+    word = f"u{dtype.word_nbytes}"
+    words = np.ascontiguousarray(array).reshape(-1).view(array.dtype.byteorder + word)
+    data: Bytes = words.astype("<" + word, copy=False).view(np.uint8)
+    return _pack_elements(data, dtype.bits) if dtype.bits < 8 else data
 
 
-# Types under 8 bits form a stream with the lowest bit first. F4 is defined so; for F6 it is our assumption.
-
-
-def _unpack(data: Bytes, bits: int) -> Bytes:
+def _unpack_elements(data: Bytes, bits: int) -> Bytes:
+    """Give each packed element of `bits` bits a byte of its own."""
     fields = np.unpackbits(data, bitorder="little").reshape(-1, bits)
-    codes = allocate(len(fields))
-    codes[:] = np.packbits(fields, axis=1, bitorder="little")[:, 0]
-    return codes
+    elements = allocate(len(fields))
+    elements[:] = np.packbits(fields, axis=1, bitorder="little")[:, 0]
+    return elements
 
 
-def _pack(codes: Bytes, bits: int) -> Bytes:
-    if codes.size * bits % 8:
-        raise ArgumentError(f"{codes.size} elements of {bits} bits do not fill whole bytes")
-    return np.packbits(
-        np.unpackbits(codes[:, None], axis=1, count=bits, bitorder="little"), bitorder="little"
-    )
+def _pack_elements(elements: Bytes, bits: int) -> Bytes:
+    """Pack the lowest `bits` bits of each byte."""
+    if (elements.size * bits) % 8:
+        raise ArgumentError(f"{elements.size} elements of {bits} bits do not fill whole bytes")
+    fields = np.unpackbits(elements[:, None], axis=1, count=bits, bitorder="little")
+    return np.packbits(fields, bitorder="little")

@@ -1,7 +1,12 @@
-"""Choosing the scale, and the offset, of a group of values.
+"""The searches that choose the scale, and the offset, of a group of values.
 
-A group runs along axis 0, so numpy treats the other axes as the kernels treat vector lanes. `kernels/fit.h` makes the
-same float32 operations in the same order, and that is why the bytes are equal: change the two together.
+Every function works on many groups at once. In the values `x`, their weights `w` and their codes
+`q`, a group runs along axis 0, so numpy treats the other axes as the C kernels treat the lanes of
+a vector. `w` is None when all values count alike. `searches.py` lists the trials that a search
+makes.
+
+`kernels/fit.h` makes the same float32 operations in the same order, and that is why numpy and C
+give equal bytes. Change the two together, and do not reorder any arithmetic in only one.
 """
 
 from collections.abc import Callable, Iterable
@@ -14,123 +19,153 @@ from uqff.quant.dtypes import F16, DType
 from uqff.storage.buffers import Array
 
 ZERO = np.float32(0)
-"""Added to a result, this turns -0.0 into 0.0. The sign of a computed zero differs between machines."""
+"""Adding this turns -0.0 into 0.0. The sign of a computed zero differs between machines."""
 
-HALF_LEAST_F16 = np.float32(2**-25)
-"""Added to a scale, this makes it round up where F16 is subnormal and rounding down would clip much of the range."""
+_HALF_LEAST_F16 = np.float32(2**-25)
+_JUST_BELOW_HALF = np.float32(0.49999997)
 
 
 class ScaleOverflowError(Exception):
-    """A scale does not fit the type that stores it. The codec words the refusal."""
+    """A scale does not fit the type that stores it. The codec turns this into a full message."""
 
 
-def finite(values: Array) -> Array:
+def require_finite(values: Array) -> Array:
+    """Return `values`, or raise `ScaleOverflowError` if any of them is not finite."""
     if not np.isfinite(values).all():
         raise ScaleOverflowError
     return values
 
 
-def stored(scales: Array, dtype: DType) -> Array:
-    return finite(floats.rounded(scales, dtype))
+def round_scale(scales: Array, dtype: DType) -> Array:
+    """Round scales to the dtype that stores them. Raise `ScaleOverflowError` if one overflows."""
+    return require_finite(floats.round_to(scales, dtype))
 
 
-def stored_step(scales: Array, dtype: DType) -> Array:
-    """As `stored`, for a step whose multiples must reach the largest value."""
-    return stored(scales + np.copysign(HALF_LEAST_F16, scales) if dtype == F16 else scales, dtype)
+def round_step(steps: Array, dtype: DType) -> Array:
+    """Do as `round_scale` does, for a step whose multiples must reach the largest value."""
+    if dtype == F16:
+        # Where F16 is subnormal, rounding down would clip much of the range. This rounds up there.
+        steps = steps + np.copysign(_HALF_LEAST_F16, steps)
+    return round_scale(steps, dtype)
 
 
-def inverse(d: Array) -> Array:
-    """1/d, or 0 where that is not finite."""
-    g = 1 / d
-    return np.where(np.isfinite(g), g, ZERO)
+def invert(scale: Array) -> Array:
+    """Return `1 / scale`, or 0 where that is not finite."""
+    gain = 1 / scale
+    return np.where(np.isfinite(gain), gain, ZERO)
 
 
-def round_away(v: Array) -> Array:
-    """Round halves away from zero. The constant is the float just below one half."""
-    result: Array = np.trunc(v + np.copysign(np.float32(0.49999997), v))
-    return result
+def round_away(values: Array) -> Array:
+    """Round to integers, with halves going away from zero."""
+    rounded: Array = np.trunc(values + np.copysign(_JUST_BELOW_HALF, values))
+    return rounded
 
 
-def signed_peak(x: Array) -> Array:
-    """The first value of the largest magnitude."""
-    result: Array = np.take_along_axis(x, np.abs(x).argmax(0)[None], 0)[0] + ZERO
-    return result
+def find_signed_peak(x: Array) -> Array:
+    """Return each group's first value of the largest magnitude, with its sign."""
+    position = np.abs(x).argmax(0)
+    peak: Array = np.take_along_axis(x, position[None], 0)[0] + ZERO
+    return peak
 
 
-def total(terms: Array, w: Array | None = None) -> Array:
-    """The sum in index order. numpy adds row by row, except that it would add a single column pairwise."""
+def sum_in_order(terms: Array, w: Array | None = None) -> Array:
+    """Sum each group's terms, times their weights if there are any, from the first to the last."""
     terms = np.ascontiguousarray(terms if w is None else w * terms)
-    result: Array = terms.sum(0) if terms.size > len(terms) else terms.cumsum(0)[-1]
-    return result
+    # numpy's `sum` adds row by row, except that it would add a single column pairwise.
+    has_many_groups = terms.size > len(terms)
+    total: Array = terms.sum(0) if has_many_groups else terms.cumsum(0)[-1]
+    return total
 
 
-def _nearest(t: Array, low: Array | int, high: Array | int) -> Array:
-    """Clamp and round, in place."""
-    np.maximum(t, low, out=t)
-    np.minimum(t, high, out=t)
-    result: Array = np.rint(t, out=t)
-    return result
+def _clamp_and_round(values: Array, low: Array | int, high: Array | int) -> Array:
+    """Replace each value with the nearest integer from `low` to `high`, in place."""
+    np.maximum(values, low, out=values)
+    np.minimum(values, high, out=values)
+    np.rint(values, out=values)
+    return values
 
 
-def codes(x: Array, scale: Array, low: int, high: int) -> Array:
-    return _nearest(x * inverse(scale), low, high)
+def find_codes(x: Array, scale: Array, low: int, high: int) -> Array:
+    """Return the codes from `low` to `high` for which `code * scale` is nearest to `x`."""
+    return _clamp_and_round(x * invert(scale), low, high)
 
 
-def error(x: Array, w: Array | None, scale: Array, low: int, high: int) -> Array:
-    """The squared error of the best codes for this scale."""
-    r = codes(x, scale, low, high)
-    r *= scale
-    r -= x
-    r *= r
-    return total(r, w)
+def measure_error(x: Array, w: Array | None, scale: Array, low: int, high: int) -> Array:
+    """Return each group's squared error when it has this scale and the best codes for it."""
+    error = find_codes(x, scale, low, high)
+    error *= scale
+    error -= x
+    error *= error
+    return sum_in_order(error, w)
 
 
 class Best:
-    """For each group, the values that came with the least cost so far."""
+    """Keeps, for each group, the candidate that has had the least cost so far.
+
+    A candidate is one or more arrays, each with an element for each group.
+    """
 
     def __init__(self, *defaults: Array) -> None:
         self.cost = np.full_like(defaults[0], np.inf)
         self.values: tuple[Array, ...] = defaults
 
     def offer(self, cost: Array, *values: Array) -> None:
-        better = cost < self.cost
-        self.cost = np.where(better, cost, self.cost)
-        self.values = tuple(
-            np.where(better, new, old) for new, old in zip(values, self.values, strict=True)
-        )
+        """Take this candidate for the groups in which it costs less than the best one."""
+        is_better = cost < self.cost
+        self.cost = np.where(is_better, cost, self.cost)
+        pairs = zip(values, self.values, strict=True)
+        self.values = tuple(np.where(is_better, new, old) for new, old in pairs)
 
 
-def symmetric(
+def find_factor(
     x: Array,
     w: Array | None,
-    levels: tuple[int, int],
+    code_range: tuple[int, int],
     peak: Array,
     unit: Array,
     snap: Callable[[Array], Array],
     trials: Iterable[Array],
 ) -> Array:
-    """The best factor for values coded as `code * (factor * unit)`. `snap` gives the nearest factor that can be stored.
+    """Find each group's best factor, for values that are coded as `code * (factor * unit)`.
 
-    A trial is a pair: the level that `peak` lands on, and an amount by which the factor is then moved away from zero.
-    Level 0 stands for the least-squares factor of the best codes so far.
+    Args:
+        x: The values.
+        w: Their weights.
+        code_range: The lowest and the highest code.
+        peak: Each group's value of the largest magnitude.
+        unit: The part of the scale that is fixed already.
+        snap: A function that gives the nearest factor that the type can store.
+        trials: Pairs of a level and a nudge. The level is the code that `peak` lands on, and the
+            nudge then moves the factor away from zero. The level 0 stands for the least-squares
+            factor of the best codes so far.
+
+    Returns:
+        The factor with the least squared error, of those that were tried.
     """
-    gain = inverse(unit)
-    best = Best(snap(peak * gain / levels[0]))
+    gain = invert(unit)
+    best = Best(snap(peak * gain / code_range[0]))
     for level, nudge in trials:
         if level:
             factor = peak * gain / level
         else:
-            q = codes(x, best.values[0] * unit, *levels)
-            wq = q if w is None else w * q
-            factor = total(wq * x) * inverse(total(wq * q)) * gain
+            q = find_codes(x, best.values[0] * unit, *code_range)
+            weighted_q = q if w is None else w * q
+            factor = sum_in_order(weighted_q * x) * invert(sum_in_order(weighted_q * q)) * gain
         factor = snap(factor + np.copysign(np.float32(1), factor) * nudge)
-        best.offer(error(x, w, factor * unit, *levels), factor)
-    result: Array = best.values[0] + ZERO
-    return result
+        best.offer(measure_error(x, w, factor * unit, *code_range), factor)
+    best_factor: Array = best.values[0] + ZERO
+    return best_factor
 
 
 class Line(NamedTuple):
-    """A least-squares line from codes to values. It passes through the weighted means of both."""
+    """A least-squares line from codes to values, which passes through the weighted means of both.
+
+    Attributes:
+        scale: The slope of the line.
+        mean_code: The mean of the codes.
+        mean: The mean of the values.
+        code_variance: The variance of the codes.
+    """
 
     scale: Array
     mean_code: Array
@@ -138,49 +173,81 @@ class Line(NamedTuple):
     code_variance: Array
 
 
-def affine(x: Array, w: Array | None, top: int, low: Array, trials: Iterable[Array]) -> Line:
-    """The best line for codes from 0 to `top`, starting from the one that runs from `low` to the largest value.
+def find_line(x: Array, w: Array | None, top: int, low: Array, trials: Iterable[Array]) -> Line:
+    """Find each group's best line from codes to values.
 
-    A trial is a pair `a, b`: what that first line puts at the position t gets the code nearest to a * t + b. Where `a`
-    is 0, the codes come from the best line so far. One pass gives both the line through the codes and its error.
+    The search starts from the line that runs from `low` to the largest value, and measures each
+    value by its *position* on that line, from 0 to `top`. Each trial assigns codes, and one pass
+    then gives both the least-squares line through those codes and its error.
+
+    Args:
+        x: The values.
+        w: Their weights.
+        top: The highest code. The lowest is 0.
+        low: The value that the first line gives to the code 0.
+        trials: Pairs of a stretch and a shift. A value gets the code that is nearest to
+            `stretch * position + shift`. The stretch 0 takes the codes from the best line so far.
+
+    Returns:
+        The line with the least squared error, of those that were tried.
+
+    Raises:
+        ScaleOverflowError: The range of a group overflows float32.
     """
-    step = finite(x.max(0) - low) / top
-    weight = np.full_like(step, len(x)) if w is None else total(w)
-    share = 1 / weight
-    u = (x - low) * inverse(step)
-    centre = total(u, w) * share
-    u -= centre
+    step = require_finite(x.max(0) - low) / top
+    total_weight = np.full_like(step, len(x)) if w is None else sum_in_order(w)
+    share = 1 / total_weight
+    position = (x - low) * invert(step)
+    centre = sum_in_order(position, w) * share
+    position -= centre
     best = Best(np.ones_like(step), centre, np.zeros_like(step))
-    for a, b in trials:
-        gain, middle = (a, centre * a + b) if a else (1 / best.values[0], best.values[1])
-        # Codes count from the one at the mean. Else a few heavy weights would cancel every digit of the variance.
+    for stretch, shift in trials:
+        if stretch:
+            gain, middle = stretch, centre * stretch + shift
+        else:
+            best_slope, best_mean_code, _ = best.values
+            gain, middle = 1 / best_slope, best_mean_code
+        # Codes are counted from the one at the mean. Otherwise a few heavy weights would cancel
+        # every digit of the variance.
         base = np.rint(middle)
-        q = u * gain
+        q = position * gain
         q += middle - base
-        q = _nearest(q, -base, top - base)
-        wq = q if w is None else w * q
-        sum_q, covariance = total(wq), total(wq * u)
+        q = _clamp_and_round(q, -base, top - base)
+        weighted_q = q if w is None else w * q
+        sum_q = sum_in_order(weighted_q)
+        covariance = sum_in_order(weighted_q * position)
         mean_q = sum_q * share
-        variance = total(wq * q) - sum_q * mean_q
+        variance = sum_in_order(weighted_q * q) - sum_q * mean_q
         slope = covariance / variance
-        sound = (slope > 0.125) & (slope < 2)
-        best.offer(
-            np.where(sound, -slope * covariance, np.inf), slope, mean_q + base, variance * share
-        )
-    return Line(best.values[0] * step, best.values[1], low + centre * step, best.values[2])
+        is_sound = (slope > 0.125) & (slope < 2)
+        # This is the squared error, less a term that is the same for every trial.
+        cost = np.where(is_sound, -slope * covariance, np.inf)
+        best.offer(cost, slope, mean_q + base, variance * share)
+    slope, mean_code, code_variance = best.values
+    return Line(slope * step, mean_code, low + centre * step, code_variance)
 
 
-def scale_and_offset(
+def find_scale_and_offset(
     x: Array, w: Array | None, top: int, trials: Iterable[Array], dtype: DType
 ) -> tuple[Array, Array, Array]:
-    """Codes, scale and offset for values coded as `code * scale + offset`, with both parameters stored as `dtype`."""
+    """Code values as `code * scale + offset`, where scale and offset are stored as `dtype`.
+
+    The other arguments are those of `find_line`.
+
+    Returns:
+        The codes, the scales and the offsets.
+
+    Raises:
+        ScaleOverflowError: A scale, an offset or a decoded value would not be finite.
+    """
     low = x.min(0)
-    line = affine(x, w, top, low, trials)
-    scale = stored_step(line.scale + ZERO, dtype)
-    # With no usable scale, the whole group becomes the point of its range that is nearest to zero.
-    offset = np.where(
-        inverse(scale) > 0, line.mean - line.mean_code * scale, np.clip(ZERO, low, x.max(0))
-    )
-    offset = stored(offset + ZERO, dtype)
-    finite(scale * top + offset)
-    return codes(finite(x - offset), scale, 0, top), scale, offset
+    line = find_line(x, w, top, low, trials)
+    scale = round_step(line.scale + ZERO, dtype)
+    # A group without a usable scale becomes the point of its range that is nearest to zero.
+    has_scale = invert(scale) > 0
+    nearest_to_zero = np.clip(ZERO, low, x.max(0))
+    offset = np.where(has_scale, line.mean - line.mean_code * scale, nearest_to_zero)
+    offset = round_scale(offset + ZERO, dtype)
+    require_finite(scale * top + offset)
+    q = find_codes(require_finite(x - offset), scale, 0, top)
+    return q, scale, offset

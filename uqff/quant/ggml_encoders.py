@@ -1,4 +1,12 @@
-"""The encoders of the GGML types. Each takes a column for each block, and gives its codes and its other fields."""
+"""The encoders of the GGML types, in numpy. `kernels/encode_ggml.h` is their twin in C.
+
+Every encoder takes the values `x` and their weights `w`, with a column for each block, then the
+width of a code, and the search to make. It returns the codes and the block's other fields, which
+`ggml.py` describes and packs. It raises `fit.ScaleOverflowError` if a scale cannot be stored.
+
+Without weights, the types that have one scale for each block make no search. They follow the
+arithmetic of mistral.rs instead, and so give its bytes.
+"""
 
 from typing import TypeAlias
 
@@ -9,113 +17,158 @@ from uqff.quant.dtypes import F16, F32, DType
 from uqff.quant.searches import Search
 from uqff.storage.buffers import Array
 
-Encoded: TypeAlias = tuple[Array, dict[str, Array]]
+BlockFields: TypeAlias = tuple[Array, dict[str, Array]]
+"""The codes of some blocks, and their other fields by name.
+
+The codes are floats, and the packing drops their fractions.
+"""
 
 _ONE = np.ones((), np.float32)
+_BYTE_CODES = -127, 127
 
 
-def _weighted(
-    x: Array, w: Array, levels: tuple[int, int], peak: Array, search: Search, dtype: DType
-) -> Encoded:
-    fit.stored(peak / levels[0], dtype)
-    d = fit.symmetric(x, w, levels, peak, _ONE, lambda v: floats.rounded(v, dtype), search.trials)
-    return fit.codes(x, d, *levels), {"d": d}
+def _search_scale(
+    x: Array, w: Array, code_range: tuple[int, int], peak: Array, search: Search, dtype: DType
+) -> BlockFields:
+    """Encode with the one scale `d`, stored as `dtype`, that gives the least weighted error."""
+
+    def snap(scale: Array) -> Array:
+        return floats.round_to(scale, dtype)
+
+    fit.round_scale(peak / code_range[0], dtype)  # This refuses a peak that is too large.
+    d = fit.find_factor(x, w, code_range, peak, _ONE, snap, search.trials)
+    return fit.find_codes(x, d, *code_range), {"d": d}
 
 
-# Without weights, the types with one scale for each block follow the engine's arithmetic, so as to give its bytes.
-
-
-def centred(x: Array, w: Array | None, bits: int, search: Search) -> Encoded:
-    """Q4_0 and Q5_0."""
-    half, peak = 1 << bits - 1, fit.signed_peak(x)
+def encode_centred(x: Array, w: Array | None, bits: int, search: Search) -> BlockFields:
+    """Encode Q4_0 or Q5_0, in which a value is `(code - middle) * d`."""
+    middle = 1 << (bits - 1)
+    peak = fit.find_signed_peak(x)
     if w is not None:
-        q, fields = _weighted(x, w, (-half, half - 1), peak, search, F16)
-        return q + half, fields
-    d = peak / -half
-    return np.minimum(x * fit.inverse(d) + (half + 0.5), 2 * half - 1), {"d": fit.stored(d, F16)}
+        q, fields = _search_scale(x, w, (-middle, middle - 1), peak, search, F16)
+        return q + middle, fields
+    d = peak / -middle
+    q = np.minimum(x * fit.invert(d) + (middle + 0.5), 2 * middle - 1)
+    return q, {"d": fit.round_scale(d, F16)}
 
 
-def offset(x: Array, w: Array | None, bits: int, search: Search) -> Encoded:
-    """Q4_1 and Q5_1."""
+def encode_offset(x: Array, w: Array | None, bits: int, search: Search) -> BlockFields:
+    """Encode Q4_1 or Q5_1, in which a value is `code * d + m`."""
     top = (1 << bits) - 1
     if w is not None:
-        q, d, m = fit.scale_and_offset(x, w, top, search.trials, F16)
+        q, d, m = fit.find_scale_and_offset(x, w, top, search.trials, F16)
         return q, {"d": d, "m": m}
-    m = np.take_along_axis(x, x.argmin(0)[None], 0)[
-        0
-    ]  # the first, which decides the sign of a zero
+    # Taking the first of the least values decides the sign of a zero.
+    m = np.take_along_axis(x, x.argmin(0)[None], 0)[0]
     d = (x.max(0) - m) / top + fit.ZERO
-    fields = {"d": fit.stored(d, F16), "m": fit.stored(m, F16)}
-    return np.minimum((x - m) * fit.inverse(d) + 0.5, top), fields
+    fields = {"d": fit.round_scale(d, F16), "m": fit.round_scale(m, F16)}
+    q = np.minimum((x - m) * fit.invert(d) + 0.5, top)
+    return q, fields
 
 
-def q8_0(x: Array, w: Array | None, bits: int, search: Search) -> Encoded:
+def encode_q8_0(x: Array, w: Array | None, bits: int, search: Search) -> BlockFields:
+    """Encode Q8_0, in which a value is `code * d`."""
     peak = np.abs(x).max(0)
     if w is not None:
-        return _weighted(x, w, (-127, 127), peak, search, F16)
+        return _search_scale(x, w, _BYTE_CODES, peak, search, F16)
     d = peak / 127
-    return fit.round_away(x * fit.inverse(d)), {"d": fit.stored(d, F16)}
+    return fit.round_away(x * fit.invert(d)), {"d": fit.round_scale(d, F16)}
 
 
-def q8_1(x: Array, w: Array | None, bits: int, search: Search) -> Encoded:
-    q, fields = q8_0(x, w, bits, search)
-    return q, {**fields, "s": fit.stored(fit.stored(q.sum(0) + fit.ZERO, F16) * fields["d"], F16)}
+def encode_q8_1(x: Array, w: Array | None, bits: int, search: Search) -> BlockFields:
+    """Encode Q8_1, which is Q8_0 with the sum `s` of the block's values."""
+    q, fields = encode_q8_0(x, w, bits, search)
+    code_sum = fit.round_scale(q.sum(0) + fit.ZERO, F16)
+    return q, {**fields, "s": fit.round_scale(code_sum * fields["d"], F16)}
 
 
-def q8k(x: Array, w: Array | None, bits: int, search: Search) -> Encoded:
+def encode_q8k(x: Array, w: Array | None, bits: int, search: Search) -> BlockFields:
+    """Encode Q8K, in which a value is `code * d`, and `bsums` has the sum of each 16 codes."""
     if w is not None:
-        q, fields = _weighted(x, w, (-127, 127), np.abs(x).max(0), search, F32)
+        q, fields = _search_scale(x, w, _BYTE_CODES, np.abs(x).max(0), search, F32)
     else:
-        gain = -127 / fit.signed_peak(x)
+        gain = -127 / fit.find_signed_peak(x)
         gain = np.where(np.isfinite(gain), gain, fit.ZERO)
-        q, fields = fit.round_away(x * gain), {"d": fit.inverse(gain)}
-    fit.finite(fields["d"] * 127)
+        q, fields = fit.round_away(x * gain), {"d": fit.invert(gain)}
+    fit.require_finite(fields["d"] * 127)
     return q, {**fields, "bsums": q.reshape(16, 16, -1).sum(1)}
 
 
-def _split(x: Array, group: int) -> Array:
-    """To the axes: value, group, block."""
-    return x.reshape(-1, group, x.shape[1]).swapaxes(0, 1).copy()
+def _split_groups(values: Array, group_size: int) -> Array:
+    """Cut each block into groups. The axes of the result are value, group and block."""
+    return values.reshape(-1, group_size, values.shape[1]).swapaxes(0, 1).copy()
 
 
-def _join(q: Array) -> Array:
+def _join_groups(q: Array) -> Array:
+    """Undo `_split_groups`."""
     return q.swapaxes(0, 1).reshape(-1, q.shape[2])
 
 
-def k_centred(x: Array, w: Array | None, bits: int, search: Search) -> Encoded:
-    """Q3K and Q6K. With `d` fixed first, each group's integer scale is judged by the error that it really gives."""
-    half, most = 1 << bits - 1, 32 if bits == 3 else 128
-    x, w = _split(x, 16), None if w is None else _split(w, 16)
-    peaks = fit.signed_peak(x)
-    d = fit.stored_step(fit.signed_peak(peaks) / (search.trials[0, 0] * -most), F16)
-    levels = -half, half - 1
-    scales = fit.symmetric(
-        x, w, levels, peaks, d, lambda v: np.rint(np.clip(v, -most, most - 1)), search.trials
-    )
-    return _join(fit.codes(x, scales * d, *levels)) + half, {"d": d, "scales": scales}
+def encode_k_centred(x: Array, w: Array | None, bits: int, search: Search) -> BlockFields:
+    """Encode Q3K or Q6K, in which a value is `(code - middle) * scale * d`.
+
+    `d` is fixed first, so that each group's integer scale is judged by the error that it really
+    gives.
+    """
+    middle = 1 << (bits - 1)
+    code_range = -middle, middle - 1
+    scale_limit = 32 if bits == 3 else 128
+
+    def snap(scale: Array) -> Array:
+        nearest: Array = np.rint(np.clip(scale, -scale_limit, scale_limit - 1))
+        return nearest
+
+    x = _split_groups(x, 16)
+    w = None if w is None else _split_groups(w, 16)
+    peaks = fit.find_signed_peak(x)
+    first_level = search.trials[0, 0]
+    d = fit.round_step(fit.find_signed_peak(peaks) / (first_level * -scale_limit), F16)
+    scales = fit.find_factor(x, w, code_range, peaks, d, snap, search.trials)
+    q = fit.find_codes(x, scales * d, *code_range)
+    return _join_groups(q) + middle, {"d": d, "scales": scales}
 
 
-def k_offset(x: Array, w: Array | None, bits: int, search: Search) -> Encoded:
-    """Q2K, Q4K and Q5K. Fit a line to each group, and then try the integer scales and offsets around it."""
-    top, group, most = (1 << bits) - 1, *((16, 15) if bits == 2 else (32, 63))
-    x, w = _split(x, group), None if w is None else _split(w, group)
-    scale, mean_code, mean, variance = fit.affine(x, w, top, np.minimum(x.min(0), 0), search.trials)
-    depth = mean_code * scale - mean
-    # The lowest code cannot stand for a value above zero, so such a line is fitted again through the origin.
-    through_origin = (variance * scale + mean_code * mean) * fit.inverse(
-        variance + mean_code * mean_code
-    )
-    scale = np.where(depth < 0, through_origin, scale)
-    d, dmin = (
-        fit.stored_step(np.maximum(fit.finite(v).max(0), 0) / most + fit.ZERO, F16)
-        for v in (scale, depth)
-    )
-    nearest, dmin_gain = fit.codes(scale, d, 0, most), fit.inverse(dmin)
-    best = fit.Best(nearest, np.zeros_like(nearest))
-    for scale_nudge, min_nudge in search.nudges:
-        scales = np.clip(nearest + scale_nudge, 0, most)
-        mins = np.rint(np.clip((mean_code * (scales * d) - mean) * dmin_gain + min_nudge, 0, most))
-        best.offer(fit.error(x + mins * dmin, w, scales * d, 0, top), scales, mins)
-    scales, mins = best.values
-    q = fit.codes(x + mins * dmin, scales * d, 0, top)
-    return _join(q), {"d": d, "dmin": dmin, "scales": np.concatenate([scales, mins])}
+def encode_k_offset(x: Array, w: Array | None, bits: int, search: Search) -> BlockFields:
+    """Encode Q2K, Q4K or Q5K, in which a value is `code * scale * d - offset * dmin`.
+
+    A line is fitted to each group. The steepest line of a block sets `d`, and the one that starts
+    deepest below zero sets `dmin`. Then the integer scales and offsets near each line are tried.
+    """
+    top = (1 << bits) - 1
+    group_size, limit = (16, 15) if bits == 2 else (32, 63)
+    x = _split_groups(x, group_size)
+    w = None if w is None else _split_groups(w, group_size)
+
+    line = fit.find_line(x, w, top, np.minimum(x.min(0), 0), search.trials)
+    depth = line.mean_code * line.scale - line.mean
+    # The lowest code cannot stand for a value above zero. A line that starts there is fitted
+    # again, through the origin.
+    slope = np.where(depth < 0, _fit_through_origin(line), line.scale)
+    d, dmin = _find_block_step(slope, limit), _find_block_step(depth, limit)
+
+    nearest_scales = fit.find_codes(slope, d, 0, limit)
+    dmin_gain = fit.invert(dmin)
+    best = fit.Best(nearest_scales, np.zeros_like(nearest_scales))
+    for scale_nudge, offset_nudge in search.nudges:
+        scales = np.clip(nearest_scales + scale_nudge, 0, limit)
+        depth = line.mean_code * (scales * d) - line.mean
+        offsets = np.rint(np.clip(depth * dmin_gain + offset_nudge, 0, limit))
+        best.offer(fit.measure_error(x + offsets * dmin, w, scales * d, 0, top), scales, offsets)
+
+    scales, offsets = best.values
+    q = fit.find_codes(x + offsets * dmin, scales * d, 0, top)
+    return _join_groups(q), {"d": d, "dmin": dmin, "scales": np.concatenate([scales, offsets])}
+
+
+def _fit_through_origin(line: fit.Line) -> Array:
+    """Return the least-squares slope for the same codes, when the code 0 must stand for zero."""
+    mean_product = line.code_variance * line.scale + line.mean_code * line.mean
+    mean_square = line.code_variance + line.mean_code * line.mean_code
+    slope: Array = mean_product * fit.invert(mean_square)
+    return slope
+
+
+def _find_block_step(per_group: Array, limit: int) -> Array:
+    """Return the F16 step at which the integer `limit` reaches a block's largest group."""
+    largest = np.maximum(fit.require_finite(per_group).max(0), 0)
+    return fit.round_step(largest / limit + fit.ZERO, F16)

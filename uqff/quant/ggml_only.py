@@ -1,4 +1,8 @@
-"""The block types that GGUF has and UQFF has not. They are copied as they are, and the `gguf` package decodes them."""
+"""The block types that GGUF has and UQFF has not, such as the IQ types.
+
+We know only their sizes, which is enough to copy them. The `gguf` package decodes them, and
+nothing here encodes them.
+"""
 
 import math
 from collections.abc import Mapping
@@ -6,19 +10,37 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from uqff.errors import ArgumentError, UnsupportedError
+from uqff.errors import UnsupportedError
 from uqff.extras import require
 from uqff.quant import floats
-from uqff.quant.codec import MAIN, Codec, Family, Importance, Part, Shape
+from uqff.quant.codec import (
+    COARSEST_ERROR,
+    MAIN,
+    Codec,
+    Family,
+    Importance,
+    Part,
+    Shape,
+    find_row_misfit,
+)
 from uqff.quant.dtypes import U8, DType
 from uqff.storage.buffers import Bytes
 
 
 @dataclass(frozen=True)
 class GgmlOnly(Codec):
+    """A GGML type whose blocks are opaque to us.
+
+    Attributes:
+        code: Its number in GGML.
+        label: Its name.
+        values_per_block: How many values a block holds.
+        block_nbytes: How many bytes a block takes.
+    """
+
     code: int
     label: str
-    values: int  # in a block
+    values_per_block: int
     block_nbytes: int
 
     @property
@@ -30,40 +52,43 @@ class GgmlOnly(Codec):
         return Family.GGML
 
     @property
-    def max_relative_error(self) -> float:
-        return 0.9
+    def block_size(self) -> int:
+        return self.values_per_block
 
     @property
-    def block_size(self) -> int:
-        return self.values
+    def max_relative_error(self) -> float:
+        return COARSEST_ERROR
+
+    @property
+    def vital_parts(self) -> tuple[str, ...]:
+        return (MAIN,)
+
+    @property
+    def scale_layout(self) -> None:
+        return None
 
     def find_misfit(self, shape: Shape) -> str | None:
-        if not shape:
-            return "it has no rows"
-        return (
-            f"its row length {shape[-1]} is no multiple of {self.values}"
-            if shape[-1] % self.values
-            else None
-        )
+        return find_row_misfit(shape, self.block_size)
 
     def parts(self, shape: Shape) -> dict[str, Part]:
-        return {
-            MAIN: Part(
-                U8, (math.prod(shape) // self.values * self.block_nbytes,), self.block_nbytes
-            )
-        }
+        count = math.prod(shape) // self.block_size
+        return {MAIN: Part(U8, (count * self.block_nbytes,), self.block_nbytes)}
 
     def decode(self, parts: Mapping[str, Bytes], out: Bytes, dtype: DType) -> None:
         if not out.size:
             return
         gguf = require("gguf", "gguf", f"decoding {self.name}")
         try:
-            with np.errstate(all="ignore"):  # a file may hold any scale
+            with np.errstate(all="ignore"):  # A file may hold any scale.
                 blocks = parts[MAIN].reshape(-1, self.block_nbytes)
                 values = gguf.dequantize(blocks, gguf.GGMLQuantizationType(self.code))
                 out[:] = floats.narrow(np.ascontiguousarray(values, np.float32), dtype).reshape(-1)
-        except (NotImplementedError, ValueError):  # the second from a release that lacks the code
-            message = f"the installed gguf package cannot decode {self.name}; its blocks can only be copied to GGUF"
+        except (NotImplementedError, ValueError):
+            # A release of the package that does not know the type's code raises ValueError.
+            message = (
+                f"the installed gguf package cannot decode {self.name}; "
+                "its blocks can only be copied to GGUF"
+            )
             raise UnsupportedError("type-known", message) from None
 
     def encode(
@@ -74,7 +99,7 @@ class GgmlOnly(Codec):
         importance: Importance | None = None,
         peak: float | None = None,
     ) -> dict[str, Bytes]:
-        raise ArgumentError(f"{self.name} is read and copied, and never encoded")
+        raise ValueError(f"{self.name} is read and copied, and never encoded")
 
 
 GGML_ONLY = {
@@ -95,3 +120,4 @@ GGML_ONLY = {
         GgmlOnly(41, "q1_0", 128, 18),
     )
 }
+"""These types, by their number in GGML."""

@@ -1,11 +1,16 @@
-"""Which scales each type tries: the trade between speed and error. numpy and the kernels both read these tables.
+"""Which scales each type tries when it encodes. This is the trade between speed and error.
 
-`fit.symmetric` and `fit.affine` say what the pairs mean. Each pair costs one pass over the values. Any change here
-changes the bytes that we write.
+A search is a list of *trials*, and each trial is a pair of numbers that costs one pass over the
+values. `fit.find_factor` and `fit.find_line` say what the pairs mean. Both numpy and the C kernels
+read these lists, so any change here changes the bytes that we write.
+
+The lists come from a greedy search on the weights of SmolLM2, which was cut off where another pass
+saved little error. With importance weights they are longer: uneven weights spread the best scales
+further apart, and whoever brings an importance matrix cares more about error than about time.
 """
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,63 +19,41 @@ from uqff.storage.buffers import Array
 
 Pairs: TypeAlias = Sequence[tuple[float, float]]
 
-NONE = np.empty((0, 2), np.float32)
-REFIT = [(0.0, 0.0)]
+NO_WEIGHTS = np.empty((0, 2), np.float32)
+"""The empty array that tells an encoder that all values count alike."""
+
+_REFIT = (0.0, 0.0)
+"""The trial that starts from the best result so far, and improves it by least squares."""
 
 
 class Search(NamedTuple):
+    """What an encoder tries, as two float32 arrays of pairs.
+
+    Attributes:
+        trials: The trials for each group.
+        nudges: What is then added to a group's integer scale and to its integer offset. Only the
+            K types with offsets have any.
+    """
+
     trials: Array
-    nudges: Array  # K types with offsets: what is added to a group's integer scale and offset
+    nudges: Array
 
 
-def _search(trials: Pairs, nudges: Pairs = ()) -> Search:
-    return Search(*(np.array(pairs, np.float32).reshape(-1, 2) for pairs in (trials, nudges)))
-
-
-def _spread(first: float, last: float, count: int) -> list[float]:
-    return [first + (last - first) * index / (count - 1) for index in range(count)]
-
-
-def _ends(bits: int, moves: Iterable[tuple[float, float]]) -> list[tuple[float, float]]:
-    """Trials that put the least and the largest value so many quarter steps beyond the lowest and the highest code."""
-    top = (1 << bits) - 1
-    return [
-        ((top + (below + above) / 4) / top, -below / 4) for below, above in dict.fromkeys(moves)
-    ]
-
-
-# The lists below come from a greedy search on SmolLM2's weights, cut off where another pass saved little error.
-# Few bits gain by clipping the ends, and many bits by trying grids until one happens to fit.
+# An *overhang* is a pair that says by how many quarter steps the least value lies below the lowest
+# code, and the largest value above the highest code. Types with few bits gain by clipping the ends
+# of the range. Types with many bits gain by shifting the grid until it happens to fit.
+# fmt: off
 _CLIPPING = [(3, 3), (4, 2), (2, 4), (4, 1), (1, 4), (1, 1), (2, 0), (0, 2), (3, 0), (0, 3)]
 _BALANCED = [
-    (1, 1),
-    (3, 0),
-    (0, 2),
-    (2, 0),
-    (0, 3),
-    (2, 2),
-    (1, -3),
-    (0, 1),
-    (1, 0),
-    (3, 1),
-    (2, 3),
-    (-1, 1),
+    (1, 1), (3, 0), (0, 2), (2, 0), (0, 3), (2, 2),
+    (1, -3), (0, 1), (1, 0), (3, 1), (2, 3), (-1, 1),
 ]
 _SHIFTING = [
-    (0, 0),
-    (1, -3),
-    (-3, -3),
-    (-1, 1),
-    (1, -1),
-    (0, -3),
-    (-3, -1),
-    (-1, -3),
-    (1, 2),
-    (-3, 0),
-    (2, 0),
-    (-1, 2),
+    (0, 0), (1, -3), (-3, -3), (-1, 1), (1, -1), (0, -3),
+    (-3, -1), (-1, -3), (1, 2), (-3, 0), (2, 0), (-1, 2),
 ]
-_AFFINE = {
+# fmt: on
+_OVERHANGS_BY_BITS = {
     1: _CLIPPING,
     2: _CLIPPING,
     3: _BALANCED,
@@ -79,63 +62,118 @@ _AFFINE = {
     6: _SHIFTING,
     8: _SHIFTING,
 }
-_K_AFFINE = {
+_K_OVERHANGS_BY_BITS = {
     2: [(1, 1), (2, 0), (0, 2), (2, 1), (1, 2)],
     4: [(1, 1), (2, -1), (0, 2), (1, 0), (1, -3), (-1, 0)],
     5: [(0, 0), (1, -3), (-1, 1), (1, -1), (-3, -3)],
 }
-_K_SYMMETRIC: dict[int, list[float]] = {
+_WEIGHTED_OVERHANGS = [(3, 0), (0, 4), (3, 3), (-3, 0), (-1, -3), (4, -1)]
+
+_NUDGES = [(0, 0), (-1, 0), (1, 0)]
+_WEIGHTED_NUDGES = [(-2, 0), (2, 0), (0, 1), (0, -1), (1, 1), (-1, -1)]
+
+# A *level* is the code that a group's peak lands on, and the level 0 is a refit.
+_K_LEVELS_BY_BITS: dict[int, list[float]] = {
     3: [-4, -4.375, 0, -3.25, -3.75],
     6: [-30, -32, -31, -29, 0, -28],
 }
-_NUDGES = [(0, 0), (-1, 0), (1, 0)]
-
-# Uneven weights spread the best scales further, and whoever brings an importance matrix cares more for error.
-_WEIGHTED_ENDS = [(3, 0), (0, 4), (3, 3), (-3, 0), (-1, -3), (4, -1)]
-_WEIGHTED_NUDGES = [(-2, 0), (2, 0), (0, 1), (0, -1), (1, 1), (-1, -1)]
-_WEIGHTED_LEVELS: dict[int, list[float]] = {3: [-4.875, -2.875, -5.5], 6: [-27, -26, -25, -33]}
-_REFITS = [(0, 0), (0, -1), (0, 1)]
+_WEIGHTED_K_LEVELS_BY_BITS: dict[int, list[float]] = {
+    3: [-4.875, -2.875, -5.5],
+    6: [-27, -26, -25, -33],
+}
+_WEIGHTED_K_REFITS = [(0, 0), (0, -1), (0, 1)]
 
 
 @functools.cache
-def affine(bits: int, weighted: bool) -> Search:
-    """For a scale and an offset that are stored as floats."""
-    return _search(_ends(bits, _AFFINE[bits] + _WEIGHTED_ENDS * weighted) + REFIT * 2)
+def plan_affine(bits: int, weighted: bool) -> Search:
+    """Plan the search for a scale and an offset that are stored as floats."""
+    overhangs = _OVERHANGS_BY_BITS[bits]
+    if weighted:
+        overhangs = overhangs + _WEIGHTED_OVERHANGS
+    return _make_search([*_convert_overhangs(overhangs, bits), _REFIT, _REFIT])
 
 
 @functools.cache
-def k_affine(bits: int, weighted: bool) -> Search:
-    trials = _ends(bits, _K_AFFINE[bits] + _WEIGHTED_ENDS * weighted) + REFIT * weighted
-    return _search(trials, _NUDGES + _WEIGHTED_NUDGES * weighted)
+def plan_k_affine(bits: int, weighted: bool) -> Search:
+    """Plan the search of Q2K, Q4K or Q5K, whose groups have an integer scale and offset."""
+    overhangs = _K_OVERHANGS_BY_BITS[bits]
+    if not weighted:
+        return _make_search(_convert_overhangs(overhangs, bits), _NUDGES)
+    trials = _convert_overhangs(overhangs + _WEIGHTED_OVERHANGS, bits)
+    return _make_search([*trials, _REFIT], _NUDGES + _WEIGHTED_NUDGES)
 
 
 @functools.cache
-def k_symmetric(bits: int, weighted: bool) -> Search:
-    """The first level also sets the block's `d`: there, the largest group has the largest integer scale."""
-    levels = _K_SYMMETRIC[bits] + _WEIGHTED_LEVELS[bits] * weighted
-    return _search([*((level, 0) for level in levels), *_REFITS * weighted])
+def plan_k_symmetric(bits: int, weighted: bool) -> Search:
+    """Plan the search of Q3K or Q6K, whose groups have an integer scale.
+
+    The first level also sets the block's `d`: at that level, the group with the largest peak has
+    the largest integer scale.
+    """
+    trials = _convert_levels(_K_LEVELS_BY_BITS[bits])
+    if weighted:
+        trials += _convert_levels(_WEIGHTED_K_LEVELS_BY_BITS[bits])
+        trials += _WEIGHTED_K_REFITS
+    return _make_search(trials)
 
 
 @functools.cache
-def symmetric(bits: int, weighted: bool) -> Search:
-    """For one F16 scale. Under 8 bits the peak goes to the negative side, which has one level more."""
-    end, sign = (127, 1) if bits == 8 else (1 << bits - 1, -1)
-    levels = _spread(end - max(1, end / 16), end + 0.9, 14)
-    return _search([(sign * end, 2**-25), *((sign * level, 0) for level in levels), *REFIT * 2])
+def plan_symmetric(bits: int, weighted: bool) -> Search:
+    """Plan the search for one F16 scale."""
+    if bits == 8:
+        end, sign = 127, 1
+    else:
+        # The peak goes to the negative side, which has one code more.
+        end, sign = 1 << (bits - 1), -1
+    # The nudge of the first trial is half of the least F16, and rounds a subnormal scale up.
+    first = (sign * end, 2**-25)
+    levels = [sign * level for level in _space_evenly(end - max(1, end / 16), end + 0.9, 14)]
+    return _make_search([first, *_convert_levels(levels), _REFIT, _REFIT])
 
 
 @functools.cache
-def q8k(bits: int, weighted: bool) -> Search:
-    return _search([*((level, 0) for level in _spread(127, 124, 8)), *REFIT])
+def plan_q8k(bits: int, weighted: bool) -> Search:
+    """Plan the search for the F32 scale of Q8K."""
+    return _make_search([*_convert_levels(_space_evenly(127, 124, 8)), _REFIT])
 
 
 @functools.cache
-def f8q8(weighted: bool) -> Search:
-    """The scales of E4M3 lie 6 to 12% apart. The nudge, half of the least one, rounds subnormal scales up."""
-    return _search([(level, 2**-10) for level in (127, 119, 112, 105)[: 4 if weighted else 2]])
+def plan_f8q8(weighted: bool) -> Search:
+    """Plan the search for an E4M3 scale. Neighbouring scales lie 6 to 12% apart."""
+    levels = (127, 119, 112, 105) if weighted else (127, 119)
+    # The nudge is half of the least E4M3, and rounds a subnormal scale up.
+    return _make_search([(level, 2**-10) for level in levels])
 
 
 @functools.cache
-def mxfp4(weighted: bool) -> Search:
-    """Factors on the scale that the OCP standard gives."""
-    return _search([(factor, 0) for factor in (1, 2, 0.5)[: 3 if weighted else 2]])
+def plan_mxfp4(weighted: bool) -> Search:
+    """Plan the search of MXFP4. A trial is a factor on the scale that the OCP standard gives."""
+    factors = (1, 2, 0.5) if weighted else (1, 2)
+    return _make_search([(factor, 0) for factor in factors])
+
+
+def _make_search(trials: Pairs, nudges: Pairs = ()) -> Search:
+    return Search(
+        trials=np.array(trials, np.float32).reshape(-1, 2),
+        nudges=np.array(nudges, np.float32).reshape(-1, 2),
+    )
+
+
+def _space_evenly(first: float, last: float, count: int) -> list[float]:
+    """Return `count` numbers from `first` to `last`, at equal distances."""
+    return [first + (last - first) * index / (count - 1) for index in range(count)]
+
+
+def _convert_levels(levels: Sequence[float]) -> list[tuple[float, float]]:
+    """Turn levels into trials for `fit.find_factor` that have no nudge."""
+    return [(level, 0) for level in levels]
+
+
+def _convert_overhangs(overhangs: Pairs, bits: int) -> list[tuple[float, float]]:
+    """Turn overhangs into trials for `fit.find_line`, leaving out any that repeat."""
+    top = (1 << bits) - 1
+    trials = []
+    for below, above in dict.fromkeys(overhangs):
+        stretch = (top + (below + above) / 4) / top
+        trials.append((stretch, -below / 4))
+    return trials

@@ -1,103 +1,86 @@
-"""Quick looks at stored bytes, which spare the decoding of sound tensors.
+"""Quick looks at a tensor's stored bytes, which spare `verify` the decoding of sound tensors.
 
-A screen gives a magnitude for some blocks of one part. It is 0 if they are blank, and it is NaN or at least `SUSPECT`
-if they may decode to something that is not finite. Only decoding then says whether they do.
+A *screen* takes some blocks of one part, and returns a magnitude:
+
+- It is 0 if the blocks are blank.
+- It is NaN, or at least `SUSPECT`, if they may decode to something that is not finite. Only
+  decoding can then say whether they do.
+
+Nothing here knows a type by name. Each codec's `scale_layout` says where to look.
 """
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 
-from uqff.quant.afq import Afq
-from uqff.quant.codec import MAIN, Codec, Part
-from uqff.quant.dense import Dense
-from uqff.quant.dtypes import F8_E4M3, F16, F32, DType
-from uqff.quant.f8q8 import F8q8
+from uqff.quant.codec import MAIN, Codec, Part, ScaleLayout
+from uqff.quant.dtypes import F32
 from uqff.quant.floats import find_peak
-from uqff.quant.fp8 import Fp8
-from uqff.quant.ggml import Ggml
-from uqff.quant.hqq import Hqq
-from uqff.quant.mxfp4 import Mxfp4
+from uqff.quant.types import ALL_TYPES
 from uqff.storage.buffers import Bytes, allocate
 
 Screen: TypeAlias = Callable[[Bytes], float]
 
 SUSPECT = 2.0**50
-"""No decoder multiplies more than two stored floats and a code, so below this none can overflow float32."""
+"""Below this, no scale can overflow float32: a decoder multiplies a code by at most two floats."""
 
-VITAL = (MAIN, "data", "scales", "dequant_w_scale")
-"""The parts that cannot be blank in a real matrix. Offsets and zero points can."""
+VITAL = frozenset(name for codec in ALL_TYPES.values() for name in codec.vital_parts)
+"""The names of the parts that cannot be blank in a real matrix."""
 
-_GLANCE = 8  # blocks
-
-
-def _codes(data: Bytes, mask: int = 0xFF) -> float:
-    return float((data[:256] & mask).any() or (data & mask).any())
-
-
-def _exponents(data: Bytes) -> float:
-    return 2.0 ** (largest - 127) if (largest := int(data.max())) else 0.0
-
-
-def _scales_in_blocks(
-    codec: Codec, step: int, fields: list[tuple[int, DType]], data: Bytes
-) -> float:
-    def decoded(blocks: Bytes) -> float:
-        out = allocate(F32.nbytes(blocks.size // step * codec.block_size))
-        codec.decode({MAIN: blocks}, out, F32)
-        return find_peak(out, F32)
-
-    if not (
-        glance := decoded(data[: _GLANCE * step])
-    ):  # scales alone do not show that the values are zero
-        return decoded(data)
-    columns = (
-        (np.ndarray(data.size // step, f"<u{t.word_nbytes}", data, at, (step,)), t)
-        for at, t in fields
-    )
-    return float(
-        np.max(
-            [glance, *(find_peak(column.copy().view(np.uint8), dtype) for column, dtype in columns)]
-        )
-    )
-
-
-def _ggml(codec: Ggml, name: str, part: Part) -> Screen:
-    fields: Mapping[str, Any] = codec.block_dtype.fields or {}
-    scales = [
-        (fields[f][1], F16 if fields[f][0].itemsize == 2 else F32)
-        for f in ("d", "m", "dmin")
-        if f in fields
-    ]
-    return functools.partial(_scales_in_blocks, codec, part.step, scales)
-
-
-def _by_dtype(codec: Codec, name: str, part: Part) -> Screen:
-    return functools.partial(find_peak, dtype=part.dtype) if part.dtype.is_float else _codes
-
-
-def _mxfp4(codec: Codec, name: str, part: Part) -> Screen:
-    return (
-        functools.partial(_codes, mask=0x77) if name == MAIN else _exponents
-    )  # without the sign bits
-
-
-_SCREENS: dict[type[Codec], Callable[..., Screen]] = {
-    Dense: _by_dtype,
-    Afq: _by_dtype,
-    Hqq: _by_dtype,
-    Fp8: _by_dtype,
-    Ggml: _ggml,
-    F8q8: lambda codec, _, part: functools.partial(
-        _scales_in_blocks, codec, part.step, [(0, F8_E4M3)]
-    ),
-    Mxfp4: _mxfp4,
-}
+# Real data is seldom blank, so a look at its start nearly always settles that it is not.
+_GLANCE_BLOCKS = 8
+_GLANCE_NBYTES = 256
 
 
 def make_screens(codec: Codec, parts: dict[str, Part]) -> dict[str, Screen] | None:
-    """A screen for each part, or None for a type that has to be decoded."""
-    make = _SCREENS.get(type(codec))
-    return None if make is None else {name: make(codec, name, part) for name, part in parts.items()}
+    """Return a screen for each part of a tensor, or None if its type has to be decoded."""
+    layout = codec.scale_layout
+    if layout is None:
+        return None
+    return {name: _choose_screen(codec, layout, name, part) for name, part in parts.items()}
+
+
+def _choose_screen(codec: Codec, layout: ScaleLayout, name: str, part: Part) -> Screen:
+    if name == MAIN and layout.in_blocks:
+        return functools.partial(_screen_blocks, codec, layout, part.step)
+    if name == layout.exponent_part:
+        return _screen_exponents
+    if part.dtype.is_float:
+        return functools.partial(find_peak, dtype=part.dtype)
+    return functools.partial(_screen_codes, layout.magnitude_mask)
+
+
+def _screen_codes(magnitude_mask: int, data: Bytes) -> float:
+    """Return 1 if any code has a magnitude, and 0 otherwise. Integer codes are always finite."""
+    return float((data[:_GLANCE_NBYTES] & magnitude_mask).any() or (data & magnitude_mask).any())
+
+
+def _screen_exponents(data: Bytes) -> float:
+    """Return the largest of the scales that these float32 exponent fields stand for."""
+    largest = int(data.max())
+    return 2.0 ** (largest - 127) if largest else 0.0
+
+
+def _screen_blocks(codec: Codec, layout: ScaleLayout, block_nbytes: int, data: Bytes) -> float:
+    """Screen blocks that hold their own scales, by those scales and the first few values."""
+    glance = _decode_peak(codec, block_nbytes, data[: _GLANCE_BLOCKS * block_nbytes])
+    if not glance:
+        # Scales alone cannot show whether all the values are zero.
+        return _decode_peak(codec, block_nbytes, data)
+    peaks = [glance]
+    count = data.size // block_nbytes
+    for offset, dtype in layout.in_blocks:
+        word = f"<u{dtype.word_nbytes}"
+        scales = np.ndarray(count, word, buffer=data, offset=offset, strides=(block_nbytes,))
+        peaks.append(find_peak(scales.copy().view(np.uint8), dtype))
+    return float(np.max(peaks))  # Unlike Python's `max`, this never drops a NaN.
+
+
+def _decode_peak(codec: Codec, block_nbytes: int, blocks: Bytes) -> float:
+    """Decode blocks, and return the largest magnitude among their values."""
+    count = blocks.size // block_nbytes
+    values = allocate(F32.nbytes(count * codec.block_size))
+    codec.decode({MAIN: blocks}, values, F32)
+    return find_peak(values, F32)

@@ -1,15 +1,24 @@
-"""Each function takes a variant first, checks every size, and then releases the GIL."""
+"""The functions of the C extension, which module.c defines.
 
-from uqff.quant.kernels import Format
+Each takes the name of a variant first, checks every size, and then works without the GIL. A wrong
+size or an unknown format raises `ValueError`. A dtype is a number from `DTYPE_CODES`. A function
+that cannot otherwise fail returns True, so that `kernels.run` can tell it from numpy's None.
+"""
+
+from uqff.quant.kernels import BlockFormat
 from uqff.storage.buffers import Array, Bytes
 
 variants: tuple[str, ...]
 
-def cast(variant: str, data: Bytes, source: int, out: Bytes, target: int, /) -> bool: ...
-def peak(variant: str, data: Bytes, dtype: int, /) -> float: ...
+def cast(variant: str, data: Bytes, source: int, out: Bytes, target: int, /) -> bool:
+    """Convert floats from one dtype to another."""
+
+def peak(variant: str, data: Bytes, dtype: int, /) -> float:
+    """Return the largest magnitude, as `floats.find_peak` defines it."""
+
 def encode(
     variant: str,
-    format: Format,
+    format: BlockFormat,
     data: Bytes,
     dtype: int,
     weights: Array,
@@ -18,11 +27,20 @@ def encode(
     /,
     *parts: Bytes,
 ) -> bool:
-    """False if a value is not finite or a scale overflows. `weights` is empty when all values count alike."""
+    """Fill `parts`, or return False if a value is not finite or a scale overflows.
 
-def decode(variant: str, format: Format, out: Bytes, dtype: int, /, *parts: Bytes) -> bool: ...
-def encode_fp8(variant: str, data: Bytes, dtype: int, out: Bytes, gain: float, /) -> bool: ...
-def decode_fp8(variant: str, codes: Bytes, out: Bytes, dtype: int, scale: float, /) -> bool: ...
+    `weights` is empty when all values count alike.
+    """
+
+def decode(variant: str, format: BlockFormat, out: Bytes, dtype: int, /, *parts: Bytes) -> bool:
+    """Decode whole blocks of any type but FP8 and HQQ."""
+
+def encode_fp8(variant: str, data: Bytes, dtype: int, out: Bytes, gain: float, /) -> bool:
+    """Multiply the values by `gain`, and store them as E4M3."""
+
+def decode_fp8(variant: str, codes: Bytes, out: Bytes, dtype: int, scale: float, /) -> bool:
+    """Multiply E4M3 codes by `scale`."""
+
 def decode_hqq(
     variant: str,
     bits: int,
@@ -34,4 +52,4 @@ def decode_hqq(
     zeros: Bytes,
     /,
 ) -> bool:
-    """One row, from F32 scales and zeros."""
+    """Decode one row of HQQ, whose codes start at bit `shift`. Scales and zeros are F32."""
