@@ -1,4 +1,4 @@
-"""ggml's own quantizers and decoders, from the `libggml-base` that is installed with llama.cpp's programs."""
+"""ggml's own quantizers and decoders, from the `libggml-base` that comes with llama.cpp."""
 
 import ctypes
 import shutil

@@ -25,7 +25,8 @@ class Run:
     peak_mib: float
 
 
-# A child inherits its parent's peak RSS as a floor, so the measured command is started by a small process of its own.
+# A child inherits its parent's peak RSS as a floor, so the measured command is started by a small
+# process of its own.
 _LAUNCHER = """
 import os, subprocess, sys
 child = subprocess.Popen(sys.argv[1:], stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)

@@ -1,6 +1,9 @@
-"""safetensors files, beside the `safetensors` package with numpy: `python -m benchmarks.containers [FOLDER]`.
+"""Time reading and writing safetensors files, beside the `safetensors` package with numpy.
 
-Times are the best of several turns, taken in alternation, with the file in the page cache. It needs 9 GB in FOLDER.
+    python -m benchmarks.containers [FOLDER]
+
+The two take turns, with the file in the page cache, and each time is the best of several. FOLDER
+needs room for 9 GB.
 """
 
 import argparse
@@ -29,7 +32,8 @@ import sys, numpy as np, uqff
 count, values = int(sys.argv[2]), int(sys.argv[3]) // 4
 with uqff.Writer(sys.argv[1], max_shard_size="2GB") as writer:
     half = count // 2
-    writer.add_chunks("huge", (half, values), "f32", (np.full((1, values), n, "f4") for n in range(half)))
+    rows = (np.full((1, values), n, "f4") for n in range(half))
+    writer.add_chunks("huge", (half, values), "f32", rows)
     for number in range(half, count):
         writer.add(f"weight.{number}", np.full(values, number, "f4"))
         writer.add(f"flag.{number}", np.ones(3, "u1"))
@@ -56,7 +60,8 @@ def race(
 def show(what: str, seconds: tuple[float, float]) -> None:
     theirs, mine = seconds
     print(
-        f"{what:<34} safetensors {theirs * 1000:8.1f} ms   uqff {mine * 1000:8.1f} ms   {theirs / mine:6.2f}x as fast"
+        f"{what:<34} safetensors {theirs * 1000:8.1f} ms   uqff {mine * 1000:8.1f} ms   "
+        f"{theirs / mine:6.2f}x as fast"
     )
 
 
@@ -90,7 +95,8 @@ def large_file(folder: Path, mib: int, turns: int) -> None:
         "open, hold and touch every tensor",
         race(lambda: touch([*_theirs(path)]), lambda: touch([*_ours(path)]), turns),
     )
-    # The package's best case: each copy reuses the memory of the one before, which is still in the cache.
+    # The package's best case: each copy reuses the memory of the one before, which is still in
+    # the cache.
     show(
         "open, touch and drop each in turn",
         race(lambda: touch(_theirs(path)), lambda: touch(_ours(path)), turns),
@@ -99,7 +105,8 @@ def large_file(folder: Path, mib: int, turns: int) -> None:
     for module in ("safetensors", "uqff.safetensors"):
         peak = measure([sys.executable, "-c", _LOAD.format(module), path]).peak_mib
         print(
-            f"load_file, peak of the process     {module} {peak:,.0f} MiB, {peak / mib:.2f}x the payload"
+            f"load_file, peak of the process     {module} {peak:,.0f} MiB, "
+            f"{peak / mib:.2f}x the payload"
         )
     path.unlink()
 
@@ -130,7 +137,8 @@ def streaming(folder: Path, mib: int) -> None:
     )
     beyond = run.peak_mib - CHUNK_MIB
     print(
-        f"Writer, {mib:,} MiB in {run.seconds:.1f} s: the process peaks {beyond:.0f} MiB beyond the chunk in hand"
+        f"Writer, {mib:,} MiB in {run.seconds:.1f} s: "
+        f"the process peaks {beyond:.0f} MiB beyond the chunk in hand"
     )
 
 

@@ -1,14 +1,17 @@
-"""KL divergence from the unquantized SmolLM2: our exports, with and without an importance matrix, and the engine's.
+"""Measure the KL divergence of exports from the unquantized SmolLM2.
 
     python -m benchmarks.divergence --work DIR [--types q2k,q4k] [--tokens 8192] [--no-imatrix]
 
-Every export is decoded by `uqff.load` and run in float32 by transformers, so only the weights differ. The text is
-Python's language reference, in separate windows. The importance matrix comes from `llama-imatrix`, run on docstrings of
-the standard library. Neighbouring tokens are not independent, so the noise is the standard error of the paired
-differences over windows. It covers the choice of text, and not the luck of one rounding of one model.
+The exports are ours, with and without an importance matrix, and those of mistral.rs. Each is
+decoded by `uqff.load` and run in float32 by transformers, so only the weights differ. The text is
+Python's language reference, in separate windows. The importance matrix comes from `llama-imatrix`,
+run on docstrings of the standard library. Neighbouring tokens are not independent, so the noise is
+the standard error of the paired differences over windows. It covers the choice of text, and not
+the luck of one rounding of one model.
 
-The work folder keeps the engine's exports, the importance matrix, the reference and each export's divergences. Our
-exports are made anew on every run, and are run again only if their bytes have changed.
+The work folder keeps the exports of mistral.rs, the importance matrix, the reference and each
+export's divergences. Our exports are made anew on every run, and are run again only if their bytes
+have changed.
 """
 
 import argparse
@@ -35,10 +38,11 @@ from uqff.storage.buffers import Array
 _CALIBRATION_MODULES = (
     "argparse asyncio calendar difflib email.message http.client logging mailbox smtplib statistics"
 )
-_ENGINE = """
+_MISTRALRS_SCRIPT = """
 import sys, mistralrs
 source, type, output = sys.argv[1:]
-mistralrs.Runner(mistralrs.Which.Plain(model_id=source, write_uqff=output), in_situ_quant=type, token_source="none")
+model = mistralrs.Which.Plain(model_id=source, write_uqff=output)
+mistralrs.Runner(model, in_situ_quant=type, token_source="none")
 """
 
 
@@ -99,7 +103,7 @@ class Bench:
 
     @cached_property
     def reference(self) -> tuple[Any, Any]:
-        """The two factors of the reference logits, the last hidden states and the head, which take far less room."""
+        """Return the last hidden states and the head, which take less room than their logits."""
 
         def make(path: Path) -> None:
             np.save(
@@ -142,12 +146,14 @@ class Bench:
         uqff.quantize(self.source, folder, type, imatrix=imatrix, force=True)
         return folder
 
-    def engine(self, type: str) -> Path:
+    def export_with_mistralrs(self, type: str) -> Path:
         def make(folder: Path) -> None:
             folder.mkdir(exist_ok=True)
-            _run(sys.executable, "-c", _ENGINE, self.source, type, folder / f"{type}.uqff")
+            _run(
+                sys.executable, "-c", _MISTRALRS_SCRIPT, self.source, type, folder / f"{type}.uqff"
+            )
 
-        return _cached(self.work / f"engine-{type}", make)
+        return _cached(self.work / f"mistralrs-{type}", make)
 
     def divergence(self, export: Path) -> Array:
         """The mean of KL(reference, export) over each window's tokens, in nats."""
@@ -198,22 +204,23 @@ def main() -> None:
     torch.set_grad_enabled(False)
     bench = Bench(options.work, options.tokens, options.window, options.calibration_tokens)
     print(
-        f"{bench.windows.numel():,} tokens in {len(bench.windows)} windows; ± is one paired standard error\n"
+        f"{bench.windows.numel():,} tokens in {len(bench.windows)} windows; "
+        "± is one paired standard error\n"
     )
     print(
-        "| Type | Engine | Ours | Against the engine | With an imatrix | Against ours |\n|---|"
+        "| Type | mistral.rs | Ours | Against mistral.rs | With an imatrix | Against ours |\n|---|"
         + "--:|" * 5
     )
     for type in options.types.split(","):
-        engine, ours = (
-            bench.divergence(bench.engine(type)),
+        reference, ours = (
+            bench.divergence(bench.export_with_mistralrs(type)),
             bench.divergence(bench.ours(type, None)),
         )
         cells = [
             type,
-            f"{engine.mean():#.3g}",
+            f"{reference.mean():#.3g}",
             f"{ours.mean():#.3g}",
-            _change(ours, engine),
+            _change(ours, reference),
             "",
             "",
         ]

@@ -1,9 +1,12 @@
-"""GGUF beside its peers: opening against gguf-py, quantizing against llama-quantize, and converting against cp.
+"""Time GGUF jobs beside their peers.
 
-    python -m benchmarks.gguf [open] [quantize] [convert] [--threads 2] [--gigabytes 1] [--folder DIR]
+    python -m benchmarks.gguf [open] [quantize] [convert]
+                              [--threads 2] [--gigabytes 1] [--folder DIR]
 
-Sides run in turns on files in the page cache, and each time is the best of the repeats. Opening is timed within this
-process, and the rest as whole processes. Our jobs sync their output, and llama-quantize does not.
+Opening is compared with gguf-py, quantizing with llama-quantize, and converting with cp. The sides
+run in turns on files in the page cache, and each time is the best of the repeats. Opening is timed
+within this process, and the rest as whole processes. Our jobs sync their output, and
+llama-quantize does not.
 """
 
 import argparse
@@ -95,8 +98,10 @@ def quantizing(scratch: Path, options: Any) -> None:
     ]
     ours, theirs = _best(commands, out, options.repeats)
     print(
-        f"quantize, {dense.stat().st_size / 1e9:.2f} GB of BF16 to q4k on {options.threads} threads: "
-        f"{ours.seconds:.2f} s in {ours.peak_mib:.0f} MiB, llama-quantize {theirs.seconds:.1f} s in "
+        f"quantize, {dense.stat().st_size / 1e9:.2f} GB of BF16 to q4k "
+        f"on {options.threads} threads: "
+        f"{ours.seconds:.2f} s in {ours.peak_mib:.0f} MiB, "
+        f"llama-quantize {theirs.seconds:.1f} s in "
         f"{theirs.peak_mib:.0f} MiB, {theirs.seconds / ours.seconds:.1f} times faster"
     )
 

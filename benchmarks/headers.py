@@ -1,4 +1,4 @@
-"""Start-up times, and how time and memory grow with the number of tensors and the size of the header."""
+"""Measure start-up, and how time and memory grow with the tensors and the size of a header."""
 
 import gc
 import sys
@@ -13,7 +13,11 @@ import safetensors
 import uqff
 from benchmarks.common import Run, measure, smollm2
 
-_OPEN = "import sys, uqff; model = uqff.open(sys.argv[1]); sum(tensor.nbytes for tensor in model.values())"
+_OPEN = """
+import sys, uqff
+model = uqff.open(sys.argv[1])
+sum(tensor.nbytes for tensor in model.values())
+"""
 _FORMATS = ("safetensors", "dcp", "uqff-0", "uqff", "gguf")
 
 
@@ -73,9 +77,8 @@ def main() -> None:
         work = Path(scratch)
         uqff.quantize(smollm2(), work / "export", "q4k")
         for label, source in (("SmolLM2", smollm2()), ("its q4k export", work / "export")):
-            print(
-                f"uqff inspect of {label}: {_best('-m', 'uqff', 'inspect', source, repeats=7).seconds:.2f} s"
-            )
+            seconds = _best("-m", "uqff", "inspect", source, repeats=7).seconds
+            print(f"uqff inspect of {label}: {seconds:.2f} s")
         print("Opening, beyond what the smallest file takes:")
         for format in _FORMATS:
             paths = [

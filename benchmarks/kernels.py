@@ -1,7 +1,9 @@
-"""Every type's speed and error beside ggml's and the engine's, on one thread: `python -m benchmarks.kernels`.
+"""Measure every type's speed and error on one thread, beside those of ggml and mistral.rs.
 
-The weights are SmolLM2's `down_proj` matrices, as float32. Each time is the best of several runs, taken in turns with
-the peer's. The exit status is 1 if a goal is missed.
+    python -m benchmarks.kernels
+
+The weights are SmolLM2's `down_proj` matrices, as float32. Each time is the best of several runs,
+taken in turns with the peer's. The exit status is 1 if a goal is missed.
 """
 
 import argparse
@@ -37,11 +39,10 @@ DECODING_GOAL = 1.25
 
 @dataclass(frozen=True)
 class Goal:
-    peer: str | None = (
-        None  # the ggml type whose encoder sets the pace, or "engine" for the engine's whole job
-    )
+    # The ggml type whose encoder sets the pace, or "mistralrs" for the whole job of mistral.rs.
+    peer: str | None = None
     speedup: float = 0
-    saving: float | None = 0  # of the peers' lowest RMSE; None asks for the engine's very bytes
+    saving: float | None = 0  # of the peers' lowest RMSE; None asks for mistral.rs's very bytes
     fast_decoding: bool = True
 
 
@@ -56,7 +57,7 @@ GOALS = {
     **{f"afq{bits}": Goal("q4k", 10, 0.05) for bits in (2, 3, 4, 6, 8)},
     "mxfp4": Goal("mxfp4", 2, 0.3),
     "f8q8": Goal("mxfp4", 2, 0.7, fast_decoding=False),
-    **{name: Goal("engine", 5, fast_decoding=False) for name in ("hqq4", "hqq8")},
+    **{name: Goal("mistralrs", 5, fast_decoding=False) for name in ("hqq4", "hqq8")},
     "fp8": Goal(saving=None, fast_decoding=False),
 }
 
@@ -67,7 +68,10 @@ def read_tensors(path: Path) -> dict[str, tuple[list[int], Bytes]]:
 
 
 def write_excerpt(source: Path, folder: Path) -> tuple[dict[str, Array], int]:
-    """Three layers of the model with a small vocabulary, which the engine exports in seconds; and its weight count."""
+    """Write three layers of the model with a small vocabulary, which are exported in seconds.
+
+    The result is their tensors and their number of weights.
+    """
     tensors = {
         name: floats.widen(data, BF16).reshape(shape)
         for name, (shape, data) in read_tensors(source / "model.safetensors").items()
@@ -100,10 +104,10 @@ def write_excerpt(source: Path, folder: Path) -> tuple[dict[str, Array], int]:
     )
 
 
-def engine_export(
+def export_with_mistralrs(
     source: Path, codec: Codec, shape: tuple[int, ...]
 ) -> tuple[list[dict[str, Bytes]], float]:
-    """The engine's parts for each `down_proj`, and the seconds that its whole job took."""
+    """Return mistral.rs's parts for each `down_proj`, and the seconds that its whole job took."""
     os.environ.update(
         RUST_LOG="off", RAYON_NUM_THREADS="1", CANDLE_NUM_THREADS="1"
     )  # read on import
@@ -134,7 +138,7 @@ def race(rounds: int, *runners: Callable[[], object]) -> list[float]:
 
 
 def fresh(nbytes: int) -> Bytes:
-    """Untouched pages, asked for as numpy asks. `np.empty` would hand back memory that this process has freed."""
+    """Map untouched pages as numpy does. `np.empty` would hand back memory that was freed."""
     pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):
@@ -170,7 +174,7 @@ class Bench:
     def encode(self, codec: Codec) -> list[dict[str, Bytes]]:
         return [codec.encode(to_bytes(weight), F32) for weight in self.weights]
 
-    def speed(self, codec: Codec, goal: Goal, engine_seconds: float) -> list[str]:
+    def speed(self, codec: Codec, goal: Goal, their_seconds: float) -> list[str]:
         runners: list[Callable[[], object]] = [lambda: self.encode(codec)]
         if peer := goal.peer if goal.peer in _ggml.CODES else None:
             runners.append(lambda: [self.ggml.quantize(peer, weight) for weight in self.weights])
@@ -179,17 +183,17 @@ class Bench:
         )
         if goal.peer is None:
             return [f"{ours:.0f}", "", ""]
-        theirs = others[0] if others else self.excerpt_size / engine_seconds / 1e6
+        theirs = others[0] if others else self.excerpt_size / their_seconds / 1e6
         ratio = self.judge(
             codec.name, f"{ours / theirs:.1f} ({goal.speedup})", ours / theirs >= goal.speedup
         )
         return [f"{ours:.0f}", f"{theirs:.1f} {goal.peer}", ratio]
 
-    def error(self, codec: Codec, goal: Goal, engine_parts: list[dict[str, Bytes]]) -> list[str]:
+    def error(self, codec: Codec, goal: Goal, their_parts: list[dict[str, Bytes]]) -> list[str]:
         name, our_parts, shape = codec.name, self.encode(codec), self.weights[0].shape
-        ours, engine = (
+        ours, reference = (
             rmse([decoded(codec, parts, self.weights[0].size) for parts in layers], self.weights)
-            for layers in (our_parts, engine_parts)
+            for layers in (our_parts, their_parts)
         )
         ggml = None
         if name in _ggml.CODES:
@@ -203,18 +207,18 @@ class Bench:
         if goal.saving is None:
             same = all(
                 np.array_equal(a[key], b[key])
-                for a, b in zip(our_parts, engine_parts, strict=True)
+                for a, b in zip(our_parts, their_parts, strict=True)
                 for key in b
             )
             verdict = self.judge(name, "same bytes" if same else "other bytes", same)
         else:
-            # A goal above zero is measured from the engine alone.
-            saving = 1 - ours / (min(engine, ggml) if ggml and not goal.saving else engine)
+            # A goal above zero is measured from mistral.rs alone.
+            saving = 1 - ours / (min(reference, ggml) if ggml and not goal.saving else reference)
             verdict = self.judge(name, f"{saving:.1%} ({goal.saving:.0%})", saving >= goal.saving)
-        return [f"{ours:.5f}", f"{engine:.5f}", f"{ggml:.5f}" if ggml else "", verdict]
+        return [f"{ours:.5f}", f"{reference:.5f}", f"{ggml:.5f}" if ggml else "", verdict]
 
     def decoding(self, codec: Codec, goal: Goal) -> list[str]:
-        """The time to decode all 30 matrices over the time to fill as much memory: fresh, and then used before."""
+        """Time decoding all 30 matrices against filling as much memory, fresh and used before."""
         parts, nbytes = codec.encode(to_bytes(self.everything), F32), self.everything.nbytes
         used = fresh(nbytes)
         ours, fill, ours_used, fill_used = race(
@@ -231,7 +235,7 @@ class Bench:
 
     def row(self, name: str) -> list[str]:
         codec, goal = TYPES[name], GOALS[name]
-        parts, seconds = engine_export(self.excerpt, codec, self.weights[0].shape)
+        parts, seconds = export_with_mistralrs(self.excerpt, codec, self.weights[0].shape)
         return [
             name,
             *self.speed(codec, goal, seconds),
@@ -245,7 +249,8 @@ def main() -> int:
     parser.add_argument("types", nargs="*", help="by default all")
     names = parser.parse_args().types
     print(
-        f"Kernels: {kernels.choose_variant()}. Speeds in million weights a second; relative RMSE; goals in brackets.\n"
+        f"Kernels: {kernels.choose_variant()}. "
+        "Speeds in million weights a second; relative RMSE; goals in brackets.\n"
     )
     head = [
         "Type",
@@ -253,7 +258,7 @@ def main() -> int:
         "Peer",
         "Times",
         "RMSE",
-        "Engine",
+        "mistral.rs",
         "ggml",
         "Saved",
         "Decode / fill",

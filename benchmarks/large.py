@@ -1,4 +1,4 @@
-"""Large models: planning a terabyte, resuming, growth of time and memory, and the requests that a remote job makes.
+"""Measure large jobs: planning, resuming, growth of time and memory, and remote requests.
 
     python -m benchmarks.large [plan] [resume] [scaling] [remote] [--scale 0.1] [--folder DIR]
 
@@ -41,7 +41,7 @@ def _nbytes(shape: tuple[int, ...]) -> int:
 
 
 def _write(folder: Path, shapes: Shapes, *, sparse: bool = False) -> int:
-    """BF16 shards of 5 GB that repeat one block of noise, or are all holes. Returns the bytes of the weights."""
+    """Write BF16 shards of 5 GB, of repeated noise or of holes, and return the weights' size."""
     noise = (np.random.default_rng(0).standard_normal(4_000_037, np.float32) / 50).view(
         np.uint32
     ) >> 16
@@ -120,7 +120,8 @@ def plan(work: Path, scale: float) -> Iterator[Line]:
     )
     nbytes = _write(work / "in", shapes, sparse=True)
     run = measure([*_quantize(work / "in", "q4k", work / "out"), "--dry-run"])
-    text = f"{nbytes / GB:,.0f} GB in {len(shapes):,} tensors: {run.seconds:.1f} s, {run.peak_mib:.0f} MiB"
+    text = f"{nbytes / GB:,.0f} GB in {len(shapes):,} tensors: "
+    text += f"{run.seconds:.1f} s, {run.peak_mib:.0f} MiB"
     yield f"{text} (targets: 30 s, 500 MiB)", run.seconds < 30 and run.peak_mib < 500
 
 
@@ -138,7 +139,8 @@ def resume(work: Path, scale: float) -> Iterator[Line]:
             time.sleep(0.01)
         job.kill()
     rest, same = measure(command).seconds, _hashes(work / "out") == _hashes(work / "whole")
-    text = f"{nbytes / GB:.1f} GB to one q4k shard: {full:.1f} s whole, {rest:.1f} s after a kill at 90%"
+    text = f"{nbytes / GB:.1f} GB to one q4k shard: "
+    text += f"{full:.1f} s whole, {rest:.1f} s after a kill at 90%"
     yield (
         f"{text}, ratio {rest / full:.2f} (target: 0.33); same bytes: {same}",
         same and rest < full / 3,
@@ -146,7 +148,7 @@ def resume(work: Path, scale: float) -> Iterator[Line]:
 
 
 def _warm(folder: Path) -> None:
-    """Bring a model into the page cache. A small one would be there anyway, and a large one should start level."""
+    """Bring a model into the page cache, where a small one would be anyway."""
     buffer = bytearray(1 << 22)
     for path in folder.iterdir():
         with path.open("rb", buffering=0) as file:
@@ -167,8 +169,9 @@ def scaling(work: Path, scale: float) -> Iterator[Line]:
             run = measure(_quantize(work / "in", type, work / "out"))
             shutil.rmtree(work / "out")
             growth = run.seconds / size / first.setdefault(type, run.seconds / size)
-            text = f"{type:4} {size:5.2f} GB {label:10} {run.seconds:6.1f} s {size / run.seconds * 1000:5.0f} MB/s"
-            text += f" {run.peak_mib:4.0f} MiB, time per GB {growth:.2f} of the first (targets: 300 MiB, 1.25)"
+            text = f"{type:4} {size:5.2f} GB {label:10} {run.seconds:6.1f} s"
+            text += f" {size / run.seconds * 1000:5.0f} MB/s {run.peak_mib:4.0f} MiB,"
+            text += f" time per GB {growth:.2f} of the first (targets: 300 MiB, 1.25)"
             yield text, run.peak_mib < 300 and (growth < 1.25 or label == "tensor")
         shutil.rmtree(work / "in")
 
@@ -215,7 +218,8 @@ def remote(work: Path, scale: float) -> Iterator[Line]:
             run = measure(_quantize(url, type, work / "out") if type else [*UQFF, "inspect", url])
             shutil.rmtree(work / "out", ignore_errors=True)
             share = sum(_Ranges.sent) / sizes[name]
-            text = f"{type or 'inspect':7} {sizes[name] / GB:.2f} GB {name:10} {len(_Ranges.sent):5} requests"
+            text = f"{type or 'inspect':7} {sizes[name] / GB:.2f} GB {name:10}"
+            text += f" {len(_Ranges.sent):5} requests"
             yield (
                 f"{text}, {share:7.2%} of its bytes, {run.peak_mib:.0f} MiB",
                 bool(type) or share < 0.02,

@@ -2,8 +2,9 @@
 
     python -m benchmarks.verify [--gigabytes 1] [--types bf16,q4k] [--folder DIR]
 
-Both sides are whole processes, run in turns, and each time is the best of the repeats. The UQFF exports carry digests,
-so `verify` hashes every byte as well as checking it. Peak memory is shown at a quarter of the size too.
+Both sides are whole processes, run in turns, and each time is the best of the repeats. The UQFF
+exports carry digests, so `verify` hashes every byte as well as checking it. Peak memory is shown at
+a quarter of the size too.
 """
 
 import argparse
@@ -58,7 +59,8 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, help="where to put the models")
     options = parser.parse_args()
     print(
-        "| Type | GB | SHA-256 s | verify s | Ratio | One thread s | Ratio | Peak MiB | At a quarter the size |"
+        "| Type | GB | SHA-256 s | verify s | Ratio | One thread s | Ratio "
+        "| Peak MiB | At a quarter the size |"
     )
     print("|---|" + "--:|" * 8)
     with tempfile.TemporaryDirectory(dir=options.folder) as scratch:

@@ -1,4 +1,4 @@
-"""The whole job beside mistral.rs: a BF16 Llama of about 1 GB with hidden size 1024, from checkpoint to export."""
+"""Time a whole export beside mistral.rs, for a BF16 Llama of about 1 GB with hidden size 1024."""
 
 import argparse
 import shutil
@@ -9,11 +9,12 @@ from pathlib import Path
 import uqff
 from benchmarks.common import Run, measure
 
-_ENGINE = """
+_MISTRALRS_SCRIPT = """
 import sys
 from mistralrs import Runner, Which
 source, output, type = sys.argv[1:]
-Runner(Which.Plain(model_id=source, write_uqff=f"{output}/{type}.uqff"), in_situ_quant=type, token_source="none")
+model = Which.Plain(model_id=source, write_uqff=f"{output}/{type}.uqff")
+Runner(model, in_situ_quant=type, token_source="none")
 """
 
 
@@ -43,7 +44,8 @@ def main() -> None:
             heads=16,
         )
         print(
-            f"source: {(source / 'model.safetensors').stat().st_size / 1e9:.2f} GB; best of {arguments.repeats}"
+            f"source: {(source / 'model.safetensors').stat().st_size / 1e9:.2f} GB; "
+            f"best of {arguments.repeats}"
         )
         for type in arguments.types:
             command: list[object] = [
@@ -58,13 +60,15 @@ def main() -> None:
                 output,
             ]
             ours = _best(command, output, arguments.repeats)
-            engine = _best(
-                [sys.executable, "-c", _ENGINE, source, output, type], output, arguments.repeats
+            reference = _best(
+                [sys.executable, "-c", _MISTRALRS_SCRIPT, source, output, type],
+                output,
+                arguments.repeats,
             )
             print(
                 f"{type}: uqff {ours.seconds:.2f} s, {ours.peak_mib:.0f} MiB; "
-                f"mistral.rs {engine.seconds:.2f} s, {engine.peak_mib:.0f} MiB; "
-                f"{engine.seconds / ours.seconds:.1f} times as fast"
+                f"mistral.rs {reference.seconds:.2f} s, {reference.peak_mib:.0f} MiB; "
+                f"{reference.seconds / ours.seconds:.1f} times as fast"
             )
 
 

@@ -1,4 +1,7 @@
-"""Every truncation, and every change of every header byte, of a small file of each format: `python -m fuzz.damage`."""
+"""Try every truncation and every change of one byte on a small file of each format.
+
+python -m fuzz.damage [FORMAT ...]
+"""
 
 import argparse
 import resource
@@ -11,7 +14,7 @@ import numpy as np
 
 import uqff
 from fuzz.targets import Target, read_model, targets
-from uqff.conformance.cases import all_cases
+from uqff.conformance.cases import generate_all_cases
 
 
 def small_files(scratch: Path) -> dict[str, tuple[Target, bytes]]:
@@ -21,7 +24,7 @@ def small_files(scratch: Path) -> dict[str, tuple[Target, bytes]]:
     uqff.save_dcp(scratch / "dcp", {"a": (row[:, :3], (0, 0))}, rank=0)
     written = {"safetensors": scratch / "a.safetensors", "dcp": next((scratch / "dcp").iterdir())}
     files = {name: path.read_bytes() for name, path in written.items()}
-    cases = all_cases()
+    cases = generate_all_cases()
     for format, case in (("uqff-0", "ggml-q8_0"), ("uqff-1", "lone-file"), ("gguf", "version-3")):
         (files[format],) = cases[f"{format}/valid/{case}"].files.values()
     found = {name: (Target(read_model, list), data) for name, data in files.items()}
@@ -31,7 +34,7 @@ def small_files(scratch: Path) -> dict[str, tuple[Target, bytes]]:
 
 
 def damaged(content: bytes, masks: Iterable[int]) -> Iterator[bytes]:
-    """Every truncation, and every byte changed by each mask. Headers and payloads are treated alike."""
+    """Yield every truncation, and every byte of header or payload changed by each mask."""
     yield from (content[:size] for size in range(len(content)))
     for mask in masks:
         yield from (

@@ -6,9 +6,11 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-_ODD_VALUES = """[null, true, false, 0, 1, 2, 3, -1, 33, 256, 65536, 2147483648, 4294967296, 18446744073709551615,
-1e400, 0.5, -0.0, "", "x", "..", "a/b", "U8", "F4", "F32", "U32", "llama", "gemma3", "qwen3_moe", "phi3", "adjacent",
-"\\u001b[2J", "\\ud800", "\\u00b2", [], [0], [1], [0, 0], [1, 1], [[]], ["x"], [null], {}, {"x": 1}, {"type": []}]"""
+_ODD_VALUES = """[null, true, false,
+0, 1, 2, 3, -1, 33, 256, 65536, 2147483648, 4294967296, 18446744073709551615, 1e400, 0.5, -0.0,
+"", "x", "..", "a/b", "U8", "F4", "F32", "U32", "llama", "gemma3", "qwen3_moe", "phi3", "adjacent",
+"\\u001b[2J", "\\ud800", "\\u00b2",
+[], [0], [1], [0, 0], [1, 1], [[]], ["x"], [null], {}, {"x": 1}, {"type": []}]"""
 _KEYS = (
     *(
         "model_type",
@@ -89,7 +91,10 @@ def _mutate_text(text: bytes, chance: random.Random) -> bytes | None:
 
 
 def mutate_json(data: bytes, chance: random.Random) -> bytes | None:
-    """Change one value in a safetensors header, or in a side file after its first byte. None if it is neither."""
+    """Change one value in a safetensors header, or in a side file after its first byte.
+
+    The result is None if the data is neither.
+    """
     if text := _mutate_text(data[1:], chance):
         return data[:1] + text
     end = 8 + int.from_bytes(data[:8], "little")

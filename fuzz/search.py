@@ -1,4 +1,7 @@
-"""Coverage-guided fuzzing with atheris: `python -m fuzz.search TARGET FOLDER [libFuzzer options]`."""
+"""Fuzz one parser with atheris, guided by coverage.
+
+python -m fuzz.search TARGET FOLDER [libFuzzer options]
+"""
 
 import random
 import resource

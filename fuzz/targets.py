@@ -1,4 +1,4 @@
-"""One target for each parser. A target takes any bytes, and only a `UqffError` may come out of it."""
+"""One fuzzing target for each parser. It takes any bytes, and may raise only a `UqffError`."""
 
 import functools
 import io
@@ -14,7 +14,7 @@ import numpy as np
 
 import uqff
 from uqff import records
-from uqff.conformance.cases import all_cases
+from uqff.conformance.cases import generate_all_cases
 from uqff.formats.imatrix import read_imatrix
 from uqff.jobs.summary import summarize
 from uqff.models.layout import hf_layout
@@ -107,7 +107,7 @@ def decode_blocks(data: bytes) -> None:
 
 @functools.cache
 def _case_files(*folders: str) -> list[bytes]:
-    cases = [case for path, case in all_cases().items() if path.split("/")[0] in folders]
+    cases = [case for path, case in generate_all_cases().items() if path.split("/")[0] in folders]
     contents = {
         data for case in cases for name, data in case.files.items() if not name.endswith(".json")
     }
@@ -127,12 +127,12 @@ def _record_seeds() -> list[bytes]:
 def _imatrix_seeds() -> list[bytes]:
     real = Path(__file__).parent.parent.glob("fixtures/real/*/imatrix.*")
     legacy = struct.pack("<II13sII4f", 1, 13, b"output.weight", 2, 4, 1, 2, 3, 4)
-    engine = struct.pack("<QQ7sQ4f", 1, 7, b"lm_head", 4, 1, 2, 3, 4)
-    return [legacy, engine, *(path.read_bytes() for path in sorted(real))]
+    cimatrix = struct.pack("<QQ7sQ4f", 1, 7, b"lm_head", 4, 1, 2, 3, 4)
+    return [legacy, cimatrix, *(path.read_bytes() for path in sorted(real))]
 
 
 class SideFiles:
-    """Model folders in which one side file at a time is replaced. An input's first byte says which."""
+    """Model folders in which one side file at a time is replaced. The first byte says which."""
 
     def __init__(self, scratch: Path) -> None:
         self.scratch = scratch

@@ -9,7 +9,7 @@ from typing import Any
 import construct as cs
 
 from uqff import limits
-from uqff.conformance.cases.uqff0 import examples
+from uqff.conformance.cases.uqff0 import choose_version, draw_examples
 from uqff.quant.codec import Family
 from uqff.quant.dense import GGML_DENSE
 from uqff.quant.dtypes import DTYPES
@@ -79,14 +79,15 @@ def _dump(fields: dict[str, bytes]) -> Iterator[str]:
 
 def _layer_records() -> str:
     sections = []
-    for layer, version in examples():
-        weight, family = layer.weight.listed(), Family(layer.kind)
+    for layer in draw_examples():
+        version = choose_version([layer])
+        weight, family = layer.weight.describe(), Family(layer.kind)
         what = f"`{weight['type']}` of shape `[{', '.join(weight['shape'])}]`{' with a bias' if layer.bias else ''}"
         sections += [
             f"### Kind {family.value}: {_kind(family)}",
             _fields("Field", schemas.LAYER_BODIES[family]),
             f"{what}, in {versions.format_version(version)}:",
-            "\n".join(["```text", *_dump(layer.fields(version)), "```"]),
+            "\n".join(["```text", *_dump(layer.pack_fields(version)), "```"]),
         ]
     return "\n\n".join(sections)
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import FIXTURES, ROOT, hashes
 from uqff.conformance import adapter
-from uqff.conformance.cases import all_cases, suite_files
+from uqff.conformance.cases import generate_all_cases, generate_suite_files
 from uqff.conformance.runner import run_case, write_files
 from uqff.errors import Findings, UqffError
 from uqff.opening.models import open_model
@@ -15,7 +15,7 @@ from uqff.quant.dtypes import DTYPES
 from uqff.quant.types import TYPES
 from uqff.records.versions import VERSIONS, format_version
 
-CASES = all_cases()
+CASES = generate_all_cases()
 SUITE = FIXTURES / "conformance"
 
 
@@ -26,7 +26,7 @@ def test_this_library_passes_strictly(path):
 
 
 def test_the_committed_cases_are_what_the_generator_makes():
-    files = suite_files()
+    files = generate_suite_files()
     made = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
     assert hashes(SUITE) == made, "run uqff fixtures cases -o fixtures/conformance --force"
     assert sum(map(len, files.values())) < 3_000_000
@@ -88,7 +88,7 @@ def test_a_refused_case_has_no_second_fault(tmp_path):
 def test_fixtures_cases_writes_the_suite_and_replaces_only_with_force(cli, tmp_path):
     assert cli("fixtures", "cases", "-o", tmp_path).out.startswith(f"Wrote {len(CASES)} cases")
     whole = hashes(tmp_path)
-    assert whole.keys() == suite_files().keys()
+    assert whole.keys() == generate_suite_files().keys()
     changed, gone, foreign = (
         "safetensors/valid/scalars/case.json",
         "safetensors/valid/gone/case.json",

@@ -12,10 +12,10 @@ import pytest
 from tests.conformance.rules import SPEC
 from tests.support import REAL
 from uqff.conformance import adapter
-from uqff.conformance.cases import all_cases
+from uqff.conformance.cases import generate_all_cases
 from uqff.conformance.runner import ProtocolError, process_door, run_case, run_suite
 
-CASES = all_cases()
+CASES = generate_all_cases()
 SOURCES = {
     name: (SPEC / f"{name}.py").read_text("utf-8") for name in ("minimal_values", "minimal_reader")
 }

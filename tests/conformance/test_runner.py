@@ -11,7 +11,7 @@ import pytest
 from uqff.conformance import adapter, cases
 from uqff.conformance.runner import process_door, run_case, run_suite
 
-CASES = cases.all_cases()
+CASES = cases.generate_all_cases()
 SOUND, FAULTY, WARNED = (
     "uqff-1/valid/ggml-q4k",
     "uqff-1/unsupported/minor-3",
@@ -27,7 +27,9 @@ def python(code):
 @pytest.fixture
 def few_cases(monkeypatch):
     monkeypatch.setattr(
-        cases, "all_cases", lambda: {path: CASES[path] for path in (SOUND, FAULTY, WRITTEN)}
+        cases,
+        "generate_all_cases",
+        lambda: {path: CASES[path] for path in (SOUND, FAULTY, WRITTEN)},
     )
 
 

@@ -12,11 +12,11 @@ import pytest
 from tests.conformance.rules import SPEC, TOOL_ERRORS, definitions, rules_in_source
 from tests.support import FIXTURES, ROOT
 from uqff.conformance.adapter import FEATURES
-from uqff.conformance.cases import all_cases
+from uqff.conformance.cases import generate_all_cases
 from uqff.models.architectures import ARCHITECTURES
 
 PAGES = sorted(SPEC.glob("*.md"))
-CASES = all_cases()
+CASES = generate_all_cases()
 REQUIREMENTS = [definition for definition in definitions() if definition.page != TOOL_ERRORS]
 
 
@@ -143,5 +143,5 @@ def test_every_case_fits_the_schema():
         json.loads((SPEC / "case.schema.json").read_bytes())
     )
     for case in CASES.values():
-        validator.validate(json.loads(case.json()))
-    assert not validator.is_valid(json.loads(case.json()) | {"rules": []})
+        validator.validate(json.loads(case.dump_json()))
+    assert not validator.is_valid(json.loads(case.dump_json()) | {"rules": []})

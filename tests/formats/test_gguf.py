@@ -10,7 +10,7 @@ import pytest
 
 import uqff
 from tests.support import REAL
-from uqff.conformance.cases.gguf_packing import Packed, gguf_file, swapped, tensor
+from uqff.conformance.cases.gguf_packing import GgufTensor, draw_tensor, pack_gguf, swap_bytes
 from uqff.formats.gguf.header import read_header
 from uqff.formats.gguf.schemas import schemas
 from uqff.storage.buffers import as_bytes
@@ -18,13 +18,13 @@ from uqff.storage.source import MemorySource
 
 PARTS = sorted((REAL / "llama.cpp-9222").glob("*-of-*.gguf"))
 TOKENS = [f"token {number} é".encode() * (number % 5) for number in range(30_000)] + [b"\xe4\xbd"]
-SMALL = gguf_file(
-    {"a": ("array", ("str", ["x", "yz"])), "b": ("u32", 1)}, {"t": tensor("q8_0", (1, 32))}
+SMALL = pack_gguf(
+    {"a": ("array", ("str", ["x", "yz"])), "b": ("u32", 1)}, {"t": draw_tensor("q8_0", (1, 32))}
 )
 
 
 def foreign(code, nbytes):
-    return Packed(code, (1, 256), bytes(nbytes), None)
+    return GgufTensor(code, (1, 256), bytes(nbytes), None)
 
 
 def test_the_parts_of_a_real_model_open_as_one():
@@ -52,7 +52,7 @@ def test_a_whole_file_and_parts_of_the_same_stem_are_two_models(tmp_path):
 
 @pytest.mark.parametrize("order", "<>")
 def test_strings_in_bulk_are_those_of_the_schema(order):
-    content = gguf_file({"k": ("array", ("str", TOKENS))}, order=order)
+    content = pack_gguf({"k": ("array", ("str", TOKENS))}, order=order)
     by_schema = cs.Array(len(TOKENS), schemas(order).scalars["str"]).parse(content[49:])
     found = read_header(MemorySource(as_bytes(content))).metadata["k"]
     assert [text.encode(errors="surrogateescape") for text in found] == list(by_schema) == TOKENS
@@ -67,8 +67,9 @@ def test_a_long_header_takes_a_few_reads_and_leaves_most_of_the_payload():
             return super().read(size)
 
     stream = Counting(
-        gguf_file(
-            {"k": ("array", ("str", TOKENS))}, {"t": Packed(24, (1 << 24,), bytes(1 << 24), None)}
+        pack_gguf(
+            {"k": ("array", ("str", TOKENS))},
+            {"t": GgufTensor(24, (1 << 24,), bytes(1 << 24), None)},
         )
     )
     uqff.open(stream).close()
@@ -82,23 +83,23 @@ def test_keys_keep_their_types_and_bytes_from_gguf_to_gguf(tmp_path):
         "b": ("i8", -1),
         "c": ("array", ("array", [("f64", [0.1])])),
     }
-    tensors = {"t": tensor("mxfp4", (2, 32)), "u": tensor("f16", (3,))}
+    tensors = {"t": draw_tensor("mxfp4", (2, 32)), "u": draw_tensor("f16", (3,))}
     uqff.convert(
-        gguf_file(keys, tensors | {"u": swapped(tensors["u"], 2, (0, 2))}, order=">"),
+        pack_gguf(keys, tensors | {"u": swap_bytes(tensors["u"], 2, (0, 2))}, order=">"),
         tmp_path / "out.gguf",
     )
     producer = {"uqff.producer": ("str", f"uqff {uqff.__version__}")}
-    assert (tmp_path / "out.gguf").read_bytes() == gguf_file(keys | producer, tensors)
+    assert (tmp_path / "out.gguf").read_bytes() == pack_gguf(keys | producer, tensors)
 
 
 def test_any_range_of_a_translated_tensor_is_right():
-    packed = tensor("mxfp4", (3, 64))
+    packed = draw_tensor("mxfp4", (3, 64))
     expected = np.reshape(packed.meaning.values, (3, 64))
     np.testing.assert_array_equal(
-        uqff.open(gguf_file({}, {"t": packed}))["t"][1:, 7:50], expected[1:, 7:50]
+        uqff.open(pack_gguf({}, {"t": packed}))["t"][1:, 7:50], expected[1:, 7:50]
     )
-    packed = tensor("f32", (3, 5))
-    found = uqff.open(gguf_file({}, {"t": swapped(packed, 4, (0, 4))}, order=">"))["t"]
+    packed = draw_tensor("f32", (3, 5))
+    found = uqff.open(pack_gguf({}, {"t": swap_bytes(packed, 4, (0, 4))}, order=">"))["t"]
     np.testing.assert_array_equal(
         found[1:, 2:], np.frombuffer(packed.data, "<f4").reshape(3, 5)[1:, 2:]
     )
@@ -106,7 +107,7 @@ def test_any_range_of_a_translated_tensor_is_right():
 
 def test_a_type_without_a_decoder_fails_only_when_it_is_decoded(monkeypatch):
     monkeypatch.setitem(sys.modules, "gguf", None)
-    model = uqff.open(gguf_file({}, {"iq": foreign(23, 136), "plain": tensor("f32", (2,))}))
+    model = uqff.open(pack_gguf({}, {"iq": foreign(23, 136), "plain": draw_tensor("f32", (2,))}))
     assert (model["iq"].type, model["iq"].parts["blocks"].size, model["plain"].numpy().size) == (
         "iq4_xs",
         136,
@@ -115,7 +116,7 @@ def test_a_type_without_a_decoder_fails_only_when_it_is_decoded(monkeypatch):
     with pytest.raises(ModuleNotFoundError, match=r"iq4_xs.*\[gguf\]"):
         model["iq"].numpy()
     with pytest.raises(uqff.UnsupportedError, match=r"'iq'.*big-endian"):
-        uqff.open(gguf_file({}, {"iq": foreign(23, 136)}, order=">"))["iq"].numpy()
+        uqff.open(pack_gguf({}, {"iq": foreign(23, 136)}, order=">"))["iq"].numpy()
 
 
 def test_every_truncation_is_malformed():
@@ -138,20 +139,20 @@ def test_any_changed_byte_gives_a_model_or_our_error():
 def test_limits():
     def array(count):
         return (
-            gguf_file({"a": ("array", ("u8", []))})[:41] + struct.pack("<Q", count) + bytes(count)
+            pack_gguf({"a": ("array", ("u8", []))})[:41] + struct.pack("<Q", count) + bytes(count)
         )
 
     def nested(depth):
         return ("u8", []) if depth == 1 else ("array", [nested(depth - 1)])
 
     assert len(uqff.open(array(1 << 22)).metadata["a"]) == 1 << 22
-    assert uqff.open(gguf_file({"a": ("array", nested(64))})).metadata
+    assert uqff.open(pack_gguf({"a": ("array", nested(64))})).metadata
     for content, rule in (
         (array((1 << 22) + 1), "limit-metadata"),
-        (gguf_file({"a": ("array", ("array", [("u8", [])] * 65_536))}), "limit-metadata"),
-        (gguf_file({"a": ("array", nested(65))}), "limit-nesting"),
-        (gguf_file({}, {"t": tensor("f32", (1,) * 33)}), "limit-rank"),
-        (gguf_file({}, {"t": Packed(0, (0, 2**40, 2**40), b"", None)}), "limit-elements"),
+        (pack_gguf({"a": ("array", ("array", [("u8", [])] * 65_536))}), "limit-metadata"),
+        (pack_gguf({"a": ("array", nested(65))}), "limit-nesting"),
+        (pack_gguf({}, {"t": draw_tensor("f32", (1,) * 33)}), "limit-rank"),
+        (pack_gguf({}, {"t": GgufTensor(0, (0, 2**40, 2**40), b"", None)}), "limit-elements"),
     ):
         with pytest.raises(uqff.LimitError) as caught:
             uqff.open(content)
@@ -165,7 +166,7 @@ def test_inspect_shows_any_value_as_text(cli, tmp_path, flags):
         "b": ("f32", float("nan")),
         "c": ("array", ("str", TOKENS)),
     }
-    (tmp_path / "m.gguf").write_bytes(gguf_file(keys))
+    (tmp_path / "m.gguf").write_bytes(pack_gguf(keys))
     status, out, _ = cli("inspect", tmp_path / "m.gguf", *flags)
     assert status == 0
     assert "<30001 items>" in out

@@ -7,7 +7,7 @@ import pytest
 
 import uqff
 from tests.support import REAL, TINY, weights
-from uqff.conformance.cases.imatrix import cimatrix, legacy
+from uqff.conformance.cases.imatrix import pack_cimatrix, pack_legacy
 from uqff.formats.imatrix import read_imatrix
 from uqff.models.importance import ImportanceMatrix
 from uqff.storage.buffers import as_bytes
@@ -71,7 +71,7 @@ def test_a_real_matrix_lowers_the_weighted_error(type, to, tmp_path):
     ],
 )
 def test_a_layer_finds_its_entry_and_no_other_does(key, name):
-    matrix = ImportanceMatrix("m", entries(cimatrix(name, [2.0])))
+    matrix = ImportanceMatrix("m", entries(pack_cimatrix(name, [2.0])))
     assert matrix.for_layer(key).tolist() == [2.0]
     assert (
         matrix.for_layer(f"vision_tower.vision_model.encoder.{key.removeprefix('model.')}") is None
@@ -83,7 +83,10 @@ def test_a_layer_finds_its_entry_and_no_other_does(key, name):
 def test_an_entry_that_does_not_fit_is_refused(values, tmp_path):
     with pytest.raises(uqff.InvalidError, match=DOWN) as caught:
         uqff.quantize(
-            TINY, tmp_path / "out", "q4k", imatrix=legacy([("blk.1.ffn_down.weight", 1, values)])
+            TINY,
+            tmp_path / "out",
+            "q4k",
+            imatrix=pack_legacy([("blk.1.ffn_down.weight", 1, values)]),
         )
     assert caught.value.rule == "imatrix-fits"
 

@@ -11,7 +11,7 @@ import pytest
 
 from tests.peers import need
 from tests.support import FIXTURES, ROOT, unpack
-from uqff.conformance.cases import all_cases
+from uqff.conformance.cases import generate_all_cases
 from uqff.conformance.runner import process_door, run_case, run_suite
 
 pytestmark = pytest.mark.peer
@@ -30,7 +30,7 @@ def sha256(data):
 
 def test_the_safetensors_package_has_the_documented_score():
     assert need("safetensors").__version__.startswith("0.8.")
-    cases, page = all_cases(), (ROOT / "docs/conformance.md").read_text("utf-8")
+    cases, page = generate_all_cases(), (ROOT / "docs/conformance.md").read_text("utf-8")
     report = run_suite(runpy.run_path(str(ADAPTER))["answer"], cases)
     ran = report.total.cases - report.total.skipped
     assert f"passes {report.total.passed} of the {ran} cases" in page

@@ -53,13 +53,13 @@ def command(program: str | None, as_json: bool) -> int:
 
     CMD is called as `CMD features`, `CMD decode FOLDER` and `CMD encode REQUEST FOLDER`, without a shell.
     """
-    from uqff.conformance.cases import all_cases
+    from uqff.conformance.cases import generate_all_cases
     from uqff.conformance.runner import OURS, ProtocolError, process_door, run_suite
     from uqff.execution.workers import choose_thread_count
 
     words = OURS if program is None else _words(program)
     try:
-        report = run_suite(process_door(words), all_cases(), choose_thread_count(None))
+        report = run_suite(process_door(words), generate_all_cases(), choose_thread_count(None))
     except ProtocolError as error:
         say(
             f"error: `{shlex.join(words)} features` must print its features as JSON: {error}",

@@ -1,1 +1,1 @@
-"""The generators of models and conformance cases, and the runner of the suite."""
+"""The conformance cases, and the runner that takes an implementation through them."""

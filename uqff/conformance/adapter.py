@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from uqff.conformance.listing import SHOWN, listed, spelled
+from uqff.conformance.listing import SHOWN_COUNT, describe_tensor, spell_metadata
 from uqff.core.tensor import Tensor
 from uqff.core.view import ArrayView, View
 from uqff.errors import (
@@ -52,8 +52,8 @@ def _listed(view: View) -> Answer:
     if not view.is_dense:
         values = values + np.float32(0)  # -0 counts as 0
     data = view.read_parts()[DATA] if view.is_dense else to_bytes(values)
-    first = values[:SHOWN].view(np.float32) if tensor.type == "c64" else values[:SHOWN]
-    return listed(tensor.type, tensor.shape, data.tobytes(), first.tolist())
+    first = values[:SHOWN_COUNT].view(np.float32) if tensor.type == "c64" else values[:SHOWN_COUNT]
+    return describe_tensor(tensor.type, tensor.shape, data.tobytes(), first.tolist())
 
 
 def _read_model(source: Path, options: Options) -> Answer:
@@ -69,7 +69,7 @@ def _read_model(source: Path, options: Options) -> Answer:
         return {
             "verdict": "valid",
             "version": model.version and ".".join(map(str, model.version)),
-            "metadata": spelled(model.metadata),
+            "metadata": spell_metadata(model.metadata),
             "tensors": {name: _listed(view) for name, view in model.views.items()},
             "warnings": [finding.rule for finding in findings.found],
         }

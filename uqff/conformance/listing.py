@@ -1,35 +1,49 @@
-"""How a listing spells tensors and metadata, so that no JSON parser can round them. See spec/conformance.md."""
+"""How a listing spells tensors and metadata. spec/conformance.md defines the form.
+
+A listing is an implementation's JSON description of a model. It holds every number as a string,
+so that no JSON parser can round it.
+"""
 
 import hashlib
+import math
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-SHOWN = 16  # how many of a tensor's numbers are spelled out
+SHOWN_COUNT = 16
+"""How many of a tensor's numbers a listing spells out."""
 
 
-def _spell(number: float, wide: bool) -> str:
+def spell_number(number: float, *, double: bool) -> str:
+    """Spell an integer in decimal, and a float as the hex digits of its float32 or float64."""
     if isinstance(number, int):
-        return str(int(number))
-    return "nan" if number != number else struct.pack(">d" if wide else ">f", number).hex()
+        return str(int(number))  # `int` turns True into 1
+    if math.isnan(number):
+        return "nan"
+    return struct.pack(">d" if double else ">f", number).hex()
 
 
-def listed(type: str, shape: Sequence[int], data: bytes, first: Iterable[float]) -> dict[str, Any]:
-    """One tensor, from its little-endian elements and its first numbers."""
+def describe_tensor(
+    type: str, shape: Sequence[int], data: bytes, numbers: Sequence[float]
+) -> dict[str, Any]:
+    """Describe one tensor, given its little-endian elements and at least its first numbers."""
+    shown = [spell_number(number, double=type == "f64") for number in numbers[:SHOWN_COUNT]]
     return {
         "type": type,
         "shape": [str(size) for size in shape],
         "sha256": hashlib.sha256(data).hexdigest(),
-        "values": " ".join([_spell(number, type == "f64") for number in first][:SHOWN]),
+        "values": " ".join(shown),
     }
 
 
-def spelled(value: Any) -> Any:
-    """Metadata, with GGUF's integers in decimal and its floats as the bits of a float64."""
-    if hasattr(value, "tolist"):
+def spell_metadata(value: Any) -> Any:
+    """Spell the numbers within metadata. Only GGUF has any; strings and booleans stay."""
+    if hasattr(value, "tolist"):  # a numpy array or scalar
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {key: spelled(inner) for key, inner in value.items()}
+        return {key: spell_metadata(inner) for key, inner in value.items()}
     if isinstance(value, str | bool):
         return value
-    return _spell(value, True) if isinstance(value, int | float) else list(map(spelled, value))
+    if isinstance(value, int | float):
+        return spell_number(value, double=True)
+    return [spell_metadata(item) for item in value]

@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeAlias, get_args
 
 from uqff.conformance import adapter
 from uqff.conformance.cases.case import Case, Files, Refusal
-from uqff.conformance.cases.encode import REQUEST
+from uqff.conformance.cases.requests import REQUEST_FILE
 from uqff.conformance.encoding import relative_error
 from uqff.errors import quote
 
@@ -133,7 +133,7 @@ def _written_faults(case: Case, folder: Path) -> Iterator[str | None]:
         ):
             listing["tensors"][name] = wanted
             if (
-                not (error_size := relative_error(case.files[REQUEST], folder, name))
+                not (error_size := relative_error(case.files[REQUEST_FILE], folder, name))
                 <= wanted["max_error"]
             ):
                 yield f"{quote(name)} has a relative error of {error_size:.3g}, above {wanted['max_error']:.3g}"
@@ -167,7 +167,7 @@ def run_case(door: Door, path: str, case: Case) -> Result:
         written.mkdir()
         try:
             if case.command == "encode":
-                answer = _verdict(door, "encode", str(given / REQUEST), str(written))
+                answer = _verdict(door, "encode", str(given / REQUEST_FILE), str(written))
             else:
                 answer = _verdict(door, "decode", str(given), *map("=".join, case.options.items()))
         except ProtocolError as error:

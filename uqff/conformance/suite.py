@@ -3,37 +3,62 @@
 import errno
 from pathlib import Path
 
-from uqff.conformance.cases import MODULES, suite_files
-from uqff.conformance.runner import write_files
+from uqff.conformance.cases import GROUPS, generate_suite_files
+from uqff.conformance.cases.case import Files
+
+
+def write_files(files: Files, folder: Path) -> None:
+    """Write each file at its path within `folder`, making subfolders as they are needed."""
+    for name, content in files.items():
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+
+
+def _find_stale_files(folder: Path, files: Files) -> list[Path]:
+    """Find the files that lie in the folder of some case, and that the suite does not have."""
+    stale = []
+    for group in GROUPS:
+        for description in folder.glob(f"{group}/*/*/case.json"):
+            for path in description.parent.rglob("*"):
+                if path.is_file() and path.relative_to(folder).as_posix() not in files:
+                    stale.append(path)
+    return stale
+
+
+def _remove_with_empty_parents(path: Path, folder: Path) -> None:
+    path.unlink()
+    parent = path.parent
+    while parent != folder and not any(parent.iterdir()):
+        parent.rmdir()
+        parent = parent.parent
 
 
 def write_suite(folder: Path, *, force: bool = False) -> dict[str, bytes]:
-    """Make `folder` hold the suite. With `force`, cases that differ are replaced and those that are gone removed."""
-    files = suite_files()
-    cases = [path.parent for module in MODULES for path in folder.glob(f"{module}/*/*/case.json")]
-    stale = [
-        p
-        for case in cases
-        for p in case.rglob("*")
-        if p.is_file() and p.relative_to(folder).as_posix() not in files
-    ]
-    fresh = {
-        name: data
-        for name, data in files.items()
-        if not (folder / name).is_file() or (folder / name).read_bytes() != data
+    """Make a folder hold the cases. Files in it that belong to no case are left alone.
+
+    Args:
+        folder: Where to write them. It need not exist.
+        force: Whether to replace cases that differ, and remove those that the suite no longer has.
+
+    Returns:
+        The content of every file of the suite, by its path within the folder.
+
+    Raises:
+        FileExistsError: Without `force`, a file would have to be replaced or removed.
+    """
+    files = generate_suite_files()
+    stale = _find_stale_files(folder, files)
+    to_write = {
+        name: content
+        for name, content in files.items()
+        if not (folder / name).is_file() or (folder / name).read_bytes() != content
     }
-    if not force and (
-        clashes := [*stale, *(folder / name for name in fresh if (folder / name).exists())]
-    ):
-        raise FileExistsError(
-            errno.EEXIST,
-            "it differs from the suite; --force replaces or removes it",
-            str(clashes[0]),
-        )
+    clashes = stale + [folder / name for name in to_write if (folder / name).exists()]
+    if clashes and not force:
+        message = "it differs from the suite; --force replaces or removes it"
+        raise FileExistsError(errno.EEXIST, message, str(clashes[0]))
     for path in stale:
-        path.unlink()
-        for parent in path.relative_to(folder).parents[:-1]:
-            if not any((folder / parent).iterdir()):
-                (folder / parent).rmdir()
-    write_files(fresh, folder)
+        _remove_with_empty_parents(path, folder)
+    write_files(to_write, folder)
     return files

@@ -1,54 +1,69 @@
-"""The conformance cases. spec/conformance.md says how they are laid out and run.
+"""The generator of the conformance cases. spec/conformance.md says how they are laid out and run.
 
-Each module in `MODULES` has `cases() -> Iterator[Case]`. To add a case, yield one more `valid(...)` or `refused(...)`
-(see `case.py`), run `uqff fixtures cases -o fixtures/conformance --force`, and commit what changed. To add a format,
-add a module and a row.
+Each group of cases comes from a module with a function `generate_cases`. To add a case, yield one
+more `expect_valid(...)` or `expect_refusal(...)` there, run
+`uqff fixtures cases -o fixtures/conformance --force`, and commit what changed. To add a format,
+add a module and a row in `GROUPS`.
 
-- Bytes are packed here from chosen numbers, with `struct` and the helpers in `packing.py` (dense tensors and
-  safetensors files), `blocks.py` (GGML blocks), `layers.py` (layers of every kind, as records or entries) and
-  `llama.py` (a whole tiny export). Nothing here may use the package's readers, writers or codecs.
-- Chosen numbers come from `packing.draw`, never from a random generator, so they are the same everywhere.
-- A refused case is a valid one with a single fault. Every rule in `spec/` needs a case, unless it is on the page of
-  tool errors.
-- An option of `decode` is defined in spec/conformance.md and carried out in `uqff/conformance/adapter.py`.
+- Bytes are packed here from chosen numbers. Nothing in this package may use the library's readers,
+  writers or codecs, since a case would then share their mistakes. The helpers are `packing.py`
+  (dense tensors and safetensors files), `gguf_packing.py`, `blocks.py` (GGML blocks), `layers.py`
+  (UQFF layers of every kind) and `llama.py` (a whole tiny export).
+- Numbers come from `packing.draw_integers` and never from a random generator, so that they are the
+  same on every machine.
+- A case that must be refused is a valid one with a single fault. Every rule in `spec/` needs a
+  case, unless it is on the page of tool errors.
+- An option of `decode` is defined in spec/conformance.md and carried out in `../adapter.py`.
 """
 
-import importlib
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from uqff.conformance.cases import (
+    dcp,
+    encode,
+    gguf,
+    imatrix,
+    safetensors,
+    shards,
+    uqff0,
+    uqff1,
+    verify,
+)
 from uqff.conformance.cases.case import Case
 
-# The folder of a module's cases, which is also a feature that each of them requires.
-MODULES: dict[str, str] = {
-    "safetensors": "safetensors",
-    "shards": "shards",
-    "dcp": "dcp",
-    "uqff-0": "uqff0",
-    "uqff-1": "uqff1",
-    "verify": "verify",
-    "encode": "encode",
-    "gguf": "gguf",
-    "imatrix": "imatrix",
+GROUPS: dict[str, Callable[[], Iterator[Case]]] = {
+    "safetensors": safetensors.generate_cases,
+    "shards": shards.generate_cases,
+    "dcp": dcp.generate_cases,
+    "uqff-0": uqff0.generate_cases,
+    "uqff-1": uqff1.generate_cases,
+    "verify": verify.generate_cases,
+    "encode": encode.generate_cases,
+    "gguf": gguf.generate_cases,
+    "imatrix": imatrix.generate_cases,
 }
+"""The generator of each group. A group's name is a folder, and a feature that its cases need."""
 
 
-def all_cases() -> dict[str, Case]:
-    """Every case, by its path in the suite."""
+def generate_all_cases() -> dict[str, Case]:
+    """Return every case under its path in the suite, `GROUP/VERDICT/NAME`, in sorted order."""
     suite: dict[str, Case] = {}
-    for folder, module in MODULES.items():
-        for case in importlib.import_module(f"{__name__}.{module}").cases():
-            if (path := f"{folder}/{case.verdict}/{case.name}") in suite:
+    for group, generate_cases in GROUPS.items():
+        for case in generate_cases():
+            path = f"{group}/{case.verdict}/{case.name}"
+            if path in suite:
                 raise ValueError(f"two cases are named {path}")
-            suite[path] = replace(case, features=tuple(dict.fromkeys((folder, *case.features))))
+            features = tuple(dict.fromkeys((group, *case.features)))
+            suite[path] = replace(case, features=features)
     return dict(sorted(suite.items()))
 
 
-def suite_files() -> dict[str, bytes]:
-    """The content of fixtures/conformance."""
+def generate_suite_files() -> dict[str, bytes]:
+    """Return the content of fixtures/conformance, by each file's path within that folder."""
     files = {".gitattributes": b"# No checkout may change a byte of these files.\n* -text\n"}
-    for path, case in all_cases().items():
-        files |= {
-            f"{path}/{name}": data
-            for name, data in {**case.files, "case.json": case.json()}.items()
-        }
+    for path, case in generate_all_cases().items():
+        for name, content in case.files.items():
+            files[f"{path}/{name}"] = content
+        files[f"{path}/case.json"] = case.dump_json()
     return files

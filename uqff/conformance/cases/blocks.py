@@ -1,136 +1,207 @@
-"""GGML blocks, packed from chosen codes and scales. Their values follow from the formulas, not from the bytes."""
+"""GGML blocks, packed from chosen codes and scales.
+
+The values of a block follow from the formulas of spec/quantization.md, and are never read back
+from its bytes. As on that page, `d` is a block's scale and `m` or `dmin` that of its offset.
+"""
 
 import math
 import struct
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-import numpy as np
+from uqff.conformance.cases.packing import Decoded, Entry, Shape, draw_entry, draw_integers
 
-from uqff.conformance.cases.packing import Decoded, Entry, Shape, dense, draw
-
-Block: TypeAlias = tuple[
-    bytes, list[float]
-]  # the values are exact as float64, and are rounded once
+_LARGEST_F16 = 65504
 
 
-def _plane(codes: Sequence[int], low_bit: int, bits: int, width: int) -> bytes:
-    """Some bits of each code. A run of `width` bytes takes `width` codes in its lowest bits, the next above them."""
-    share = 8 // bits
-    data = bytearray(len(codes) // share)
-    for at, code in enumerate(codes):
-        field = code >> low_bit & (1 << bits) - 1
-        data[at // (width * share) * width + at % width] |= field << bits * (at // width % share)
+class Block(NamedTuple):
+    """The bytes of one block, and the values that they stand for."""
+
+    data: bytes
+    values: list[float]
+
+
+def pack_bit_field(codes: Sequence[int], *, low_bit: int = 0, bits: int, width: int) -> bytes:
+    """Pack `bits` bits of each code, from `low_bit` up, as the specification's `field` has them.
+
+    The bytes form runs of `width`. A run holds `width` codes in the lowest bits of its bytes, the
+    next `width` codes in the bits above, and so on.
+    """
+    codes_per_byte = 8 // bits
+    data = bytearray(len(codes) // codes_per_byte)
+    for index, code in enumerate(codes):
+        run, index_in_run = divmod(index, width * codes_per_byte)
+        level, byte_in_run = divmod(index_in_run, width)
+        field = (code >> low_bit) % (1 << bits)
+        data[run * width + byte_in_run] |= field << (bits * level)
     return bytes(data)
 
 
-def _halves(seed: str) -> list[float]:
-    """Two f16 numbers of either sign that use both of their bytes."""
-    return [
-        (abs(code) + 1024) * math.copysign(2**-18, code)
-        for code in draw(f"{seed} d", 2, -1023, 1023)
-    ]
-
-
-def _f16(*numbers: float) -> bytes:
+def _pack_f16(*numbers: float) -> bytes:
     return struct.pack(f"<{len(numbers)}e", *numbers)
 
 
-def _i8(numbers: Sequence[int]) -> bytes:
+def _pack_i8(numbers: Sequence[int]) -> bytes:
     return struct.pack(f"{len(numbers)}b", *numbers)
 
 
-def _simple(bits: int, has_offset: bool, seed: str) -> Block:
-    (d, m), q = _halves(seed), draw(seed, 32, 0, (1 << bits) - 1)
-    codes = (_plane(q, 4, 1, 1) if bits == 5 else b"") + _plane(q, 0, 4, 16)
-    if has_offset:
-        return _f16(d, m) + codes, [d * code + m for code in q]
-    return _f16(d) + codes, [d * (code - (1 << bits - 1)) for code in q]
+def _pack_small_codes(codes: Sequence[int], bits: int) -> bytes:
+    """Pack the codes of a q4 or q5 block of 32 values. Fifth bits come before the others."""
+    fifth_bits = pack_bit_field(codes, low_bit=4, bits=1, width=1) if bits == 5 else b""
+    return fifth_bits + pack_bit_field(codes, bits=4, width=16)
 
 
-def _q8(has_sum: bool, seed: str) -> Block:
-    d, q = _halves(seed)[0], draw(seed, 32, -128, 127)
-    return _f16(*[d, d * sum(q)][: 1 + has_sum]) + _i8(q), [d * code for code in q]
+def _draw_centered_block(seed: str, d: float, _: float, *, bits: int) -> Block:
+    """Draw a block of q4_0 or q5_0, in which the middle code stands for zero."""
+    codes = draw_integers(seed, 32, 0, (1 << bits) - 1)
+    middle = 1 << (bits - 1)
+    values = [d * (code - middle) for code in codes]
+    return Block(_pack_f16(d) + _pack_small_codes(codes, bits), values)
 
 
-def _q2k(seed: str) -> Block:
-    (d, dmin), q, pairs = _halves(seed), draw(seed, 256, 0, 3), draw(f"{seed} scales", 32, 0, 15)
-    values = [d * pairs[at // 16] * code - dmin * pairs[16 + at // 16] for at, code in enumerate(q)]
-    return _plane(pairs, 0, 4, 16) + _plane(q, 0, 2, 32) + _f16(d, dmin), values
+def _draw_offset_block(seed: str, d: float, m: float, *, bits: int) -> Block:
+    """Draw a block of q4_1 or q5_1."""
+    codes = draw_integers(seed, 32, 0, (1 << bits) - 1)
+    values = [d * code + m for code in codes]
+    return Block(_pack_f16(d, m) + _pack_small_codes(codes, bits), values)
 
 
-def _q3k(seed: str) -> Block:
-    d, q, scales = _halves(seed)[0], draw(seed, 256, 0, 7), draw(f"{seed} scales", 16, 0, 63)
-    data = (
-        _plane(q, 2, 1, 32)
-        + _plane(q, 0, 2, 32)
-        + _plane(scales, 0, 4, 8)
-        + _plane(scales, 4, 2, 4)
-        + _f16(d)
-    )
-    return data, [d * (scales[at // 16] - 32) * (code - 4) for at, code in enumerate(q)]
+def _draw_q8_0(seed: str, d: float, _: float) -> Block:
+    codes = draw_integers(seed, 32, -128, 127)
+    return Block(_pack_f16(d) + _pack_i8(codes), [d * code for code in codes])
 
 
-def _q45k(bits: int, seed: str) -> Block:
-    (d, dmin), q = _halves(seed), draw(seed, 256, 0, (1 << bits) - 1)
-    scales, offsets = draw(f"{seed} scales", 8, 0, 63), draw(f"{seed} offsets", 8, 0, 63)
-    packed = [six[j] | six[j + 4] >> 4 << 6 for six in (scales, offsets) for j in range(4)]
-    packed += [scales[j] & 15 | (offsets[j] & 15) << 4 for j in range(4, 8)]
-    data = (
-        _f16(d, dmin)
-        + bytes(packed)
-        + (_plane(q, 4, 1, 32) if bits == 5 else b"")
-        + _plane(q, 0, 4, 32)
-    )
-    return data, [
-        d * scales[at // 32] * code - dmin * offsets[at // 32] for at, code in enumerate(q)
+def _draw_q8_1(seed: str, d: float, _: float) -> Block:
+    codes = draw_integers(seed, 32, -128, 127)
+    total = max(-_LARGEST_F16, min(d * sum(codes), _LARGEST_F16))
+    return Block(_pack_f16(d, total) + _pack_i8(codes), [d * code for code in codes])
+
+
+def _draw_q2k(seed: str, d: float, dmin: float) -> Block:
+    codes = draw_integers(seed, 256, 0, 3)
+    nibbles = draw_integers(f"{seed} scales", 32, 0, 15)
+    scales, offsets = nibbles[:16], nibbles[16:]
+    fields = [
+        pack_bit_field(nibbles, bits=4, width=16),
+        pack_bit_field(codes, bits=2, width=32),
+        _pack_f16(d, dmin),
     ]
+    values = [d * scales[i // 16] * code - dmin * offsets[i // 16] for i, code in enumerate(codes)]
+    return Block(b"".join(fields), values)
 
 
-def _q6k(seed: str) -> Block:
-    d, q, scales = _halves(seed)[0], draw(seed, 256, 0, 63), draw(f"{seed} scales", 16, -128, 127)
-    data = _plane(q, 0, 4, 64) + _plane(q, 4, 2, 32) + _i8(scales) + _f16(d)
-    return data, [d * scales[at // 16] * (code - 32) for at, code in enumerate(q)]
+def _draw_q3k(seed: str, d: float, _: float) -> Block:
+    codes = draw_integers(seed, 256, 0, 7)
+    scales = draw_integers(f"{seed} scales", 16, 0, 63)
+    fields = [
+        pack_bit_field(codes, low_bit=2, bits=1, width=32),
+        pack_bit_field(codes, bits=2, width=32),
+        pack_bit_field(scales, bits=4, width=8),
+        pack_bit_field(scales, low_bit=4, bits=2, width=4),
+        _pack_f16(d),
+    ]
+    values = [d * (scales[i // 16] - 32) * (code - 4) for i, code in enumerate(codes)]
+    return Block(b"".join(fields), values)
 
 
-def _q8k(seed: str) -> Block:
-    d, q = draw(f"{seed} d", 1, 1 << 23, (1 << 24) - 1)[0] * 2**-31, draw(seed, 256, -127, 127)
-    sums = struct.pack("<16h", *(sum(q[at : at + 16]) for at in range(0, 256, 16)))
-    return struct.pack("<f", d) + _i8(q) + sums, [d * code for code in q]
+def _pack_six_bit_scales(scales: Sequence[int], offsets: Sequence[int]) -> bytes:
+    """Pack the eight scales and eight offsets of q4k or q5k into twelve bytes.
+
+    The first four of each are stored whole, under the top two bits of the last four. The low
+    halves of the last four share the remaining bytes.
+    """
+    first_scales = [scales[j] | (scales[j + 4] >> 4) << 6 for j in range(4)]
+    first_offsets = [offsets[j] | (offsets[j + 4] >> 4) << 6 for j in range(4)]
+    low_halves = pack_bit_field([*scales[4:], *offsets[4:]], bits=4, width=4)
+    return bytes(first_scales + first_offsets) + low_halves
+
+
+def _draw_q4k_or_q5k(seed: str, d: float, dmin: float, *, bits: int) -> Block:
+    codes = draw_integers(seed, 256, 0, (1 << bits) - 1)
+    scales = draw_integers(f"{seed} scales", 8, 0, 63)
+    offsets = draw_integers(f"{seed} offsets", 8, 0, 63)
+    fields = [
+        _pack_f16(d, dmin),
+        _pack_six_bit_scales(scales, offsets),
+        pack_bit_field(codes, low_bit=4, bits=1, width=32) if bits == 5 else b"",
+        pack_bit_field(codes, bits=4, width=32),
+    ]
+    values = [d * scales[i // 32] * code - dmin * offsets[i // 32] for i, code in enumerate(codes)]
+    return Block(b"".join(fields), values)
+
+
+def _draw_q6k(seed: str, d: float, _: float) -> Block:
+    codes = draw_integers(seed, 256, 0, 63)
+    scales = draw_integers(f"{seed} scales", 16, -128, 127)
+    fields = [
+        pack_bit_field(codes, bits=4, width=64),
+        pack_bit_field(codes, low_bit=4, bits=2, width=32),
+        _pack_i8(scales),
+        _pack_f16(d),
+    ]
+    values = [d * scales[i // 16] * (code - 32) for i, code in enumerate(codes)]
+    return Block(b"".join(fields), values)
+
+
+def _draw_q8k(seed: str, d: float, _: float) -> Block:
+    codes = draw_integers(seed, 256, -127, 127)
+    sums = [sum(codes[start : start + 16]) for start in range(0, 256, 16)]
+    data = struct.pack("<f", d) + _pack_i8(codes) + struct.pack("<16h", *sums)
+    return Block(data, [d * code for code in codes])
 
 
 class BlockType(NamedTuple):
+    """A GGML type. `draw` makes one block from a seed and the block's two scales."""
+
     code: int
-    size: int
-    pack: Callable[[str], Block]
+    block_size: int
+    draw: Callable[[str, float, float], Block]
 
 
 BLOCK_TYPES = {
-    "q4_0": BlockType(2, 32, partial(_simple, 4, False)),
-    "q4_1": BlockType(3, 32, partial(_simple, 4, True)),
-    "q5_0": BlockType(6, 32, partial(_simple, 5, False)),
-    "q5_1": BlockType(7, 32, partial(_simple, 5, True)),
-    "q8_0": BlockType(8, 32, partial(_q8, False)),
-    "q8_1": BlockType(9, 32, partial(_q8, True)),
-    "q2k": BlockType(10, 256, _q2k),
-    "q3k": BlockType(11, 256, _q3k),
-    "q4k": BlockType(12, 256, partial(_q45k, 4)),
-    "q5k": BlockType(13, 256, partial(_q45k, 5)),
-    "q6k": BlockType(14, 256, _q6k),
-    "q8k": BlockType(15, 256, _q8k),
+    "q4_0": BlockType(2, 32, partial(_draw_centered_block, bits=4)),
+    "q4_1": BlockType(3, 32, partial(_draw_offset_block, bits=4)),
+    "q5_0": BlockType(6, 32, partial(_draw_centered_block, bits=5)),
+    "q5_1": BlockType(7, 32, partial(_draw_offset_block, bits=5)),
+    "q8_0": BlockType(8, 32, _draw_q8_0),
+    "q8_1": BlockType(9, 32, _draw_q8_1),
+    "q2k": BlockType(10, 256, _draw_q2k),
+    "q3k": BlockType(11, 256, _draw_q3k),
+    "q4k": BlockType(12, 256, partial(_draw_q4k_or_q5k, bits=4)),
+    "q5k": BlockType(13, 256, partial(_draw_q4k_or_q5k, bits=5)),
+    "q6k": BlockType(14, 256, _draw_q6k),
+    "q8k": BlockType(15, 256, _draw_q8k),
 }
-GGML_CODES = {"f32": 0, "f16": 1, "bf16": 30} | {
-    name: row.code for name, row in BLOCK_TYPES.items()
-}
+GGML_CODES = {"f32": 0, "f16": 1, "bf16": 30}
+GGML_CODES |= {type: block_type.code for type, block_type in BLOCK_TYPES.items()}
 
 
-def ggml_blocks(type: str, shape: Shape, seed: str = "") -> tuple[bytes, Decoded | Entry]:
-    """The payload of a tensor of any type in `GGML_CODES`, and what it stands for."""
+def _draw_scales(type: str, seed: str) -> tuple[float, float]:
+    """Draw a block's two scales, so that they use every byte of the floats that hold them."""
+    if type == "q8k":  # the one type whose scale is an F32
+        (mantissa,) = draw_integers(f"{seed} d", 1, 1 << 23, (1 << 24) - 1)
+        return math.ldexp(mantissa, -31), 0
+    fractions = draw_integers(f"{seed} d", 2, -1023, 1023)
+    d, m = (math.copysign(1024 + abs(fraction), fraction) * 2**-18 for fraction in fractions)
+    return d, m
+
+
+def draw_ggml_payload(
+    type: str, shape: Shape, seed: str = "", scales: Sequence[tuple[float, float]] = ()
+) -> tuple[bytes, Decoded | Entry]:
+    """Return the payload of a tensor of any type in `GGML_CODES`, and what it stands for.
+
+    `scales` holds the two scales of each block. Without it they are drawn too.
+    """
     if type not in BLOCK_TYPES:
-        plain = dense(type.upper(), shape, seed)
-        return plain.data, plain
-    _, size, pack = BLOCK_TYPES[type]
-    blocks = [pack(f"{type} {seed} {number}") for number in range(math.prod(shape) // size)]
-    values = np.array([values for _, values in blocks], np.float64).astype(np.float32)
-    return b"".join(data for data, _ in blocks), Decoded(type, shape, values)
+        entry = draw_entry(type.upper(), shape, seed)
+        return entry.data, entry
+    block_type = BLOCK_TYPES[type]
+    blocks = []
+    for number in range(math.prod(shape) // block_type.block_size):
+        block_seed = f"{type} {seed} {number}"
+        d, m = scales[number] if scales else _draw_scales(type, block_seed)
+        blocks.append(block_type.draw(block_seed, d, m))
+    values = [value for block in blocks for value in block.values]
+    return b"".join(block.data for block in blocks), Decoded(type, shape, values)

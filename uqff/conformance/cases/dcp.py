@@ -1,163 +1,146 @@
-"""Cases for PyTorch's distributed checkpoints."""
+"""Cases for PyTorch's distributed checkpoints, in which each rank saves pieces of the tensors."""
 
-import itertools
 import json
-from collections.abc import Iterator, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
 
 from uqff.conformance.cases import llama
-from uqff.conformance.cases.case import Case, Files, Refusal, refused, valid
-from uqff.conformance.cases.packing import BITS, Entry, container, dense
+from uqff.conformance.cases.case import Case, expect_refusal, expect_valid
+from uqff.conformance.cases.packing import BITS, Entry, draw_entry, pack_safetensors
 
-Piece: TypeAlias = tuple[Entry, list[Any]]  # its elements and its corner
-
-_W = dense("F32", (5, 4))
+_MATRIX = draw_entry("F32", (5, 4))  # most cases hold pieces of this, under the name "w"
 
 
-def _cut(whole: Entry, *spans: tuple[int, int]) -> Piece:
-    """The piece of a tensor between these starts and stops."""
-    width, places = BITS[whole.dtype] // 8, enumerate(itertools.product(*map(range, whole.shape)))
-    kept = [
-        at
-        for at, index in places
-        if all(low <= i < high for i, (low, high) in zip(index, spans, strict=True))
-    ]
-    data = b"".join(whole.data[at * width : (at + 1) * width] for at in kept)
-    return Entry(whole.dtype, tuple(high - low for low, high in spans), data), [
-        low for low, _ in spans
-    ]
+class _Piece(NamedTuple):
+    """A part of a tensor, and the index along each axis at which it starts."""
+
+    entry: Entry
+    corner: Sequence[int]
 
 
-def _rank(number: int, pieces: Mapping[str, Piece], info: str | None = None) -> dict[str, bytes]:
-    info = info or json.dumps(
-        {name: {"saved_offsets": corner} for name, (_, corner) in pieces.items()}
+def _cut_piece(whole: Entry, *spans: tuple[int, int]) -> _Piece:
+    """Cut out the piece that lies between a start and a stop on each axis."""
+    element_nbytes = BITS[whole.dtype] // 8
+    elements = np.frombuffer(whole.data, f"V{element_nbytes}").reshape(whole.shape)
+    kept = elements[tuple(slice(start, stop) for start, stop in spans)]
+    return _Piece(Entry(whole.dtype, kept.shape, kept.tobytes()), [start for start, _ in spans])
+
+
+def _cut_rows(start: int, stop: int) -> _Piece:
+    return _cut_piece(_MATRIX, (start, stop), (0, 4))
+
+
+def _pack_rank(
+    rank: int, pieces: Mapping[str, _Piece], sharding_info: str | None = None
+) -> dict[str, bytes]:
+    """Pack the file of one rank. `sharding_info` replaces the text that gives the corners."""
+    if sharding_info is None:
+        corners = {name: {"saved_offsets": piece.corner} for name, piece in pieces.items()}
+        sharding_info = json.dumps(corners)
+    metadata = {"format": "pt", "DCP_VERSION": "1.0", "DCP_SHARDING_INFO": sharding_info}
+    content = pack_safetensors({name: piece.entry for name, piece in pieces.items()}, metadata)
+    return {f"shard-{rank + 1:05}-model-00001-of-00001.safetensors": content}
+
+
+def _pack_ranks(*pieces: _Piece | None) -> dict[str, bytes]:
+    """Pack a file for each piece of the tensor "w". None stands for a rank whose file is lost."""
+    files = {}
+    for rank, piece in enumerate(pieces):
+        if piece is not None:
+            files |= _pack_rank(rank, {"w": piece})
+    return files
+
+
+_TOP, _BOTTOM = _cut_rows(0, 3), _cut_rows(3, 5)
+
+
+def _generate_valid_cases() -> Iterator[Case]:
+    accept = partial(expect_valid, tensors={"w": _MATRIX}, rules=["dcp-gap"])
+    yield accept("rows", "Three rows and two.", _pack_ranks(_TOP, _BOTTOM))
+    column_spans = ((0, 2), (2, 4))
+    halves = [_cut_piece(_MATRIX, (0, 5), columns) for columns in column_spans]
+    yield accept("columns", "Two columns each.", _pack_ranks(*halves))
+
+    accept = partial(expect_valid, tensors={"w": _MATRIX}, rules=["dcp-overlap"])
+    row_spans = ((0, 3), (3, 5))
+    grid = [_cut_piece(_MATRIX, rows, columns) for rows in row_spans for columns in column_spans]
+    yield accept("grid", "Cut both ways, with the ranks in reverse.", _pack_ranks(*reversed(grid)))
+    files = _pack_ranks(_TOP, _BOTTOM, _cut_rows(5, 5))
+    yield accept("empty-piece", "The last rank has no rows.", files)
+    files = _pack_ranks(_cut_rows(0, 5), _cut_rows(0, 5))
+    yield accept("replicas", "Two ranks hold equal copies.", files)
+
+    step, cube = draw_entry("I64", ()), draw_entry("BF16", (2, 4, 3))
+    front = _cut_piece(cube, (0, 2), (0, 1), (0, 3))
+    back = _cut_piece(cube, (0, 2), (1, 4), (0, 3))
+    yield expect_valid(
+        "cube-and-scalar",
+        "A cut through the middle axis, and a scalar that one rank holds.",
+        _pack_rank(0, {"cube": front}) | _pack_rank(1, {"cube": back, "step": _Piece(step, [])}),
+        {"cube": cube, "step": step},
+        ["dcp-sharding"],
     )
-    metadata = {"format": "pt", "DCP_VERSION": "1.0", "DCP_SHARDING_INFO": info}
-    content = container({name: piece for name, (piece, _) in pieces.items()}, metadata)
-    return {f"shard-{number + 1:05}-model-00001-of-00001.safetensors": content}
 
 
-def _ranks(*pieces: Piece | None) -> dict[str, bytes]:
-    """A file for each piece of the tensor `w`. None is a rank whose file is lost."""
-    files = (_rank(number, {"w": piece}) for number, piece in enumerate(pieces) if piece)
-    return {name: content for file in files for name, content in file.items()}
+def _generate_piece_faults() -> Iterator[Case]:
+    refuse = partial(expect_refusal, "malformed", "dcp-sharding")
+    files = _pack_ranks(_TOP) | _pack_rank(1, {"w": _BOTTOM}, sharding_info="{}")
+    yield refuse("corner-absent", "A tensor is not in the sharding info.", files)
+    files = _pack_ranks(_TOP, _BOTTOM._replace(corner=[3]))
+    yield refuse("corner-short", "One offset for two dimensions.", files)
+    files = _pack_ranks(_TOP, _BOTTOM._replace(corner=[-2, 0]))
+    yield refuse("corner-negative", "An offset is negative.", files)
+
+    refuse = partial(expect_refusal, "malformed", "json-valid")
+    files = _pack_ranks(_TOP) | _pack_rank(1, {"w": _BOTTOM}, sharding_info="{")
+    yield refuse("info-not-json", "The sharding info is cut short.", files)
+
+    refuse = partial(expect_refusal, "invalid", "dcp-pieces-agree")
+    files = _pack_ranks(_TOP, _Piece(_BOTTOM.entry._replace(dtype="I32"), _BOTTOM.corner))
+    yield refuse("dtypes-differ", "One piece is I32.", files)
+    files = _pack_ranks(_TOP, _Piece(_BOTTOM.entry._replace(shape=(8,)), [12]))
+    yield refuse("ranks-differ", "One piece is a vector.", files)
+
+    refuse = partial(expect_refusal, "invalid", "dcp-overlap")
+    yield refuse("row-twice", "Both pieces hold row 2.", _pack_ranks(_TOP, _cut_rows(2, 5)))
+    files = _pack_ranks(_TOP, _Piece(draw_entry("F32", (3, 4)), [0, 0]))
+    description = "Two copies with different values."
+    yield refuse("replicas-differ", description, files, details=["payloads"])
+
+    refuse = partial(expect_refusal, "invalid", "dcp-gap")
+    yield refuse("first-rank-lost", "Rows 0 to 2 are nowhere.", _pack_ranks(None, _BOTTOM))
+    files = _pack_ranks(_cut_rows(0, 2), None, _cut_rows(4, 5))
+    yield refuse("middle-rank-lost", "Rows 2 and 3 are nowhere.", files)
 
 
-def _rows(start: int, stop: int) -> Piece:
-    return _cut(_W, (start, stop), (0, 4))
-
-
-def _sound() -> Iterator[Case]:
-    grid = [_cut(_W, rows, columns) for rows in ((0, 3), (3, 5)) for columns in ((0, 2), (2, 4))]
-    halves = _ranks(_rows(0, 3), _rows(3, 5))
-    for name, description, files, rule in (
-        ("rows", "Three rows and two.", halves, "dcp-gap"),
-        (
-            "columns",
-            "Two columns each.",
-            _ranks(*(_cut(_W, (0, 5), (at, at + 2)) for at in (0, 2))),
-            "dcp-gap",
-        ),
-        (
-            "grid",
-            "Cut both ways, with the ranks in reverse.",
-            _ranks(*reversed(grid)),
-            "dcp-overlap",
-        ),
-        (
-            "empty-piece",
-            "The last rank has no rows.",
-            _ranks(_rows(0, 3), _rows(3, 5), _rows(5, 5)),
-            "dcp-overlap",
-        ),
-        (
-            "replicas",
-            "Two ranks hold equal copies.",
-            _ranks(_rows(0, 5), _rows(0, 5)),
-            "dcp-overlap",
-        ),
-    ):
-        yield valid(name, description, files, {"w": _W}, [rule])
-    yield valid(
+def _generate_completeness_cases() -> Iterator[Case]:
+    """Yield checkpoints that only a world size or a config shows to be whole, or not."""
+    two_ranks = {"world_size": "2"}
+    yield expect_valid(
         "world-size",
         "Two ranks of two.",
-        halves,
-        {"w": _W},
+        _pack_ranks(_TOP, _BOTTOM),
+        {"w": _MATRIX},
         ["dcp-complete"],
-        options={"world_size": "2"},
+        options=two_ranks,
     )
-    step, cube = dense("I64", ()), dense("BF16", (2, 4, 3))
-    front, back = (_cut(cube, (0, 2), middle, (0, 3)) for middle in ((0, 1), (1, 4)))
-    files = _rank(0, {"cube": front}) | _rank(1, {"cube": back, "step": (step, [])})
-    description = "A cut through the middle axis, and a scalar that one rank holds."
-    yield valid(
-        "cube-and-scalar", description, files, {"cube": cube, "step": step}, ["dcp-sharding"]
-    )
+    refuse = partial(expect_refusal, "invalid", "dcp-complete")
+    description = "Only the world size shows that a rank is lost."
+    yield refuse("last-rank-lost", description, _pack_ranks(_TOP), options=two_ranks)
+
+    tensors = {f"{key}.weight": draw_entry("BF16", shape) for key, shape in llama.SHAPES.items()}
+    tensors |= llama.draw_residual()
+    pieces = {name: _Piece(tensor, [0] * len(tensor.shape)) for name, tensor in tensors.items()}
+    pieces["lm_head.weight"] = _cut_piece(tensors["lm_head.weight"], (0, 2), (0, 32))
+    files = _pack_rank(0, pieces) | {"config.json": llama.dump_config()}
+    yield refuse("short-of-config", "The config calls for one more row.", files, features=["names"])
 
 
-def cases() -> Iterator[Case]:
-    yield from _sound()
-    top, (bottom, corner) = _rows(0, 3), _rows(3, 5)
-    first = _ranks(top)
-    faults: dict[tuple[Refusal, str], list[tuple[str, str, Files]]] = {
-        ("malformed", "dcp-sharding"): [
-            (
-                "corner-absent",
-                "A tensor is not in the sharding info.",
-                first | _rank(1, {"w": (bottom, corner)}, "{}"),
-            ),
-            ("corner-short", "One offset for two dimensions.", _ranks(top, (bottom, [3]))),
-            ("corner-negative", "An offset is negative.", _ranks(top, (bottom, [-2, 0]))),
-        ],
-        ("malformed", "json-valid"): [
-            (
-                "info-not-json",
-                "The sharding info is cut short.",
-                first | _rank(1, {"w": (bottom, corner)}, "{"),
-            ),
-        ],
-        ("invalid", "dcp-pieces-agree"): [
-            (
-                "dtypes-differ",
-                "One piece is I32.",
-                _ranks(top, (bottom._replace(dtype="I32"), corner)),
-            ),
-            (
-                "ranks-differ",
-                "One piece is a vector.",
-                _ranks(top, (bottom._replace(shape=(8,)), [12])),
-            ),
-        ],
-        ("invalid", "dcp-overlap"): [
-            ("row-twice", "Both pieces hold row 2.", _ranks(top, _rows(2, 5))),
-            (
-                "replicas-differ",
-                "Two copies with different values.",
-                _ranks(top, (dense("F32", (3, 4)), [0, 0])),
-            ),
-        ],
-        ("invalid", "dcp-gap"): [
-            ("first-rank-lost", "Rows 0 to 2 are nowhere.", _ranks(None, _rows(3, 5))),
-            (
-                "middle-rank-lost",
-                "Rows 2 and 3 are nowhere.",
-                _ranks(_rows(0, 2), None, _rows(4, 5)),
-            ),
-        ],
-    }
-    for (verdict, rule), rows in faults.items():
-        yield from (refused(*row, verdict, rule) for row in rows)
-    description, size = "Only the world size shows that a rank is lost.", {"world_size": "2"}
-    yield refused("last-rank-lost", description, first, "invalid", "dcp-complete", options=size)
-    whole = {
-        f"{key}.weight": dense("BF16", shape) for key, shape in llama.SHAPES.items()
-    } | llama.residual()
-    pieces = {name: (tensor, [0] * len(tensor.shape)) for name, tensor in whole.items()}
-    pieces["lm_head.weight"] = _cut(whole["lm_head.weight"], (0, 2), (0, 32))
-    files, description = (
-        _rank(0, pieces) | {"config.json": llama.config()},
-        "The config calls for one more row.",
-    )
-    yield refused(
-        "short-of-config", description, files, "invalid", "dcp-complete", features=["names"]
-    )
+def generate_cases() -> Iterator[Case]:
+    """Yield the cases of the group `dcp`."""
+    yield from _generate_valid_cases()
+    yield from _generate_piece_faults()
+    yield from _generate_completeness_cases()

@@ -1,205 +1,91 @@
-"""Cases for writers. What they write is judged by reading it back."""
+"""Cases for writers. Each is a request, and the runner judges the file that was written for it."""
 
-import json
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Iterator
 
-from uqff.conformance.cases.blocks import BLOCK_TYPES
-from uqff.conformance.cases.case import Case, Files, Refusal, Version, refused, valid
-from uqff.conformance.cases.packing import BITS, Entry, dense, entry
+from uqff.conformance.cases.case import Case, Version, format_version
+from uqff.conformance.cases.packing import BITS, Entry, draw_entry, pack_entry
+from uqff.conformance.cases.requests import QUANTIZED_TYPES, Cast, Quantized, Request
 
-REQUEST = "request.json"
-
-# Each type's feature, and the error allowed on evenly spread values: twice that of plain rounding to its width.
-_TYPES = {name: ("ggml", 2 / 2 ** int(name[1])) for name in BLOCK_TYPES}
-_TYPES |= {f"hqq{bits}": ("hqq", 2 / 2**bits) for bits in (4, 8)}
-_TYPES |= {f"afq{bits}": ("afq", 2 / 2**bits) for bits in (2, 3, 4, 6, 8)}
-_TYPES |= {"fp8": ("fp8", 1 / 16), "f8q8": ("f8q8", 1 / 16), "mxfp4": ("mxfp4", 1 / 4)}
+_NEWEST_0X, _NEWEST_1X = (0, 2, 0), (1, 2, 0)
 
 
-class Asked(NamedTuple):
-    """Values, and the type to store them in."""
+def _generate_safetensors_cases() -> Iterator[Case]:
+    vectors = {dtype: draw_entry(dtype, (3,)) for dtype, bits in BITS.items() if bits >= 8}
+    float8 = {dtype.lower(): entry for dtype, entry in vectors.items() if "F8" in dtype}
+    others = {dtype.lower(): entry for dtype, entry in vectors.items() if "F8" not in dtype}
+    description = "Every dtype of 8 bits or more but the 8-bit floats."
+    yield Request(others).expect_written("dtypes", description)
+    yield Request(float8).expect_written("float8", "8-bit floats.")
 
-    source: Entry
-    type: str | None = None
+    tensors = {"scalar": draw_entry("F32", ()), "empty": draw_entry("F16", (0, 3))}
+    request = Request(tensors, metadata={"é": '"\n'})
+    yield request.expect_written("shapes-and-metadata", "A scalar, an empty tensor and metadata.")
 
-    def listed(self) -> dict[str, Any]:
-        if self.type not in _TYPES:
-            return self.source.listed()
-        return {
-            "type": self.type,
-            "shape": self.source.listed()["shape"],
-            "max_error": _TYPES[self.type][1],
+
+def _generate_version_cases() -> Iterator[Case]:
+    tensors = {"0.weight": draw_entry("F16", (2, 3)), "0.bias": draw_entry("F32", (2,))}
+    for version in ((0, 1, 0), (0, 1, 1), (0, 1, 2), (0, 1, 3), _NEWEST_0X, _NEWEST_1X):
+        name = f"version-{format_version(version)}"
+        yield Request(tensors, version).expect_written(name, "A plain layer with a bias.")
+
+
+def _generate_family_cases() -> Iterator[Case]:
+    """Yield requests for all the types of one kind of layer in a single file."""
+    for feature in ("ggml", "hqq", "afq", "fp8", "f8q8", "mxfp4"):
+        types = [type for type, row in QUANTIZED_TYPES.items() if row.feature == feature]
+        tensors = {
+            f"{number}.weight": Quantized(draw_entry("BF16", (2, 256), seed=type), type)
+            for number, type in enumerate(types)
         }
+        description = f"Quantizing to {', '.join(types)}."
+        for version in (_NEWEST_0X, _NEWEST_1X):
+            name = f"{feature}-in-{version[0]}.x"
+            yield Request(tensors, version).expect_written(name, description)
 
 
-def _request(
-    version: Version | None, tensors: Mapping[str, Asked], metadata: Mapping[str, str] | None
-) -> Files:
-    described = {
-        name: {
-            "dtype": source.dtype.lower(),
-            "shape": [str(size) for size in source.shape],
-            "type": type or source.dtype.lower(),
-            "data": source.data.hex(),
-        }
-        for name, (source, type) in tensors.items()
-    }
-    dotted = version and ".".join(map(str, version))
-    return {
-        REQUEST: json.dumps(
-            {"version": dotted, "metadata": metadata, "tensors": described}, indent=1
-        ).encode()
-    }
+def _request_layer(version: Version, weight: Entry | Cast | Quantized) -> Request:
+    return Request({"0.weight": weight}, version)
 
 
-def _features(version: Version | None, tensors: Mapping[str, Asked]) -> list[str]:
-    if version is None:
-        return [
-            "safetensors",
-            *["float8"] * any(asked.source.dtype.startswith("F8") for asked in tensors.values()),
-        ]
-    kinds = (_TYPES[type][0] if type in _TYPES else "unquant" for _, type in tensors.values())
-    return [f"uqff-{version[0]}", *dict.fromkeys(kinds)]
+def _pack_row(first: float) -> Entry:
+    """Pack a matrix of one block, with a chosen first value."""
+    return pack_entry("F32", (1, 32), [first, *range(31)])
 
 
-def _written(
-    name: str,
-    description: str,
-    version: Version | None,
-    tensors: Mapping[str, Asked],
-    metadata: Mapping[str, str] | None = None,
-) -> Case:
-    files, needs = _request(version, tensors, metadata), _features(version, tensors)
-    return valid(
-        name,
-        description,
-        files,
-        tensors,
-        ["reads-back"],
-        metadata=metadata,
-        version=version,
-        features=needs,
-    )
+def _generate_record_limit_cases() -> Iterator[Case]:
+    """Yield requests for what a record cannot hold, or can only just hold."""
+    refuse = _request_layer((0, 1, 1), Quantized(_pack_row(0), "fp8")).expect_refusal
+    yield refuse("unsupported", "version-holds", "fp8-in-0.1.1", "FP8 came with 0.1.2.")
+    refuse = _request_layer((0, 1, 0), draw_entry("I16", (1, 2))).expect_refusal
+    yield refuse("unsupported", "version-holds", "i16-in-0.1.0", "I16 came with 0.1.1.")
+    refuse = _request_layer(_NEWEST_0X, draw_entry("U16", (1, 2))).expect_refusal
+    yield refuse("unsupported", "type-known", "u16-in-record", "No record holds U16.")
+
+    request = _request_layer(_NEWEST_0X, draw_entry("F32", (0, 2**32)))
+    yield request.expect_refusal("limit", "fits-u32", "over-u32", "A dimension of 2^32.")
+    request = _request_layer(_NEWEST_0X, draw_entry("F32", (0, 2**32 - 1)))
+    yield request.expect_written("at-u32", "A dimension of 2^32 - 1.")
 
 
-def _requests() -> Iterator[Case]:
-    plain = {
-        name.lower(): Asked(dense(name, (3,)))
-        for name, bits in BITS.items()
-        if bits >= 8 and not name.startswith("F8")
-    }
-    yield _written("dtypes", "Every dtype of 8 bits or more but the 8-bit floats.", None, plain)
-    yield _written(
-        "float8",
-        "8-bit floats.",
-        None,
-        {n.lower(): Asked(dense(n, (3,))) for n in BITS if "F8" in n},
-    )
-    shapes = {"scalar": Asked(dense("F32", ())), "empty": Asked(dense("F16", (0, 3)))}
-    yield _written(
-        "shapes-and-metadata", "A scalar, an empty tensor and metadata.", None, shapes, {"é": '"\n'}
-    )
-    biased = {"0.weight": Asked(dense("F16", (2, 3))), "0.bias": Asked(dense("F32", (2,)))}
-    for version in ((0, 1, 0), (0, 1, 1), (0, 1, 2), (0, 1, 3), (0, 2, 0), (1, 2, 0)):
-        yield _written(
-            "version-{}.{}.{}".format(*version), "A plain layer with a bias.", version, biased
-        )
-    for feature in dict.fromkeys(feature for feature, _ in _TYPES.values()):
-        types = [type for type in _TYPES if _TYPES[type][0] == feature]
-        layers = {
-            f"{n}.weight": Asked(dense("BF16", (2, 256), type), type)
-            for n, type in enumerate(types)
-        }
-        for version in ((0, 2, 0), (1, 2, 0)):
-            yield _written(
-                f"{feature}-in-{version[0]}.x",
-                f"Quantizing to {', '.join(types)}.",
-                version,
-                layers,
-            )
+def _generate_value_faults() -> Iterator[Case]:
+    """Yield requests for values that the type cannot hold."""
+    refuse = _request_layer(_NEWEST_1X, Quantized(_pack_row(math.nan), "q8_0")).expect_refusal
+    yield refuse("invalid", "values-finite", "nan", "q8_0 has no NaN.")
+    refuse = _request_layer(_NEWEST_1X, Quantized(_pack_row(math.inf), "q8_0")).expect_refusal
+    yield refuse("invalid", "values-finite", "infinity", "q8_0 has no infinity.")
+    refuse = _request_layer(_NEWEST_1X, Quantized(_pack_row(1e10), "q8_0")).expect_refusal
+    yield refuse("invalid", "scale-in-range", "scale-overflows", "The scale exceeds f16.")
 
-    def row(first: float, type: str) -> Asked:
-        return Asked(entry("F32", (1, 32), [first, *range(31)]), type)
-
-    faults: list[tuple[str, str, Version, Asked, Refusal, str]] = [
-        (
-            "fp8-in-0.1.1",
-            "FP8 came with 0.1.2.",
-            (0, 1, 1),
-            row(0, "fp8"),
-            "unsupported",
-            "version-holds",
-        ),
-        (
-            "i16-in-0.1.0",
-            "I16 came with 0.1.1.",
-            (0, 1, 0),
-            Asked(dense("I16", (1, 2))),
-            "unsupported",
-            "version-holds",
-        ),
-        (
-            "u16-in-record",
-            "No record holds U16.",
-            (0, 2, 0),
-            Asked(dense("U16", (1, 2))),
-            "unsupported",
-            "type-known",
-        ),
-        (
-            "over-u32",
-            "A dimension of 2^32.",
-            (0, 2, 0),
-            Asked(dense("F32", (0, 2**32))),
-            "limit",
-            "fits-u32",
-        ),
-        ("nan", "q8_0 has no NaN.", (1, 2, 0), row(math.nan, "q8_0"), "invalid", "values-finite"),
-        (
-            "infinity",
-            "q8_0 has no infinity.",
-            (1, 2, 0),
-            row(math.inf, "q8_0"),
-            "invalid",
-            "values-finite",
-        ),
-        (
-            "scale-overflows",
-            "The scale exceeds f16.",
-            (1, 2, 0),
-            row(1e10, "q8_0"),
-            "invalid",
-            "scale-in-range",
-        ),
-        (
-            "cast-overflows",
-            "70,000 exceeds f16.",
-            (1, 2, 0),
-            row(70_000, "f16"),
-            "invalid",
-            "values-in-range",
-        ),
-    ]
-    for name, description, version, asked, verdict, rule in faults:
-        layer = {"0.weight": asked}
-        yield refused(
-            name,
-            description,
-            _request(version, layer, None),
-            verdict,
-            rule,
-            features=_features(version, layer),
-        )
-    yield _written(
-        "at-u32",
-        "A dimension of 2^32 - 1.",
-        (0, 2, 0),
-        {"0.weight": Asked(dense("F32", (0, 2**32 - 1)))},
-    )
+    overflowing = Cast(_pack_row(70_000), pack_entry("F16", (1, 32), [math.inf, *range(31)]))
+    refuse = _request_layer(_NEWEST_1X, overflowing).expect_refusal
+    yield refuse("invalid", "values-in-range", "cast-overflows", "70,000 exceeds f16.")
 
 
-def cases() -> Iterator[Case]:
-    return (replace(case, command="encode") for case in _requests())
+def generate_cases() -> Iterator[Case]:
+    """Yield the cases of the group `encode`."""
+    yield from _generate_safetensors_cases()
+    yield from _generate_version_cases()
+    yield from _generate_family_cases()
+    yield from _generate_record_limit_cases()
+    yield from _generate_value_faults()

@@ -5,134 +5,150 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from uqff.conformance.cases.blocks import GGML_CODES, ggml_blocks
-from uqff.conformance.cases.packing import MINIFLOATS, Decoded, Entry, Shape, dense, draw
+from uqff.conformance.cases.blocks import GGML_CODES, draw_ggml_payload, pack_bit_field
+from uqff.conformance.cases.layers import decode_mxfp4
+from uqff.conformance.cases.packing import Decoded, Entry, Shape, draw_entry, draw_integers
 
 Value: TypeAlias = tuple[str, Any]
-"""A type and a value. The value of an "array" is the type of its items, and a list of them."""
+"""The type and the value of a key. An array's value is the type of its items and a list of them."""
 
 Keys: TypeAlias = Mapping[str, Value] | Sequence[tuple[str | bytes, Value]]
+"""The keys of a file. A sequence of pairs can repeat a name, or have one that is not text."""
 
-_TYPES = (
-    "u8",
-    "i8",
-    "u16",
-    "i16",
-    "u32",
-    "i32",
-    "f32",
-    "bool",
-    "str",
-    "array",
-    "u64",
-    "i64",
-    "f64",
-    "unknown",
-)
-_LETTERS = dict(zip(_TYPES, "BbHhIif?--QqdB", strict=True))
-CODES = GGML_CODES | {"i8": 24, "i16": 25, "i32": 26, "i64": 27, "f64": 28, "mxfp4": 39}
+# The code of each type of value, and the letter under which `struct` knows it.
+_VALUE_TYPES = {
+    "u8": (0, "B"),
+    "i8": (1, "b"),
+    "u16": (2, "H"),
+    "i16": (3, "h"),
+    "u32": (4, "I"),
+    "i32": (5, "i"),
+    "f32": (6, "f"),
+    "bool": (7, "?"),
+    "str": (8, ""),
+    "array": (9, ""),
+    "u64": (10, "Q"),
+    "i64": (11, "q"),
+    "f64": (12, "d"),
+    "unknown": (13, "B"),
+}
+TENSOR_CODES = GGML_CODES | {"i8": 24, "i16": 25, "i32": 26, "i64": 27, "f64": 28, "mxfp4": 39}
 
 
-class Packed(NamedTuple):
+class GgufTensor(NamedTuple):
+    """A tensor as a GGUF file stores it, and the values that it stands for."""
+
     code: int
     shape: Shape
     data: bytes
     meaning: Decoded | Entry
 
-    def listed(self) -> dict[str, Any]:
-        return self.meaning.listed()
+    def to_bytes(self) -> bytes:
+        return self.meaning.to_bytes()
+
+    def describe(self) -> dict[str, Any]:
+        return self.meaning.describe()
 
 
-def _mxfp4(shape: Shape, seed: str) -> tuple[bytes, Decoded]:
-    codes, powers = (
-        draw(seed, math.prod(shape), 0, 15),
-        draw(f"{seed} scales", math.prod(shape) // 32, 118, 128),
-    )
-    data = b"".join(
-        bytes(
-            [
-                power,
-                *(codes[32 * block + at] | codes[32 * block + at + 16] << 4 for at in range(16)),
-            ]
-        )
-        for block, power in enumerate(powers)
-    )
-    values = [
-        math.ldexp(MINIFLOATS["F4"].value(code), powers[at // 32] - 127)
-        for at, code in enumerate(codes)
+def store_entry(entry: Entry) -> GgufTensor:
+    """Return a dense tensor as GGUF stores it."""
+    return GgufTensor(TENSOR_CODES[entry.dtype.lower()], entry.shape, entry.data, entry)
+
+
+def store_mxfp4(shape: Shape, codes: Sequence[int], exponents: Sequence[int]) -> GgufTensor:
+    """Return MXFP4 codes as GGUF stores them, with each block's scale before its codes."""
+    blocks = [
+        bytes([exponent]) + pack_bit_field(codes[32 * number : 32 * (number + 1)], bits=4, width=16)
+        for number, exponent in enumerate(exponents)
     ]
-    return data, Decoded("mxfp4", shape, values)
+    meaning = decode_mxfp4(shape, codes, exponents)
+    return GgufTensor(TENSOR_CODES["mxfp4"], shape, b"".join(blocks), meaning)
 
 
-def of_entry(entry: Entry) -> Packed:
-    return Packed(CODES[entry.dtype.lower()], entry.shape, entry.data, entry)
-
-
-def tensor(type: str, shape: Shape, seed: str = "") -> Packed:
+def draw_tensor(type: str, shape: Shape, scales: Sequence[tuple[float, float]] = ()) -> GgufTensor:
+    """Draw a tensor of any type. For a GGML type, `scales` may give those of each block."""
     if type == "mxfp4":
-        return Packed(CODES[type], shape, *_mxfp4(shape, seed))
+        codes = draw_integers("", math.prod(shape), 0, 15)
+        return store_mxfp4(shape, codes, draw_integers(" scales", len(codes) // 32, 118, 128))
     if type in GGML_CODES:
-        return Packed(CODES[type], shape, *ggml_blocks(type, shape, seed))
-    return of_entry(dense(type.upper(), shape, seed))
+        data, meaning = draw_ggml_payload(type, shape, scales=scales)
+        return GgufTensor(TENSOR_CODES[type], shape, data, meaning)
+    return store_entry(draw_entry(type.upper(), shape))
 
 
-def swapped(packed: Packed, block_nbytes: int, *fields: tuple[int, int]) -> Packed:
-    """For a big-endian file: the bytes of these fields of each block, given by offset and size, reversed."""
-    data = bytearray(packed.data)
-    for start in range(0, len(data), block_nbytes):
+def swap_bytes(tensor: GgufTensor, block_nbytes: int, *fields: tuple[int, int]) -> GgufTensor:
+    """Make a tensor big-endian. `fields` are the offset and size of each wide number in a block."""
+    data = bytearray(tensor.data)
+    for block_start in range(0, len(data), block_nbytes):
         for offset, nbytes in fields:
-            data[start + offset : start + offset + nbytes] = data[
-                start + offset : start + offset + nbytes
-            ][::-1]
-    return packed._replace(data=bytes(data))
+            field = slice(block_start + offset, block_start + offset + nbytes)
+            data[field] = data[field][::-1]
+    return tensor._replace(data=bytes(data))
 
 
-def _value(type: str, value: Any, order: str) -> bytes:
+def _pack_type(type: str, order: str) -> bytes:
+    code, _ = _VALUE_TYPES[type]
+    return struct.pack(f"{order}I", code)
+
+
+def _pack_value(type: str, value: Any, order: str) -> bytes:
     if type == "str":
         data = value if isinstance(value, bytes) else str.encode(value)
         return struct.pack(f"{order}Q", len(data)) + data
     if type == "array":
-        head = struct.pack(f"{order}IQ", _TYPES.index(value[0]), len(value[1]))
-        return head + b"".join(_value(value[0], item, order) for item in value[1])
-    return struct.pack(order + _LETTERS[type], value)
+        item_type, items = value
+        head = _pack_type(item_type, order) + struct.pack(f"{order}Q", len(items))
+        return head + b"".join(_pack_value(item_type, item, order) for item in items)
+    _, letter = _VALUE_TYPES[type]
+    return struct.pack(order + letter, value)
 
 
-def _bare(type: str, value: Any) -> Any:
-    return [_bare(value[0], item) for item in value[1]] if type == "array" else value
+def _strip_type(type: str, value: Any) -> Any:
+    if type != "array":
+        return value
+    item_type, items = value
+    return [_strip_type(item_type, item) for item in items]
 
 
-def bare(keys: Mapping[str, Value]) -> dict[str, Any]:
-    """The values without their types."""
-    return {key: _bare(*value) for key, value in keys.items()}
+def strip_types(keys: Mapping[str, Value]) -> dict[str, Any]:
+    """Return the values without their types, as a reader lists them."""
+    return {name: _strip_type(type, value) for name, (type, value) in keys.items()}
 
 
-def gguf_file(
+def pack_gguf(
     keys: Keys,
-    tensors: Mapping[str, Packed] | Sequence[tuple[str, Packed]] = (),
+    tensors: Mapping[str, GgufTensor] | Sequence[tuple[str, GgufTensor]] = (),
     *,
     version: int = 3,
     order: str = "<",
     alignment: int = 32,
     offsets: Sequence[int] | None = None,
 ) -> bytes:
-    """`offsets` replace the running ones, and the payloads are put there."""
-    pairs = list(keys.items() if isinstance(keys, Mapping) else keys)
-    named = list(tensors.items() if isinstance(tensors, Mapping) else tensors)
-    header, data = (
-        b"GGUF" + struct.pack(f"{order}IQQ", version, len(named), len(pairs)),
-        bytearray(),
-    )
-    for key, (type, value) in pairs:
-        header += (
-            _value("str", key, order)
-            + struct.pack(f"{order}I", _TYPES.index(type))
-            + _value(type, value, order)
-        )
-    for number, (name, (code, shape, payload, _)) in enumerate(named):
+    """Make a GGUF file.
+
+    Args:
+        keys: The metadata.
+        tensors: The tensors by name. A sequence of pairs can repeat a name.
+        version: The number to write as the version.
+        order: "<" for a little-endian header, or ">" for a big-endian one.
+        alignment: What the header and the payloads are padded to, whatever the keys say.
+        offsets: Where to put each payload. By default each follows the one before.
+    """
+    named_values = list(keys.items() if isinstance(keys, Mapping) else keys)
+    named_tensors = list(tensors.items() if isinstance(tensors, Mapping) else tensors)
+    header = b"GGUF" + struct.pack(f"{order}IQQ", version, len(named_tensors), len(named_values))
+    for key, (type, value) in named_values:
+        header += _pack_value("str", key, order)
+        header += _pack_type(type, order) + _pack_value(type, value, order)
+
+    data = bytearray()
+    for number, (name, tensor) in enumerate(named_tensors):
         offset = len(data) if offsets is None else offsets[number]
-        header += _value("str", name, order)
-        header += struct.pack(f"{order}I{len(shape)}QIQ", len(shape), *shape[::-1], code, offset)
-        data += bytes(max(offset - len(data), 0))
-        data[offset : offset + len(payload)] = payload
+        rank = len(tensor.shape)
+        header += _pack_value("str", name, order)
+        header += struct.pack(f"{order}I{rank}Q", rank, *reversed(tensor.shape))
+        header += struct.pack(f"{order}IQ", tensor.code, offset)
+        data = data.ljust(offset, b"\0")
+        data[offset : offset + len(tensor.data)] = tensor.data
         data += bytes(-len(data) % alignment)
     return header + bytes(-len(header) % alignment) + data

@@ -1,121 +1,79 @@
-"""Cases for importance matrices."""
+"""Cases for importance matrices, in each of their three forms."""
 
 import struct
 from collections.abc import Iterator, Sequence
-from typing import Any
+from functools import partial
 
-from uqff.conformance.cases.case import Case, Refusal, refused, valid
-from uqff.conformance.cases.gguf_packing import gguf_file, of_entry
-from uqff.conformance.cases.packing import entry
+from uqff.conformance.cases.case import Case, Refusal, expect_refusal, expect_valid
+from uqff.conformance.cases.gguf_packing import pack_gguf, store_entry
+from uqff.conformance.cases.packing import pack_entry
 
-_NAME, _MEANS = "blk.0.attn_q.weight", [0.5, 1.25, 3.0, 0.0]
-_READ: dict[str, Any] = {"options": {"imatrix": "matrix"}}
-
-
-def legacy(entries: Sequence[tuple[str, int, Sequence[float]]]) -> bytes:
-    """From each entry's name, number of calls and values."""
-    return struct.pack("<I", len(entries)) + b"".join(
-        struct.pack(
-            f"<I{len(name)}sII{len(values)}f", len(name), name.encode(), calls, len(values), *values
-        )
-        for name, calls, values in entries
-    )
+_FILE = "matrix"
+_OPTIONS = {"imatrix": _FILE}
+_NAME = "blk.0.attn_q.weight"
+_MEANS = (0.5, 1.25, 3.0, 0.0)
 
 
-def cimatrix(name: str, values: Sequence[float]) -> bytes:
-    return struct.pack(
-        f"<QQ{len(name)}sQ{len(values)}f", 1, len(name), name.encode(), len(values), *values
-    )
+def pack_legacy(entries: Sequence[tuple[str, int, Sequence[float]]]) -> bytes:
+    """Pack llama.cpp's older form, from each entry's name, number of calls and values."""
+    content = struct.pack("<I", len(entries))
+    for name, calls, values in entries:
+        content += struct.pack("<I", len(name)) + name.encode()
+        content += struct.pack(f"<II{len(values)}f", calls, len(values), *values)
+    return content
 
 
-def _gguf(sums: Sequence[float], counts: Sequence[float], type: str = "imatrix") -> bytes:
+def pack_cimatrix(name: str, values: Sequence[float]) -> bytes:
+    """Pack the form of mistral.rs, with one entry."""
+    head = struct.pack("<QQ", 1, len(name)) + name.encode()
+    return head + struct.pack(f"<Q{len(values)}f", len(values), *values)
+
+
+def _pack_gguf_form(sums: Sequence[float], counts: Sequence[float], type: str = "imatrix") -> bytes:
+    """Pack llama.cpp's newer form, with one entry whose rows have two columns."""
     tensors = {
-        "in_sum2": entry("F32", (len(sums) // 2, 2), sums),
-        "counts": entry("F32", (len(counts), 1), counts),
+        f"{_NAME}.in_sum2": store_entry(pack_entry("F32", (len(sums) // 2, 2), sums)),
+        f"{_NAME}.counts": store_entry(pack_entry("F32", (len(counts), 1), counts)),
     }
-    return gguf_file(
-        {"general.type": ("str", type)},
-        {f"{_NAME}.{key}": of_entry(e) for key, e in tensors.items()},
-    )
+    return pack_gguf({"general.type": ("str", type)}, tensors)
 
 
-def cases() -> Iterator[Case]:
-    summed = legacy([(_NAME, 4, [4 * mean for mean in _MEANS])])
-    for name, description, content, means in (
-        ("legacy", "Values are divided by the calls.", summed, _MEANS),
-        (
-            "legacy-trailer",
-            "The name of the text follows.",
-            summed + struct.pack("<II4s", 4, 4, b"text"),
-            _MEANS,
-        ),
-        ("legacy-no-calls", "With 0 calls the values stand.", legacy([(_NAME, 0, _MEANS)]), _MEANS),
-        ("cimatrix", "The engine's form.", cimatrix(_NAME, _MEANS), _MEANS),
-        (
-            "gguf",
-            "Each expert's row is divided by its count.",
-            _gguf([1, 2.5, 24, 0], [2, 8]),
-            _MEANS,
-        ),
-        (
-            "gguf-idle-expert",
-            "A count of 0 gives zeros.",
-            _gguf([1, 2.5, 0, 0], [2, 0]),
-            [0.5, 1.25, 0, 0],
-        ),
-    ):
-        listing = {_NAME: entry("F32", (4,), means)}
-        yield valid(
-            name,
-            description,
-            {"matrix": content},
-            listing,
-            ["imatrix-complete", "imatrix-entries"],
-            **_READ,
-        )
-    faults: list[tuple[str, str, bytes, Refusal, str]] = [
-        (
-            "legacy-cut",
-            "The last value lacks a byte.",
-            summed[:-1],
-            "malformed",
-            "imatrix-complete",
-        ),
-        (
-            "cimatrix-cut",
-            "The last value lacks a byte.",
-            cimatrix(_NAME, _MEANS)[:-1],
-            "malformed",
-            "imatrix-complete",
-        ),
-        (
-            "no-values",
-            "An entry is empty.",
-            legacy([(_NAME, 1, [])]),
-            "malformed",
-            "imatrix-complete",
-        ),
-        (
-            "entry-twice",
-            "A name is there twice.",
-            legacy([(_NAME, 1, _MEANS)] * 2),
-            "invalid",
-            "names-unique",
-        ),
-        (
-            "gguf-of-a-model",
-            "Its type is model.",
-            _gguf(_MEANS, [1, 1], "model"),
-            "invalid",
-            "imatrix-entries",
-        ),
-        (
-            "gguf-counts-wrong",
-            "Three counts for two rows.",
-            _gguf(_MEANS, [1, 1, 1]),
-            "invalid",
-            "imatrix-entries",
-        ),
-    ]
-    for name, description, content, verdict, rule in faults:
-        yield refused(name, description, {"matrix": content}, verdict, rule, **_READ)
+def _accept(name: str, description: str, content: bytes, means: Sequence[float] = _MEANS) -> Case:
+    tensors = {_NAME: pack_entry("F32", (len(means),), means)}
+    rules = ["imatrix-complete", "imatrix-entries"]
+    return expect_valid(name, description, {_FILE: content}, tensors, rules, options=_OPTIONS)
+
+
+def _refuse(verdict: Refusal, rule: str, name: str, description: str, content: bytes) -> Case:
+    return expect_refusal(verdict, rule, name, description, {_FILE: content}, options=_OPTIONS)
+
+
+def generate_cases() -> Iterator[Case]:
+    """Yield the cases of the group `imatrix`."""
+    legacy = pack_legacy([(_NAME, 4, [4 * mean for mean in _MEANS])])
+    cimatrix = pack_cimatrix(_NAME, _MEANS)
+
+    yield _accept("legacy", "Values are divided by the calls.", legacy)
+    trailer = struct.pack("<II4s", 4, 4, b"text")
+    yield _accept("legacy-trailer", "The name of the text follows.", legacy + trailer)
+    content = pack_legacy([(_NAME, 0, _MEANS)])
+    yield _accept("legacy-no-calls", "With 0 calls the values stand.", content)
+    yield _accept("cimatrix", "The engine's form.", cimatrix)
+    content = _pack_gguf_form([1, 2.5, 24, 0], counts=[2, 8])
+    yield _accept("gguf", "Each expert's row is divided by its count.", content)
+    content = _pack_gguf_form([1, 2.5, 0, 0], counts=[2, 0])
+    yield _accept("gguf-idle-expert", "A count of 0 gives zeros.", content, [0.5, 1.25, 0, 0])
+
+    refuse = partial(_refuse, "malformed", "imatrix-complete")
+    yield refuse("legacy-cut", "The last value lacks a byte.", legacy[:-1])
+    yield refuse("cimatrix-cut", "The last value lacks a byte.", cimatrix[:-1])
+    yield refuse("no-values", "An entry is empty.", pack_legacy([(_NAME, 1, [])]))
+
+    content = pack_legacy([(_NAME, 1, _MEANS)] * 2)
+    yield _refuse("invalid", "names-unique", "entry-twice", "A name is there twice.", content)
+
+    refuse = partial(_refuse, "invalid", "imatrix-entries")
+    content = _pack_gguf_form(_MEANS, counts=[1, 1], type="model")
+    yield refuse("gguf-of-a-model", "Its type is model.", content)
+    content = _pack_gguf_form(_MEANS, counts=[1, 1, 1])
+    yield refuse("gguf-counts-wrong", "Three counts for two rows.", content)

@@ -1,133 +1,125 @@
-"""Cases for safetensors checkpoints of several files."""
+"""Cases for safetensors checkpoints that consist of several files."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-from uqff.conformance.cases.case import Case, Files, Refusal, refused, valid
-from uqff.conformance.cases.packing import compact, container, dense
+from uqff.conformance.cases.case import Case, expect_refusal, expect_valid
+from uqff.conformance.cases.packing import draw_entry, dump_json, pack_safetensors
 
-_TENSORS = {"a": dense("F32", (2, 3)), "b": dense("BF16", (4,)), "c": dense("I64", ())}
-_FIRST, _SECOND = (f"model-0000{number}-of-00002.safetensors" for number in (1, 2))
+_TENSORS = {
+    "a": draw_entry("F32", (2, 3)),
+    "b": draw_entry("BF16", (4,)),
+    "c": draw_entry("I64", ()),
+}
+_FIRST = "model-00001-of-00002.safetensors"
+_SECOND = "model-00002-of-00002.safetensors"
 _INDEX = "model.safetensors.index.json"
-_MAP = {"a": _FIRST, "b": _FIRST, "c": _SECOND}
+_WEIGHT_MAP = {"a": _FIRST, "b": _FIRST, "c": _SECOND}
 
 
-def _shard(names: str, **metadata: str) -> bytes:
-    return container({name: _TENSORS[name] for name in names}, {"format": "pt", **metadata})
+def _pack_shard(*names: str, **metadata: str) -> bytes:
+    return pack_safetensors({name: _TENSORS[name] for name in names}, {"format": "pt", **metadata})
 
 
-def _index(weight_map: Any) -> dict[str, bytes]:
-    return {_INDEX: compact({"metadata": {"total_size": 40}, "weight_map": weight_map})}
+def _dump_index(weight_map: Any) -> dict[str, bytes]:
+    return {_INDEX: dump_json({"metadata": {"total_size": 40}, "weight_map": weight_map})}
 
 
-def cases() -> Iterator[Case]:
-    first, shards = {_FIRST: _shard("ab")}, {_FIRST: _shard("ab"), _SECOND: _shard("c")}
-    whole, rules = shards | _index(_MAP), ["index-matches", "shards-complete"]
-    yield valid(
-        "indexed", "Two shards and their index.", whole, _TENSORS, rules, metadata={"format": "pt"}
-    )
-    yield valid("no-index", "The names alone make the set.", shards, _TENSORS, ["shards-complete"])
-    files = {f"other-{name}": content for name, content in shards.items()} | {
-        "model.safetensors": _shard("a")
-    }
-    description, named = "Any shard opens its own set.", {"file": f"other-{_SECOND}"}
-    yield valid("from-one-shard", description, files, _TENSORS, ["shards-complete"], options=named)
-    free = {"x.safetensors": _shard("ab"), "more/y.safetensors": _shard("c")}
-    files = free | _index({"a": "x.safetensors", "b": "x.safetensors", "c": "more/y.safetensors"})
-    yield valid(
-        "free-names",
-        "An index may give any name inside its folder.",
-        files,
+_SHARDS = {_FIRST: _pack_shard("a", "b"), _SECOND: _pack_shard("c")}
+_INDEXED = _SHARDS | _dump_index(_WEIGHT_MAP)
+
+
+def _change_index(**places: Any) -> dict[str, bytes]:
+    """Return both shards, with an index that gives other files for some tensors."""
+    return _SHARDS | _dump_index(_WEIGHT_MAP | places)
+
+
+def _generate_valid_cases() -> Iterator[Case]:
+    yield expect_valid(
+        "indexed",
+        "Two shards and their index.",
+        _INDEXED,
         _TENSORS,
-        ["name-in-folder"],
+        ["index-matches", "shards-complete"],
+        metadata={"format": "pt"},
     )
-    files = {_FIRST: _shard("ab", part="1", own="x"), _SECOND: _shard("c", part="2")}
-    description, agreed = (
-        "A key on which shards disagree is not the model's.",
-        {"format": "pt", "own": "x"},
+    description = "The names alone make the set."
+    yield expect_valid("no-index", description, _SHARDS, _TENSORS, ["shards-complete"])
+
+    single_file = {"model.safetensors": _pack_shard("a")}
+    yield expect_valid(
+        "from-one-shard",
+        "Any shard opens its own set.",
+        {f"other-{name}": content for name, content in _SHARDS.items()} | single_file,
+        _TENSORS,
+        ["shards-complete"],
+        options={"file": f"other-{_SECOND}"},
     )
-    yield valid(
-        "metadata-merged", description, files, _TENSORS, ["metadata-strings"], metadata=agreed
-    )
-    files, alone = whole | {"model.safetensors": _shard("a")}, {"a": _TENSORS["a"]}
-    yield valid(
+    yield expect_valid(
         "single-file-wins",
         "A single file beside an index.",
-        files,
-        alone,
+        _INDEXED | single_file,
+        {"a": _TENSORS["a"]},
         [],
         warnings=["index-shadowed"],
     )
 
-    faults: dict[tuple[Refusal, str], list[tuple[str, str, Files]]] = {
-        ("invalid", "shards-complete"): [
-            (
-                "listed-shard-missing",
-                "The index names a file that is not there.",
-                first | _index(_MAP),
-            ),
-            ("numbered-shard-missing", "Only shard 1 of 2.", first),
-        ],
-        ("invalid", "names-unique"): [
-            ("tensor-twice", "Both shards hold b.", shards | {_SECOND: _shard("bc")})
-        ],
-        ("invalid", "index-matches"): [
-            (
-                "tensor-nowhere",
-                "The index lists d, which no shard holds.",
-                shards | _index(_MAP | {"d": _FIRST}),
-            ),
-            (
-                "tensor-elsewhere",
-                "The index puts b in the wrong shard.",
-                shards | _index(_MAP | {"b": _SECOND}),
-            ),
-            (
-                "tensor-unlisted",
-                "The index leaves b out.",
-                shards | _index({"a": _FIRST, "c": _SECOND}),
-            ),
-        ],
-        ("malformed", "index-fields"): [
-            ("map-is-list", "weight_map is a list.", shards | _index(list(shards)))
-        ],
-        ("malformed", "json-valid"): [
-            ("index-cut", "The index is cut short.", whole | {_INDEX: whole[_INDEX][:-1]})
-        ],
-        ("invalid", "name-in-folder"): [
-            (
-                "parent-folder",
-                "A shard's name starts with ../.",
-                shards | _index(_MAP | {"c": f"../{_SECOND}"}),
-            ),
-            (
-                "absolute-name",
-                "A shard's name starts with /.",
-                shards | _index(_MAP | {"c": f"/{_SECOND}"}),
-            ),
-        ],
-        ("invalid", "folder-one-model"): [
-            (
-                "two-models",
-                "Two unrelated files.",
-                {"x.safetensors": _shard("a"), "y.safetensors": _shard("b")},
-            ),
-        ],
-        ("limit", "limit-shards"): [
-            (
-                "over-limit-shards",
-                "Shard 1 of 100,000.",
-                {"model-000001-of-100000.safetensors": _shard("a")},
-            ),
-        ],
-    }
-    for (verdict, rule), rows in faults.items():
-        yield from (refused(*row, verdict, rule) for row in rows)
-    files = {"model-00001-of-99999.safetensors": _shard("a")}
-    yield refused(
-        "at-limit-shards",
-        "99,999 are allowed, but only one is there.",
-        files,
-        "invalid",
-        "shards-complete",
+    files = {"x.safetensors": _SHARDS[_FIRST], "more/y.safetensors": _SHARDS[_SECOND]}
+    files |= _dump_index({"a": "x.safetensors", "b": "x.safetensors", "c": "more/y.safetensors"})
+    description = "An index may give any name inside its folder."
+    yield expect_valid("free-names", description, files, _TENSORS, ["name-in-folder"])
+
+    yield expect_valid(
+        "metadata-merged",
+        "A key on which shards disagree is not the model's.",
+        {_FIRST: _pack_shard("a", "b", part="1", own="x"), _SECOND: _pack_shard("c", part="2")},
+        _TENSORS,
+        ["metadata-strings"],
+        metadata={"format": "pt", "own": "x"},
     )
+
+
+def _generate_set_faults() -> Iterator[Case]:
+    refuse = partial(expect_refusal, "invalid", "shards-complete")
+    first_alone = {_FIRST: _SHARDS[_FIRST]}
+    files = first_alone | _dump_index(_WEIGHT_MAP)
+    yield refuse("listed-shard-missing", "The index names a file that is not there.", files)
+    yield refuse("numbered-shard-missing", "Only shard 1 of 2.", first_alone)
+    files = {"model-00001-of-99999.safetensors": _pack_shard("a")}
+    yield refuse("at-limit-shards", "99,999 are allowed, but only one is there.", files)
+
+    files = {"model-000001-of-100000.safetensors": _pack_shard("a")}
+    yield expect_refusal("limit", "limit-shards", "over-limit-shards", "Shard 1 of 100,000.", files)
+    files = _SHARDS | {_SECOND: _pack_shard("b", "c")}
+    yield expect_refusal("invalid", "names-unique", "tensor-twice", "Both shards hold b.", files)
+    files = {"x.safetensors": _pack_shard("a"), "y.safetensors": _pack_shard("b")}
+    yield expect_refusal("invalid", "folder-one-model", "two-models", "Two unrelated files.", files)
+
+
+def _generate_index_faults() -> Iterator[Case]:
+    refuse = partial(expect_refusal, "invalid", "index-matches")
+    files = _change_index(d=_FIRST)
+    yield refuse("tensor-nowhere", "The index lists d, which no shard holds.", files)
+    files = _change_index(b=_SECOND)
+    yield refuse("tensor-elsewhere", "The index puts b in the wrong shard.", files)
+    files = _SHARDS | _dump_index({"a": _FIRST, "c": _SECOND})
+    yield refuse("tensor-unlisted", "The index leaves b out.", files)
+
+    refuse = partial(expect_refusal, "malformed", "index-fields")
+    yield refuse("map-is-list", "weight_map is a list.", _SHARDS | _dump_index(list(_SHARDS)))
+
+    refuse = partial(expect_refusal, "malformed", "json-valid")
+    yield refuse("index-cut", "The index is cut short.", _SHARDS | {_INDEX: _INDEXED[_INDEX][:-1]})
+
+    refuse = partial(expect_refusal, "invalid", "name-in-folder")
+    files = _change_index(c=f"../{_SECOND}")
+    yield refuse("parent-folder", "A shard's name starts with ../.", files)
+    yield refuse("absolute-name", "A shard's name starts with /.", _change_index(c=f"/{_SECOND}"))
+
+
+def generate_cases() -> Iterator[Case]:
+    """Yield the cases of the group `shards`."""
+    yield from _generate_valid_cases()
+    yield from _generate_set_faults()
+    yield from _generate_index_faults()

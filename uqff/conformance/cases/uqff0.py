@@ -1,318 +1,309 @@
-"""Cases for UQFF 0.1.0 to 0.2.0."""
+"""Cases for UQFF 0.1.0 to 0.2.0, which store each layer as one numbered binary record."""
 
 import struct
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 from uqff.conformance.cases import llama, variety
-from uqff.conformance.cases.case import Case, Files, Listable, Refusal, Version, refused, valid
-from uqff.conformance.cases.layers import (
-    DTYPE_CODES,
-    Layer,
-    afq,
-    f8q8,
-    fp8,
-    ggml,
-    hqq,
-    mxfp4,
-    records_file,
-    unquant,
+from uqff.conformance.cases.case import (
+    Case,
+    ExpectedTensor,
+    Files,
+    Version,
+    expect_refusal,
+    expect_valid,
+    format_version,
 )
-from uqff.conformance.cases.packing import Entry, container, dense, entry
+from uqff.conformance.cases.layers import (
+    RECORD_DTYPES,
+    Layer,
+    draw_afq,
+    draw_f8q8,
+    draw_fp8,
+    draw_ggml,
+    draw_hqq,
+    draw_mxfp4,
+    list_tensors,
+    make_unquant,
+    pack_records,
+)
+from uqff.conformance.cases.packing import Entry, draw_entry, pack_entry, pack_safetensors
+from uqff.conformance.cases.variety import SoundLayers
 
+
+class _Extent(NamedTuple):
+    """How many kinds of layer and how many dtypes a version has. Later versions only add."""
+
+    kind_count: int
+    dtype_count: int
+
+
+_OLDEST_SEEN = (0, 1, 2)  # no real file has an older version
 _NEWEST = (0, 2, 0)
-# How many kinds, and how many dtypes, each version has.
-_EXTENT = {
-    (0, 1, 0): (3, 8),
-    (0, 1, 1): (3, 9),
-    (0, 1, 2): (4, 10),
-    (0, 1, 3): (5, 10),
-    _NEWEST: (7, 10),
+_EXTENTS = {
+    (0, 1, 0): _Extent(3, 8),
+    (0, 1, 1): _Extent(3, 9),
+    (0, 1, 2): _Extent(4, 10),
+    (0, 1, 3): _Extent(5, 10),
+    _NEWEST: _Extent(7, 10),
 }
+_PLAIN = make_unquant(draw_entry("F32", (2, 3)))
 
 
-def _lowest(layers: Sequence[Layer]) -> Version:
-    kind = max(layer.kind for layer in layers)
-    return next(
-        version for version, (kinds, _) in _EXTENT.items() if version >= (0, 1, 2) and kind < kinds
+def choose_version(layers: Sequence[Layer]) -> Version:
+    """Return the oldest version of real files that has the kinds of all these layers."""
+    highest_kind = max(layer.kind for layer in layers)
+    return min(
+        version
+        for version, extent in _EXTENTS.items()
+        if version >= _OLDEST_SEEN and highest_kind < extent.kind_count
     )
 
 
-def examples() -> Iterator[tuple[Layer, Version]]:
-    """The records that spec/records.md shows byte by byte."""
-    plain = Layer(
-        1, {"weight": (weight := entry("F16", (1, 2), [1, -2]))}, weight, entry("F32", (1,), [0.5])
-    )
-    layers = [
-        ggml("q4_0", (1, 32)),
-        plain,
-        hqq(4, (2, 4), 4),
-        fp8((1, 4)),
-        afq(2, (1, 32), 32),
-        f8q8((1, 32)),
+def draw_examples() -> list[Layer]:
+    """Draw the layers whose records spec/records.md shows byte by byte."""
+    plain = make_unquant(pack_entry("F16", (1, 2), [1, -2]))
+    return [
+        draw_ggml("q4_0", (1, 32)),
+        replace(plain, bias=pack_entry("F32", (1,), [0.5])),
+        draw_hqq(4, (2, 4), 4),
+        draw_fp8((1, 4)),
+        draw_afq(2, (1, 32), 32),
+        draw_f8q8((1, 32)),
+        draw_mxfp4((1, 32)),
     ]
-    return ((layer, _lowest([layer])) for layer in (*layers, mxfp4((1, 32))))
 
 
-def _file(*records: bytes) -> Files:
-    return {"model-0.uqff": records_file(*records)}
+def _pack_shard(*records: bytes) -> Files:
+    return {"model-0.uqff": pack_records(*records)}
 
 
-def _numbered(layers: Sequence[Layer]) -> dict[str, Listable]:
-    return llama.tensors({str(number): layer for number, layer in enumerate(layers)})
+def _pack_shards(layers: Sequence[Layer], records_per_shard: int) -> dict[str, bytes]:
+    records = [layer.pack_record(choose_version(layers)) for layer in layers]
+    files = {}
+    for number, first in enumerate(range(0, len(records), records_per_shard)):
+        held = records[first : first + records_per_shard]
+        files[f"model-{number}.uqff"] = pack_records(*held, first=first)
+    return files
 
 
-def _holding(
-    name: str, description: str, layers: list[Layer], rule: str, version: Version | None = None
-) -> Case:
-    version = version or _lowest(layers)
-    files, features = (
-        _file(*(layer.record(version) for layer in layers)),
-        variety.features_of(layers, rule),
+def _list_by_number(layers: Sequence[Layer]) -> dict[str, ExpectedTensor]:
+    return list_tensors({str(number): layer for number, layer in enumerate(layers)})
+
+
+def _expect_layers(sound: SoundLayers, version: Version | None = None) -> Case:
+    version = version or choose_version(sound.layers)
+    return expect_valid(
+        sound.name,
+        sound.description,
+        _pack_shard(*(layer.pack_record(version) for layer in sound.layers)),
+        _list_by_number(sound.layers),
+        [sound.rule],
+        version=version,
+        features=sound.features,
+        details=sound.details,
     )
-    return valid(
-        name, description, files, _numbered(layers), [rule], version=version, features=features
-    )
 
 
-def _layers() -> Iterator[Case]:
-    for layer, version in examples():
-        yield _holding(
-            f"example-{layer.feature}",
-            "An example of spec/records.md.",
-            [layer],
-            "record-complete",
-            version,
-        )
-    yield from (
-        _holding(*sound) for sound in (*variety.sound_layers(), *variety.layers_at_limits())
-    )
-    for version, (kinds, dtypes) in _EXTENT.items():
-        layers = [
-            unquant(dense(dtype, (2, 3))) for dtype in DTYPE_CODES[:dtypes]
-        ] + variety.one_of_each_kind()[:kinds]
-        name = "version-{}.{}.{}".format(*version)
-        yield _holding(
-            name, "Every dtype and kind of this version.", layers, "version-major", version
-        )
-    for name, description, layer, verdict, rule in variety.faulty_layers():
-        yield refused(
-            name, description, _file(layer.record(_NEWEST)), verdict, rule, features=[layer.feature]
-        )
+def _generate_layer_cases() -> Iterator[Case]:
+    for layer in draw_examples():
+        name, description = f"example-{layer.feature}", "An example of spec/records.md."
+        yield _expect_layers(SoundLayers(name, description, [layer], "record-complete"))
+    for sound in variety.generate_sound_layers():
+        yield _expect_layers(sound)
+    for faulty in variety.generate_faulty_layers():
+        yield faulty.make_case(_pack_shard(faulty.layer.pack_record(_NEWEST)))
 
-
-def _leniencies() -> Iterator[Case]:
-    layer = unquant(dense("F32", (2, 3))).biased()
-    one, two, needs = _numbered([layer]), _numbered([layer, layer]), ["unquant"]
-    for name, description, record, version, rule, warned in (
-        (
-            "newer-patch",
-            "The patch number is no gate.",
-            layer.record((0, 2, 9)),
-            (0, 2, 9),
-            "version-major",
-            False,
-        ),
-        (
-            "newer-minor",
-            "0.3.0 is read as 0.2.0.",
-            layer.record((0, 3, 0)),
-            (0, 3, 0),
-            "record-minor",
-            True,
-        ),
-        (
-            "spare-bytes",
-            "Bytes follow the record.",
-            layer.record(_NEWEST) + b"\0",
-            _NEWEST,
-            "record-fills-entry",
-            True,
-        ),
-        (
-            "flag-is-2",
-            "Any flag but 0 is true.",
-            layer.record(_NEWEST, has_bias=b"\2"),
-            _NEWEST,
-            "bias-shape",
-            False,
-        ),
-    ):
-        warnings = [rule] * warned
-        yield valid(
-            name,
-            description,
-            _file(record),
-            one,
-            [rule],
-            version=version,
-            warnings=warnings,
-            features=needs,
-        )
-    files = _file(layer.record((0, 1, 3)), layer.record((0, 1, 2)))
-    description = "The model has the highest version among its records."
-    yield valid(
-        "mixed-versions",
-        description,
-        files,
-        two,
-        ["version-major"],
-        version=(0, 1, 3),
-        features=needs,
-    )
-    files = {"q4k.uqff": records_file(layer.record((0, 1, 2)))}
-    description = "An early file: no shard number, and no config to name the record."
-    yield valid(
-        "lone-file", description, files, one, [], warnings=["records-named"], features=needs
-    )
-    yield _holding(
-        "kind-before-its-version",
-        "Kinds are not tied to versions.",
-        [fp8((2, 2))],
-        "type-known",
-        (0, 1, 0),
-    )
     # Each record has an odd length, so the payloads of eight take every position within a word.
-    shifted = [unquant(dense("F64", (1, 2), str(number))).biased("U8") for number in range(8)]
-    yield _holding("misaligned", "Payloads at every remainder of 8.", shifted, "any-alignment")
+    layers = [make_unquant(draw_entry("F64", (1, 2), str(n))).add_bias("U8") for n in range(8)]
+    description = "Payloads at every remainder of 8."
+    yield _expect_layers(SoundLayers("misaligned", description, layers, "any-alignment"))
 
 
-def _faults() -> Iterator[Case]:
-    layer = unquant(dense("F32", (2, 3)))
-    record, whole = layer.record(_NEWEST), layer.biased().record(_NEWEST)
+def _generate_version_cases() -> Iterator[Case]:
+    for version, extent in _EXTENTS.items():
+        dtypes = RECORD_DTYPES[: extent.dtype_count]
+        layers = [make_unquant(draw_entry(dtype, (2, 3))) for dtype in dtypes]
+        layers += variety.draw_one_of_each_kind()[: extent.kind_count]
+        name = f"version-{format_version(version)}"
+        description = "Every dtype and kind of this version."
+        yield _expect_layers(SoundLayers(name, description, layers, "version-major"), version)
 
-    def word(field: str, number: int) -> Files:
-        return _file(layer.record(_NEWEST, **{field: struct.pack("<I", number)}))
-
-    def entry_of(name: str, dtype: str, *shape: int) -> Files:
-        return {"model-0.uqff": container({name: Entry(dtype, (*shape, len(record)), record)})}
-
-    short = layer.but(weight=Entry("F32", (2, 3), bytes(20))).record(_NEWEST)
-    faults: dict[tuple[Refusal, str], list[tuple[str, str, Files]]] = {
-        ("unsupported", "version-major"): [
-            ("major-1", "The record is stamped 1.0.0.", word("version", 0x10000)),
-            (
-                "top-byte-set",
-                "The word's top byte is part of the major.",
-                word("version", 0x1000103),
-            ),
-        ],
-        ("unsupported", "type-known"): [
-            ("kind-7", "There is no kind 7.", _file(layer.record(_NEWEST, kind=b"\7"))),
-            ("dtype-reserved", "The dtype 13 is only reserved.", word("weight.dtype", 13)),
-            ("dtype-unknown", "There is no dtype 14.", word("weight.dtype", 14)),
-        ],
-        ("malformed", "record-complete"): [
-            ("cut-in-version", "The record has three bytes.", _file(record[:3])),
-            ("cut-in-shape", "The record ends within a shape.", _file(record[:20])),
-            (
-                "cut-in-payload",
-                "The record lacks its last byte; the next one follows.",
-                _file(record[:-1], record),
-            ),
-            ("bias-absent", "has_bias is set, and no bias follows.", _file(whole[: len(record)])),
-        ],
-        ("invalid", "payload-length"): [
-            ("tensor-short", "Five elements for a shape of six.", _file(short))
-        ],
-        ("invalid", "record-entry"): [
-            ("entry-i8", "The entry is I8.", entry_of("0", "I8")),
-            ("entry-matrix", "The entry has two dimensions.", entry_of("0", "U8", 1)),
-            ("leading-zero", "The entry is named 00.", entry_of("00", "U8")),
-        ],
-        ("invalid", "records-contiguous"): [
-            (
-                "first-record-missing",
-                "The numbers start at 1.",
-                {"model-0.uqff": records_file(record, first=1)},
-            ),
-        ],
-        ("invalid", "names-unique"): [
-            (
-                "record-twice",
-                "Two shards hold record 0.",
-                {f"model-{n}.uqff": records_file(record) for n in (0, 1)},
-            ),
-        ],
-        ("invalid", "shards-complete"): [
-            (
-                "shard-missing",
-                "Of three shards, the second is missing.",
-                _shards([layer] * 3, 1, absent=1),
-            ),
-        ],
-    }
-    for (verdict, rule), rows in faults.items():
-        yield from (refused(*row, verdict, rule, features=["unquant"]) for row in rows)
+    name, description = "kind-before-its-version", "Kinds are not tied to versions."
+    sound = SoundLayers(name, description, [draw_fp8((2, 2))], "type-known")
+    yield _expect_layers(sound, version=(0, 1, 0))
 
 
-def _shards(layers: Sequence[Layer], each: int, absent: int | None = None) -> Files:
-    records = [layer.record(_lowest(layers)) for layer in layers]
-    starts = enumerate(range(0, len(records), each))
-    return {
-        f"model-{n}.uqff": records_file(*records[at : at + each], first=at)
-        for n, at in starts
-        if n != absent
-    }
+def _generate_lenient_cases() -> Iterator[Case]:
+    """Yield odd files that a reader must take all the same."""
+    layer = _PLAIN.add_bias()
+    accept = partial(expect_valid, tensors=_list_by_number([layer]), features=["unquant"])
+    yield accept(
+        "newer-patch",
+        "The patch number is no gate.",
+        _pack_shard(layer.pack_record((0, 2, 9))),
+        rules=["version-major"],
+        version=(0, 2, 9),
+    )
+    yield accept(
+        "newer-minor",
+        "0.3.0 is read as 0.2.0.",
+        _pack_shard(layer.pack_record((0, 3, 0))),
+        rules=[],
+        version=(0, 3, 0),
+        warnings=["record-minor"],
+    )
+    yield accept(
+        "spare-bytes",
+        "Bytes follow the record.",
+        _pack_shard(layer.pack_record(_NEWEST) + b"\0"),
+        rules=[],
+        version=_NEWEST,
+        warnings=["record-fills-entry"],
+    )
+    yield accept(
+        "flag-is-2",
+        "Any flag but 0 is true.",
+        _pack_shard(layer.pack_record(_NEWEST, {"has_bias": b"\2"})),
+        rules=["bias-shape"],
+        version=_NEWEST,
+    )
+    yield accept(
+        "mixed-versions",
+        "The model has the highest version among its records.",
+        _pack_shard(layer.pack_record((0, 1, 3)), layer.pack_record((0, 1, 2))),
+        tensors=_list_by_number([layer, layer]),
+        rules=["version-major"],
+        version=(0, 1, 3),
+    )
+    yield accept(
+        "lone-file",
+        "An early file: no shard number, and no config to name the record.",
+        {"q4k.uqff": pack_records(layer.pack_record((0, 1, 2)))},
+        rules=[],
+        warnings=["records-named"],
+    )
 
 
-def _folders() -> Iterator[Case]:
-    many = [ggml("q8_0", (1, 32), str(number)) for number in range(12)]
-    description = "Twelve records in three shards; 10 and 11 sort before 8."
-    yield valid(
+def _change_word(field: str, number: int) -> Files:
+    """Pack the plain layer with another number in one of its u32 fields."""
+    return _pack_shard(_PLAIN.pack_record(_NEWEST, {field: struct.pack("<I", number)}))
+
+
+def _generate_record_faults() -> Iterator[Case]:
+    record = _PLAIN.pack_record(_NEWEST)
+
+    refuse = partial(expect_refusal, "unsupported", "version-major", features=["unquant"])
+    yield refuse("major-1", "The record is stamped 1.0.0.", _change_word("version", 0x10000))
+    files = _change_word("version", 0x1000103)
+    yield refuse("top-byte-set", "The word's top byte is part of the major.", files)
+
+    refuse = partial(expect_refusal, "unsupported", "type-known", features=["unquant"])
+    files = _pack_shard(_PLAIN.pack_record(_NEWEST, {"kind": b"\7"}))
+    yield refuse("kind-7", "There is no kind 7.", files)
+    files = _change_word("weight.dtype", 13)
+    yield refuse("dtype-reserved", "The dtype 13 is only reserved.", files)
+    yield refuse("dtype-unknown", "There is no dtype 14.", _change_word("weight.dtype", 14))
+
+    refuse = partial(expect_refusal, "malformed", "record-complete", features=["unquant"])
+    yield refuse("cut-in-version", "The record has three bytes.", _pack_shard(record[:3]))
+    yield refuse("cut-in-shape", "The record ends within a shape.", _pack_shard(record[:20]))
+    files = _pack_shard(record[:-1], record)
+    yield refuse("cut-in-payload", "The record lacks its last byte; the next one follows.", files)
+    files = _pack_shard(_PLAIN.pack_record(_NEWEST, {"has_bias": b"\1"}))
+    yield refuse("bias-absent", "has_bias is set, and no bias follows.", files)
+
+    refuse = partial(expect_refusal, "invalid", "payload-length", features=["unquant"])
+    files = _pack_shard(_PLAIN.change(weight=Entry("F32", (2, 3), bytes(20))).pack_record(_NEWEST))
+    yield refuse("tensor-short", "Five elements for a shape of six.", files)
+
+
+def _generate_entry_faults() -> Iterator[Case]:
+    record = _PLAIN.pack_record(_NEWEST)
+
+    def store_record(name: str, dtype: str, *outer_shape: int) -> Files:
+        entry = Entry(dtype, (*outer_shape, len(record)), record)
+        return {"model-0.uqff": pack_safetensors({name: entry})}
+
+    refuse = partial(expect_refusal, "invalid", "record-entry", features=["unquant"])
+    yield refuse("entry-i8", "The entry is I8.", store_record("0", "I8"))
+    yield refuse("entry-matrix", "The entry has two dimensions.", store_record("0", "U8", 1))
+    yield refuse("leading-zero", "The entry is named 00.", store_record("00", "U8"))
+
+    refuse = partial(expect_refusal, "invalid", features=["unquant"])
+    files = {"model-0.uqff": pack_records(record, first=1)}
+    yield refuse("records-contiguous", "first-record-missing", "The numbers start at 1.", files)
+    files = {"model-0.uqff": pack_records(record), "model-1.uqff": pack_records(record)}
+    yield refuse("names-unique", "record-twice", "Two shards hold record 0.", files)
+    files = _pack_shards([_PLAIN] * 3, records_per_shard=1)
+    del files["model-1.uqff"]
+    description = "Of three shards, the second is missing."
+    yield refuse("shards-complete", "shard-missing", description, files)
+
+
+def _generate_shard_cases() -> Iterator[Case]:
+    layers = [draw_ggml("q8_0", (1, 32), str(number)) for number in range(12)]
+    yield expect_valid(
         "shards",
-        description,
-        _shards(many, 4),
-        _numbered(many),
+        "Twelve records in three shards; 10 and 11 sort before 8.",
+        _pack_shards(layers, records_per_shard=4),
+        _list_by_number(layers),
         ["records-contiguous"],
         features=["ggml"],
     )
 
-    layers, residual, needs = llama.layers(), llama.residual(), ["ggml", "names"]
+
+def _generate_naming_cases() -> Iterator[Case]:
+    """Yield whole exports, in which config.json tells which record is which layer."""
+    layers, residual = llama.draw_layers(), llama.draw_residual()
     records = list(layers.values())
-    files = {
-        **_shards(records, 8),
-        "residual.safetensors": container(residual),
-        "config.json": llama.config(),
-    }
-    named = {**llama.tensors(layers), **residual}
+    tensors = {**list_tensors(layers), **residual}
+    features, details = ["ggml", "names"], [layer.detail for layer in records]
+
+    def pack_export(**config_changes: object) -> Files:
+        return _pack_shards(records, records_per_shard=8) | {
+            "residual.safetensors": pack_safetensors(residual),
+            "config.json": llama.dump_config(**config_changes),
+        }
+
+    accept = partial(expect_valid, features=features, details=details)
     rules = ["records-match-config", "residual-present"]
-    yield valid("llama", "config.json names the records.", files, named, rules, features=needs)
-    yield valid(
+    yield accept("llama", "config.json names the records.", pack_export(), tensors, rules)
+    yield accept(
         "unknown-architecture",
         "No order is known for this model_type, so the records keep their numbers.",
-        files | {"config.json": llama.config(model_type="no-such-model")},
-        {**_numbered(records), **residual},
+        pack_export(model_type="no-such-model"),
+        {**_list_by_number(records), **residual},
         [],
         warnings=["records-named"],
-        features=needs,
     )
-    yield valid(
+    yield accept(
         "tied-head",
         "In Hugging Face's layout, a tied model loses the quantized copy of its embedding.",
-        files | {"config.json": llama.config(tie_word_embeddings=True)},
-        {name: tensor for name, tensor in named.items() if name != "lm_head.weight"},
+        pack_export(tie_word_embeddings=True),
+        {name: tensor for name, tensor in tensors.items() if name != "lm_head.weight"},
         ["hf-layout"],
-        features=[*needs, "hf-layout"],
+        features=[*features, "hf-layout"],
         options={"layout": "hf"},
     )
-    for name, description, changes, rule in (
-        (
-            "too-few-records",
-            "The config has a second block.",
-            {"num_hidden_layers": 2},
-            "records-match-config",
-        ),
-        (
-            "other-shape",
-            "The config has another vocabulary.",
-            {"vocab_size": 4},
-            "records-match-config",
-        ),
-        ("size-is-text", "hidden_size is a string.", {"hidden_size": "32"}, "config-sizes"),
-    ):
-        changed = files | {"config.json": llama.config(**changes)}
-        yield refused(name, description, changed, "invalid", rule, features=needs)
+
+    refuse = partial(expect_refusal, "invalid", features=features, details=details)
+    files = pack_export(num_hidden_layers=2)
+    yield refuse("records-match-config", "too-few-records", "The config has a second block.", files)
+    files = pack_export(vocab_size=4)
+    yield refuse("records-match-config", "other-shape", "The config has another vocabulary.", files)
+    files = pack_export(hidden_size="32")
+    yield refuse("config-sizes", "size-is-text", "hidden_size is a string.", files)
 
 
-def cases() -> Iterator[Case]:
-    yield from (*_layers(), *_leniencies(), *_faults(), *_folders())
+def generate_cases() -> Iterator[Case]:
+    """Yield the cases of the group `uqff-0`."""
+    yield from _generate_layer_cases()
+    yield from _generate_version_cases()
+    yield from _generate_lenient_cases()
+    yield from _generate_record_faults()
+    yield from _generate_entry_faults()
+    yield from _generate_shard_cases()
+    yield from _generate_naming_cases()

@@ -1,367 +1,335 @@
-"""Cases for UQFF 1.0 to 1.2: the shards, and the folder around them."""
+"""Cases for UQFF 1.0 to 1.2: the shards of named entries, and the folder around them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from uqff.conformance.cases import llama, variety
-from uqff.conformance.cases.case import Case, Files, Listable, Refusal, Version, refused, valid
-from uqff.conformance.cases.layers import Layer, f8q8, ggml, unquant, version_entries
-from uqff.conformance.cases.packing import Entry, compact, container, dense, entry, scalar
+from uqff.conformance.cases.case import (
+    Case,
+    Files,
+    Version,
+    expect_refusal,
+    expect_valid,
+    format_version,
+)
+from uqff.conformance.cases.layers import (
+    Layer,
+    draw_f8q8,
+    draw_ggml,
+    list_tensors,
+    make_entries,
+    make_unquant,
+    make_version_entries,
+)
+from uqff.conformance.cases.packing import (
+    Entry,
+    draw_entry,
+    dump_json,
+    pack_entry,
+    pack_safetensors,
+    pack_scalar,
+)
+from uqff.conformance.cases.variety import FaultyLayer, SoundLayers
+
+_Value = TypeVar("_Value")
 
 _NEWEST = (1, 2, 0)
-_VERSION = version_entries()
-_A, _B = ggml("q8_0", (2, 32), "a").biased(), ggml("q8_0", (3, 32), "b")
-_RESIDUAL, _REPORT = "residual.safetensors", "uqff_report.json"
+_RESIDUAL = "residual.safetensors"
+_VERSION = make_version_entries()
 
-Faults = dict[tuple[Refusal, str], list[tuple[str, str, Files]]]
+# Most cases are made of two small layers with the keys "a" and "b", and a tensor of no layer.
+_LAYER_A = draw_ggml("q8_0", (2, 32), "a").add_bias()
+_LAYER_B = draw_ggml("q8_0", (3, 32), "b")
+_ENTRIES_A, _ENTRIES_B = _LAYER_A.make_entries("a"), _LAYER_B.make_entries("b")
+_TENSORS_A, _TENSORS_B = _LAYER_A.list_tensors("a"), _LAYER_B.list_tensors("b")
+_NORM = draw_entry("F32", (32,))
+
+_refuse_shards = partial(expect_refusal, features=["ggml"], details=["q8_0"])
 
 
-def _shards(
+def _pack_shards(
     *shards: Mapping[str, Entry], stem: str = "model", metadata: Any = None
 ) -> dict[str, bytes]:
     return {
-        f"{stem}-{number}.uqff": container(shard, metadata) for number, shard in enumerate(shards)
+        f"{stem}-{number}.uqff": pack_safetensors(entries, metadata)
+        for number, entries in enumerate(shards)
     }
 
 
-def _file(layers: Mapping[str, Layer], version: Version = _NEWEST) -> dict[str, bytes]:
-    return _shards(version_entries(version) | llama.entries(dict(layers)))
+def _pack_layers(layers: Mapping[str, Layer], version: Version = _NEWEST) -> dict[str, bytes]:
+    return _pack_shards(make_version_entries(version) | make_entries(layers))
 
 
-def _without(items: Mapping[str, Any], name: str) -> dict[str, Any]:
+def _change_entry(name: str, entry: Entry) -> Files:
+    """Pack a shard of the layer "a", with one entry replaced or added."""
+    return _pack_shards(_VERSION | _ENTRIES_A | {name: entry})
+
+
+def _leave_out(items: Mapping[str, _Value], name: str) -> dict[str, _Value]:
     return {key: value for key, value in items.items() if key != name}
 
 
-def _report(*outputs: tuple[str, list[str]]) -> dict[str, bytes]:
+def _dump_report(*outputs: tuple[str, Sequence[str]]) -> dict[str, bytes]:
+    """Make a report from the name and the shards of each of its outputs."""
     listed = [{"quant": quant, "shards": shards, "layers": 1} for quant, shards in outputs]
-    return {_REPORT: compact({"schema": 1, "uqff_version": "1.2.0", "outputs": listed})}
+    report = {"schema": 1, "uqff_version": "1.2.0", "outputs": listed}
+    return {"uqff_report.json": dump_json(report)}
 
 
-def _layers() -> Iterator[Case]:
-    plain = [unquant(dense(dtype, (2, 3))) for dtype in ("F32", "F16", "BF16")]
-    sounds = [
-        variety.Sound("unquant", "Plain weights.", plain),
-        *variety.sound_layers(),
-        *variety.layers_at_limits(),
-    ]
-    for name, description, layers, rule in sounds:
-        keyed, needs = (
-            {f"layers.{n}": layer for n, layer in enumerate(layers)},
-            variety.features_of(layers, rule),
-        )
-        yield valid(
-            name,
-            description,
-            _file(keyed),
-            llama.tensors(keyed),
-            [rule],
-            version=_NEWEST,
-            features=needs,
-        )
-    for name, description, layer, verdict, rule in variety.faulty_layers():
-        yield refused(
-            name, description, _file({"a": layer}), verdict, rule, features=[layer.feature]
-        )
-    keyed = {layer.feature: layer.biased() for layer in variety.one_of_each_kind()}
-    files = {"model-0.uqff": container(_VERSION | llama.entries(keyed), shift=3)}
-    tensors, needs = llama.tensors(keyed), list(keyed)
-    yield valid(
+def _expect_layers(sound: SoundLayers) -> Case:
+    layers = {f"layers.{number}": layer for number, layer in enumerate(sound.layers)}
+    return expect_valid(
+        sound.name,
+        sound.description,
+        _pack_layers(layers),
+        list_tensors(layers),
+        [sound.rule],
+        version=_NEWEST,
+        features=sound.features,
+        details=sound.details,
+    )
+
+
+def _generate_layer_cases() -> Iterator[Case]:
+    plain = [make_unquant(draw_entry(dtype, (2, 3))) for dtype in ("F32", "F16", "BF16")]
+    yield _expect_layers(SoundLayers("unquant", "Plain weights.", plain))
+    for sound in variety.generate_sound_layers():
+        yield _expect_layers(sound)
+
+    layer = draw_f8q8((2, 32)).change(num_blocks=pack_scalar("U32", 3))
+    description = "num_blocks is one too high."
+    miscounted = FaultyLayer("invalid", "payload-length", "f8q8-count", description, layer)
+    for faulty in (*variety.generate_faulty_layers(), miscounted):
+        yield faulty.make_case(_pack_layers({"a": faulty.layer}))
+
+
+def _generate_misaligned_cases() -> Iterator[Case]:
+    layers = {layer.feature: layer.add_bias() for layer in variety.draw_one_of_each_kind()}
+    yield expect_valid(
         "misaligned",
         "No field or array is aligned.",
-        files,
-        tensors,
+        {"model-0.uqff": pack_safetensors(_VERSION | make_entries(layers), shift=3)},
+        list_tensors(layers),
         ["any-alignment"],
-        features=needs,
-    )
-    files = _file({"a": f8q8((2, 32)).but(num_blocks=scalar("U32", 3))})
-    yield refused(
-        "f8q8-count",
-        "num_blocks is one too high.",
-        files,
-        "invalid",
-        "payload-length",
-        features=["f8q8"],
+        features=list(layers),
     )
 
 
-def _containers() -> Iterator[Case]:
-    a, b, alone = _A.entries("a"), _B.entries("b"), _A.tensors("a")
-    both, needs = alone | _B.tensors("b"), ["ggml"]
+def _generate_version_cases() -> Iterator[Case]:
     for version in ((1, 0, 0), (1, 1, 0), (1, 2, 0), (1, 2, 7)):
-        name, files = "version-{}.{}.{}".format(*version), _file({"a": _A}, version)
-        yield valid(
-            name,
+        yield expect_valid(
+            f"version-{format_version(version)}",
             "A readable version.",
-            files,
-            alone,
+            _pack_layers({"a": _LAYER_A}, version),
+            _TENSORS_A,
             ["version-minor"],
             version=version,
-            features=needs,
+            features=["ggml"],
         )
-    apart = _shards(_VERSION | _without(a, "a.weight"), {"a.weight": a["a.weight"]}, b)
-    counted = _shards(_VERSION | a, b, metadata={"uqff.shard_count": "2"})
-    flat, norm = a["a.weight"], dense("F32", (32,))
-    sound: list[tuple[str, str, Files, Mapping[str, Listable], str]] = [
-        (
-            "layer-across-shards",
-            "A layer's entries lie in two of three shards.",
-            apart,
-            both,
-            "layer-entries",
-        ),
-        (
-            "version-in-each-shard",
-            "Equal copies.",
-            _shards(_VERSION | a, _VERSION | b),
-            both,
-            "names-unique",
-        ),
-        ("shard-count", "The metadata counts the shards.", counted, both, "shards-complete"),
-        (
-            "lone-file",
-            "A name without a number.",
-            {"a.uqff": container(_VERSION | a)},
-            alone,
-            "shards-complete",
-        ),
-        (
-            "plain-entry",
-            "An entry of no layer.",
-            _shards(_VERSION | a | {"x": norm}),
-            alone | {"x": norm},
-            "layer-entries",
-        ),
-        (
-            "residual",
-            "The residual adds a tensor, and repeats one that the shard holds.",
-            _shards(_VERSION | a)
-            | {_RESIDUAL: container({"norm.weight": norm, "a.weight": dense("F32", (2, 32))})},
-            alone | {"norm.weight": norm},
-            "shard-wins",
-        ),
-        (
-            "ggml-payload-matrix",
-            "A GGML payload may have any shape.",
-            _shards(_VERSION | a | {"a.weight": flat._replace(shape=(2, 34))}),
-            alone,
-            "payload-length",
-        ),
-    ]
-    for name, description, content, tensors, rule in sound:
-        yield valid(name, description, content, tensors, [rule], version=_NEWEST, features=needs)
 
-    def changed(name: str, part: Entry) -> Files:
-        return _shards(_VERSION | a | {name: part})
+    # The version is judged before any layer, so these cases need no particular type.
+    refuse = partial(expect_refusal, "unsupported", features=["ggml"])
+    stamp = partial(_pack_layers, {"a": _LAYER_A})
+    yield refuse("version-major", "major-2", "Version 2.0.0.", stamp((2, 0, 0)))
+    yield refuse("version-major", "major-0", "Named layers under version 0.2.0.", stamp((0, 2, 0)))
+    yield refuse("version-minor", "minor-3", "Version 1.3.0.", stamp((1, 3, 0)))
 
+    refuse = partial(expect_refusal, "invalid", "version-entries", features=["ggml"])
     minor = "uqff.version.minor"
-    faults: Faults = {
-        ("unsupported", "version-major"): [
-            ("major-2", "Version 2.0.0.", _file({"a": _A}, (2, 0, 0))),
-            ("major-0", "Named layers under version 0.2.0.", _file({"a": _A}, (0, 2, 0))),
-        ],
-        ("unsupported", "version-minor"): [
-            ("minor-3", "Version 1.3.0.", _file({"a": _A}, (1, 3, 0)))
-        ],
-        ("invalid", "version-entries"): [
-            ("version-absent", "Layers without a version.", _shards(a)),
-            ("minor-absent", "The minor is missing.", _shards(_without(_VERSION, minor) | a)),
-            (
-                "minor-vector",
-                "The minor has the shape [1].",
-                changed(minor, entry("U32", (1,), [2])),
-            ),
-            ("minor-u8", "The minor is a U8.", changed(minor, scalar("U8", 2))),
-            (
-                "versions-differ",
-                "1.2 in one shard, 1.1 in another.",
-                _shards(_VERSION | a, version_entries((1, 1, 0))),
-            ),
-            ("renamed-safetensors", "Plain tensors under a shard's name.", _shards({"x": norm})),
-        ],
-        ("unsupported", "type-known"): [
-            ("kind-7", "There is no kind 7.", _file({"a": replace(_A, kind=7)}))
-        ],
-        ("invalid", "layer-entries"): [
-            (
-                "format-absent",
-                "A layer has no kind.",
-                _shards(_VERSION | _without(a, "a.weight.format")),
-            ),
-            ("shape-absent", "A GGML layer has no shape.", _file({"a": _A.but(shape=None)})),
-            ("entry-unknown", "A GGML layer has scales.", changed("a.weight.scales", norm)),
-        ],
-        ("invalid", "layer-fields"): [
-            ("format-u32", "The kind is a U32.", changed("a.weight.format", scalar("U32", 0))),
-            (
-                "dtype-vector",
-                "The type code has the shape [1].",
-                changed("a.weight.dtype", entry("U32", (1,), [8])),
-            ),
-            (
-                "shape-i64",
-                "The shape is I64.",
-                changed("a.weight.shape", entry("I64", (2,), [2, 32])),
-            ),
-        ],
-        ("invalid", "layer-parts"): [
-            ("ggml-i8", "The payload is I8.", changed("a.weight", flat._replace(dtype="I8")))
-        ],
-        ("invalid", "names-unique"): [
-            ("layer-twice", "Two shards hold one layer.", _shards(_VERSION | a, a))
-        ],
-        ("invalid", "shards-complete"): [
-            (
-                "middle-shard-missing",
-                "Shards 0 and 2.",
-                _without(_shards(_VERSION | a, {}, b), "model-1.uqff"),
-            ),
-            (
-                "last-shard-missing",
-                "The metadata counts two shards.",
-                _without(counted, "model-1.uqff"),
-            ),
-            ("only-residual", "There is no shard at all.", {_RESIDUAL: container({"x": norm})}),
-        ],
-    }
-    for (verdict, rule), rows in faults.items():
-        yield from (refused(*row, verdict, rule, features=needs) for row in rows)
+    yield refuse("version-absent", "Layers without a version.", _pack_shards(_ENTRIES_A))
+    files: Files = _pack_shards(_leave_out(_VERSION, minor) | _ENTRIES_A)
+    yield refuse("minor-absent", "The minor is missing.", files)
+    files = _change_entry(minor, pack_entry("U32", (1,), [2]))
+    yield refuse("minor-vector", "The minor has the shape [1].", files)
+    yield refuse("minor-u8", "The minor is a U8.", _change_entry(minor, pack_scalar("U8", 2)))
+    files = _pack_shards(_VERSION | _ENTRIES_A, make_version_entries((1, 1, 0)))
+    yield refuse("versions-differ", "1.2 in one shard, 1.1 in another.", files)
+    files = _pack_shards({"x": _NORM})
+    yield refuse("renamed-safetensors", "Plain tensors under a shard's name.", files)
 
 
-def _folders() -> Iterator[Case]:
-    layers, residual, needs = llama.layers(), llama.residual(), ["ggml", "folders"]
-    whole = _file(layers) | {_RESIDUAL: container(residual), "config.json": llama.config()}
-    tensors = {**llama.tensors(layers), **residual}
-    yield valid(
-        "llama", "Shard, residual and config.", whole, tensors, ["residual-present"], features=needs
+def _generate_entry_cases() -> Iterator[Case]:
+    accept = partial(expect_valid, version=_NEWEST, features=["ggml"])
+    payload = _ENTRIES_A["a.weight"]
+    files, tensors = _change_entry("x", _NORM), _TENSORS_A | {"x": _NORM}
+    yield accept("plain-entry", "An entry of no layer.", files, tensors, ["layer-entries"])
+    files = _change_entry("a.weight", payload._replace(shape=(2, 34)))
+    description = "A GGML payload may have any shape."
+    yield accept("ggml-payload-matrix", description, files, _TENSORS_A, ["payload-length"])
+
+    refuse = partial(_refuse_shards, "unsupported", "type-known")
+    yield refuse("kind-7", "There is no kind 7.", _pack_layers({"a": replace(_LAYER_A, kind=7)}))
+
+    refuse = partial(_refuse_shards, "invalid", "layer-entries")
+    files = _pack_shards(_VERSION | _leave_out(_ENTRIES_A, "a.weight.format"))
+    yield refuse("format-absent", "A layer has no kind.", files)
+    files = _pack_layers({"a": _LAYER_A.change(shape=None)})
+    yield refuse("shape-absent", "A GGML layer has no shape.", files)
+    files = _change_entry("a.weight.scales", _NORM)
+    yield refuse("entry-unknown", "A GGML layer has scales.", files)
+
+    refuse = partial(_refuse_shards, "invalid", "layer-fields")
+    files = _change_entry("a.weight.format", pack_scalar("U32", 0))
+    yield refuse("format-u32", "The kind is a U32.", files)
+    files = _change_entry("a.weight.dtype", pack_entry("U32", (1,), [8]))
+    yield refuse("dtype-vector", "The type code has the shape [1].", files)
+    files = _change_entry("a.weight.shape", pack_entry("I64", (2,), [2, 32]))
+    yield refuse("shape-i64", "The shape is I64.", files)
+
+    files = _change_entry("a.weight", payload._replace(dtype="I8"))
+    yield _refuse_shards("invalid", "layer-parts", "ggml-i8", "The payload is I8.", files)
+
+
+def _generate_shard_cases() -> Iterator[Case]:
+    accept = partial(expect_valid, version=_NEWEST, features=["ggml"])
+    first, both = _VERSION | _ENTRIES_A, _TENSORS_A | _TENSORS_B
+
+    payload = {"a.weight": _ENTRIES_A["a.weight"]}
+    files = _pack_shards(_leave_out(first, "a.weight"), payload, _ENTRIES_B)
+    description = "A layer's entries lie in two of three shards."
+    yield accept("layer-across-shards", description, files, both, ["layer-entries"])
+    files = _pack_shards(first, _VERSION | _ENTRIES_B)
+    yield accept("version-in-each-shard", "Equal copies.", files, both, ["names-unique"])
+    counted = _pack_shards(first, _ENTRIES_B, metadata={"uqff.shard_count": "2"})
+    description = "The metadata counts the shards."
+    yield accept("shard-count", description, counted, both, ["shards-complete"])
+    files = {"a.uqff": pack_safetensors(first)}
+    yield accept("lone-file", "A name without a number.", files, _TENSORS_A, ["shards-complete"])
+    residual = {"norm.weight": _NORM, "a.weight": draw_entry("F32", (2, 32))}
+    yield accept(
+        "residual",
+        "The residual adds a tensor, and repeats one that the shard holds.",
+        _pack_shards(first) | {_RESIDUAL: pack_safetensors(residual)},
+        _TENSORS_A | {"norm.weight": _NORM},
+        ["shard-wins"],
     )
 
-    first, second = (
-        _shards(_VERSION | _A.entries("a"), stem="q8_0"),
-        _shards(_VERSION | _B.entries("b"), stem="q4k"),
+    refuse = partial(_refuse_shards, "invalid", "names-unique")
+    yield refuse("layer-twice", "Two shards hold one layer.", _pack_shards(first, _ENTRIES_A))
+
+    refuse = partial(_refuse_shards, "invalid", "shards-complete")
+    files = _leave_out(_pack_shards(first, {}, _ENTRIES_B), "model-1.uqff")
+    yield refuse("middle-shard-missing", "Shards 0 and 2.", files)
+    files = _leave_out(counted, "model-1.uqff")
+    yield refuse("last-shard-missing", "The metadata counts two shards.", files)
+    files = {_RESIDUAL: pack_safetensors({"x": _NORM})}
+    yield refuse("only-residual", "There is no shard at all.", files)
+
+
+def _generate_export_cases() -> Iterator[Case]:
+    layers, residual = llama.draw_layers(), llama.draw_residual()
+    features, details = ["ggml", "folders"], [layer.detail for layer in layers.values()]
+    side_files = {_RESIDUAL: pack_safetensors(residual), "config.json": llama.dump_config()}
+    export = _pack_layers(layers) | side_files
+    yield expect_valid(
+        "llama",
+        "Shard, residual and config.",
+        export,
+        {**list_tensors(layers), **residual},
+        ["residual-present"],
+        features=features,
+        details=details,
     )
-    description, chosen = "One of two shard sets is asked for.", {"variant": "q4k"}
-    rules = ["folder-one-model"]
-    yield valid(
+
+    refuse = partial(expect_refusal, features=features, details=details)
+    files, description = _leave_out(export, _RESIDUAL), "A config, and no residual."
+    yield refuse("invalid", "residual-present", "residual-missing", description, files)
+    files = export | {"config.json": b'{"a":'}
+    yield refuse("malformed", "json-valid", "config-cut", "config.json is cut short.", files)
+
+
+def _generate_folder_cases() -> Iterator[Case]:
+    """Yield folders with several shard sets, a report, or a write that was interrupted."""
+    features = ["ggml", "folders"]
+    refuse = partial(_refuse_shards, features=features)
+    shard = "q8_0-0.uqff"
+    one_set = {shard: pack_safetensors(_VERSION | _ENTRIES_A)}
+    two_sets = one_set | _pack_shards(_VERSION | _ENTRIES_B, stem="q4k")
+
+    yield expect_valid(
         "variant",
-        description,
-        first | second,
-        _B.tensors("b"),
-        rules,
-        features=needs,
-        options=chosen,
+        "One of two shard sets is asked for.",
+        two_sets,
+        _TENSORS_B,
+        ["folder-one-model"],
+        features=features,
+        options={"variant": "q4k"},
     )
-    free = {"x.uqff": container(_VERSION | _A.entries("a")), "y.uqff": container(_B.entries("b"))}
-    files, both = free | _report(("q8_0", list(free))), _A.tensors("a") | _B.tensors("b")
-    yield valid(
+    description = "Two shard sets, and no choice."
+    yield refuse("invalid", "folder-one-model", "two-variants", description, two_sets)
+
+    unrelated_names = {"x.uqff": one_set[shard], "y.uqff": pack_safetensors(_ENTRIES_B)}
+    yield expect_valid(
         "report",
         "Only the report joins the two shards.",
-        files,
-        both,
+        unrelated_names | _dump_report(("q8_0", list(unrelated_names))),
+        _TENSORS_A | _TENSORS_B,
         ["report-fields"],
-        features=needs,
+        features=features,
     )
+    files = one_set | _dump_report()
+    yield refuse("malformed", "report-fields", "report-empty", "The report has no outputs.", files)
+    files, description = one_set | _dump_report(("q8_0", [])), "An output has no shards."
+    yield refuse("malformed", "report-fields", "report-no-shards", description, files)
 
-    shard = list(first)
-    commit = {
-        ".uqff-staging/commit.json": compact(
-            {"moves": {"0.part": shard[0]}, "stale": [], "fingerprint": None}
-        )
-    }
-    faults: Faults = {
-        ("invalid", "residual-present"): [
-            ("residual-missing", "A config, and no residual.", _without(whole, _RESIDUAL))
-        ],
-        ("malformed", "json-valid"): [
-            ("config-cut", "config.json is cut short.", whole | {"config.json": b'{"a":'})
-        ],
-        ("invalid", "folder-one-model"): [
-            ("two-variants", "Two shard sets, and no choice.", first | second)
-        ],
-        ("malformed", "report-fields"): [
-            ("report-empty", "The report has no outputs.", first | _report()),
-            ("report-no-shards", "An output has no shards.", first | _report(("q8_0", []))),
-        ],
-        ("invalid", "report-unique"): [
-            ("report-repeats", "A shard is listed twice.", first | _report(("a", shard * 2)))
-        ],
-        ("invalid", "name-in-folder"): [
-            (
-                "report-leaves-folder",
-                "The report names ../x.uqff.",
-                first | _report(("a", [*shard, "../x.uqff"])),
-            ),
-        ],
-        ("invalid", "shards-complete"): [
-            (
-                "report-shard-missing",
-                "A listed shard is missing.",
-                first | _report(("a", [*shard, "q8_0-1.uqff"])),
-            ),
-        ],
-        ("invalid", "publish-complete"): [
-            ("write-interrupted", "A list of renames is pending.", first | commit)
-        ],
-    }
-    for (verdict, rule), rows in faults.items():
-        yield from (refused(*row, verdict, rule, features=needs) for row in rows)
+    def report_beside_shard(name: str) -> Files:
+        return one_set | _dump_report(("a", [shard, name]))
+
+    refuse = partial(refuse, "invalid")
+    listed = report_beside_shard(shard)
+    yield refuse("report-unique", "report-repeats", "A shard is listed twice.", listed)
+    listed = report_beside_shard("../x.uqff")
+    yield refuse("name-in-folder", "report-leaves-folder", "The report names ../x.uqff.", listed)
+    listed = report_beside_shard("q8_0-1.uqff")
+    yield refuse("shards-complete", "report-shard-missing", "A listed shard is missing.", listed)
+
+    commit = dump_json({"moves": {"0.part": shard}, "stale": [], "fingerprint": None})
+    files = one_set | {".uqff-staging/commit.json": commit}
+    yield refuse("publish-complete", "write-interrupted", "A list of renames is pending.", files)
 
 
-def _rows(tensor: Entry, rows: Sequence[int], shape: tuple[int, ...]) -> Entry:
-    width = len(tensor.data) // tensor.shape[0]
-    return Entry(
-        tensor.dtype, shape, b"".join(tensor.data[row * width : (row + 1) * width] for row in rows)
-    )
+def _generate_layout_cases() -> Iterator[Case]:
+    """Yield models whose stored tensors differ from those of the Hugging Face layout."""
+    features, options = ["unquant", "hf-layout"], {"layout": "hf"}
+    accept = partial(expect_valid, features=features, options=options)
+    refuse = partial(expect_refusal, features=features, options=options)
 
+    stack = draw_entry("F16", (2, 3, 4))
+    layers, experts = {}, {}
+    for block, projection in (("layers.0.mlp", "up_proj"), ("layers.1.block_sparse_moe", "w3")):
+        layers[f"{block}.experts.up_proj"] = make_unquant(stack)
+        for number in range(2):
+            expert = stack.take_rows([number])._replace(shape=(3, 4))
+            experts[f"{block}.experts.{number}.{projection}.weight"] = expert
+    description = "Each expert gets its own name."
+    yield accept("experts-unstacked", description, _pack_layers(layers), experts, ["hf-layout"])
 
-def _layouts() -> Iterator[Case]:
-    asked: dict[str, Any] = {"features": ["unquant", "hf-layout"], "options": {"layout": "hf"}}
-    stack, layers = dense("F16", (2, 3, 4)), {}
-    tensors: dict[str, Entry] = {}
-    for block, leaf in (("layers.0.mlp", "up_proj"), ("layers.1.block_sparse_moe", "w3")):
-        layers[f"{block}.experts.up_proj"] = unquant(stack)
-        tensors |= {
-            f"{block}.experts.{n}.{leaf}.weight": _rows(stack, [n], (3, 4)) for n in range(2)
+    key, query = "model.layers.0.self_attn.q_proj", draw_entry("F32", (8, 2))
+
+    def pack_query(rope_layout: str, weight: Entry) -> Files:
+        return _pack_layers({key: make_unquant(weight)}) | {
+            _RESIDUAL: pack_safetensors({}),
+            "config.json": llama.dump_config(_mistralrs_qk_rope_layout=rope_layout),
         }
-    yield valid(
-        "experts-unstacked",
-        "Each expert gets its own name.",
-        _file(layers),
-        tensors,
-        ["hf-layout"],
-        **asked,
-    )
 
-    def rope(layout: str, weight: Entry) -> Files:
-        side = {
-            _RESIDUAL: container({}),
-            "config.json": llama.config(_mistralrs_qk_rope_layout=layout),
-        }
-        return _file({key: unquant(weight)}) | side
-
-    key, weight = "model.layers.0.self_attn.q_proj", dense("F32", (8, 2))
-    files = rope("adjacent", _rows(weight, [0, 2, 1, 3, 4, 6, 5, 7], (8, 2)))
-    yield valid(
-        "rope-adjacent",
-        "Q's rows are in GGUF's order.",
-        files,
-        {f"{key}.weight": weight},
-        ["rope-layout"],
-        **asked,
-    )
-    yield refused(
-        "rope-unknown",
-        "An unknown row order.",
-        rope("spiral", weight),
-        "unsupported",
-        "rope-layout",
-        **asked,
-    )
-    files = rope("adjacent", dense("F32", (6, 2)))
-    yield refused(
-        "rope-odd-head", "Two heads of three rows.", files, "invalid", "rope-layout", **asked
-    )
+    files = pack_query("adjacent", query.take_rows([0, 2, 1, 3, 4, 6, 5, 7]))
+    description = "Q's rows are in GGUF's order."
+    yield accept("rope-adjacent", description, files, {f"{key}.weight": query}, ["rope-layout"])
+    files = pack_query("spiral", query)
+    yield refuse("unsupported", "rope-layout", "rope-unknown", "An unknown row order.", files)
+    files = pack_query("adjacent", draw_entry("F32", (6, 2)))
+    yield refuse("invalid", "rope-layout", "rope-odd-head", "Two heads of three rows.", files)
 
 
-def cases() -> Iterator[Case]:
-    yield from (*_layers(), *_containers(), *_folders(), *_layouts())
+def generate_cases() -> Iterator[Case]:
+    """Yield the cases of the group `uqff-1`."""
+    yield from _generate_layer_cases()
+    yield from _generate_misaligned_cases()
+    yield from _generate_version_cases()
+    yield from _generate_entry_cases()
+    yield from _generate_shard_cases()
+    yield from _generate_export_cases()
+    yield from _generate_folder_cases()
+    yield from _generate_layout_cases()

@@ -1,219 +1,225 @@
-"""The layers that both generations of UQFF are tried with: they store the same fields, and share their faults."""
+"""The layers with which both UQFF 0.x and 1.x are tried.
 
-from collections.abc import Iterator
+The two store the same fields, so they can hold the same weights and have the same faults.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from uqff.conformance.cases.blocks import BLOCK_TYPES, GGML_CODES
-from uqff.conformance.cases.case import Refusal
+from uqff.conformance.cases.case import Case, Files, Refusal, expect_refusal
 from uqff.conformance.cases.layers import (
     Layer,
-    afq,
-    f8q8,
-    fp8,
-    ggml,
-    hqq,
-    mxfp4,
-    shape_entry,
-    unquant,
+    draw_afq,
+    draw_f8q8,
+    draw_fp8,
+    draw_ggml,
+    draw_hqq,
+    draw_mxfp4,
+    make_unquant,
+    pack_shape,
+    wrap_bytes,
 )
-from uqff.conformance.cases.packing import Entry, dense, scalar
+from uqff.conformance.cases.packing import Entry, draw_entry, pack_scalar
 
 
-class Sound(NamedTuple):
+class SoundLayers(NamedTuple):
+    """The makings of a valid case, before they are packed as one version or another."""
+
     name: str
     description: str
-    layers: list[Layer]
+    layers: Sequence[Layer]
     rule: str = "layer-values"
 
+    @property
+    def features(self) -> list[str]:
+        features = list(dict.fromkeys(layer.feature for layer in self.layers))
+        tensors = [tensor for layer in self.layers for tensor in (layer.weight, layer.bias)]
+        if any(isinstance(tensor, Entry) and tensor.dtype.startswith("F8") for tensor in tensors):
+            features.append("float8")
+        if self.rule.startswith("limit-"):
+            features.append("limits")
+        return features
 
-class Faulty(NamedTuple):
+    @property
+    def details(self) -> list[str]:
+        return [layer.detail for layer in self.layers]
+
+
+class FaultyLayer(NamedTuple):
+    """The makings of a case that must be refused, before the layer is packed."""
+
+    verdict: Refusal
+    rule: str
     name: str
     description: str
     layer: Layer
-    verdict: Refusal
-    rule: str
+    also: Mapping[str, Refusal] | None = None
+
+    def make_case(self, files: Files) -> Case:
+        """Make the case, given the files that hold the layer."""
+        details = [self.layer.detail]
+        if self.rule == "hqq-axis":  # such a layer can be listed, and only decoding it fails
+            details.append("payloads")
+        return expect_refusal(
+            self.verdict,
+            self.rule,
+            self.name,
+            self.description,
+            files,
+            also=self.also,
+            features=[self.layer.feature],
+            details=details,
+        )
 
 
-def one_of_each_kind() -> list[Layer]:
+def draw_one_of_each_kind() -> list[Layer]:
+    """Draw a small layer of each kind, in the order of the kinds' codes."""
     return [
-        ggml("q8_0", (2, 32)),
-        unquant(dense("F16", (2, 3))),
-        hqq(4, (2, 64)),
-        fp8((2, 5)),
-        afq(4, (2, 64)),
-        f8q8((2, 32)),
-        mxfp4((2, 32)),
+        draw_ggml("q8_0", (2, 32)),
+        make_unquant(draw_entry("F16", (2, 3))),
+        draw_hqq(4, (2, 64)),
+        draw_fp8((2, 5)),
+        draw_afq(4, (2, 64)),
+        draw_f8q8((2, 32)),
+        draw_mxfp4((2, 32)),
     ]
 
 
-def sound_layers() -> Iterator[Sound]:
+def _generate_types() -> Iterator[SoundLayers]:
     for type in GGML_CODES:
-        size = BLOCK_TYPES[type].size if type in BLOCK_TYPES else 3
-        yield Sound(
-            f"ggml-{type}",
-            f"Two rows of {type}.",
-            [ggml(type, (2, size if size == 256 else 2 * size))],
-        )
+        row_length = min(2 * BLOCK_TYPES[type].block_size, 256) if type in BLOCK_TYPES else 6
+        layer = draw_ggml(type, (2, row_length))
+        yield SoundLayers(f"ggml-{type}", f"Two rows of {type}.", [layer])
     for bits in (1, 2, 3, 4, 8):
-        layers = [hqq(bits, (6, 32)), hqq(bits, (3, 32), 16, "F16"), hqq(bits, (2, 24), 8, "BF16")]
-        yield Sound(f"hqq{bits}", "Groups of 64, 16 and 8, with f32, f16 and bf16 scales.", layers)
+        layers = [
+            draw_hqq(bits, (6, 32)),
+            draw_hqq(bits, (3, 32), 16, "F16"),
+            draw_hqq(bits, (2, 24), 8, "BF16"),
+        ]
+        description = "Groups of 64, 16 and 8, with f32, f16 and bf16 scales."
+        yield SoundLayers(f"hqq{bits}", description, layers)
     for bits in (2, 3, 4, 6, 8):
         layers = [
-            afq(bits, (2, 128)),
-            afq(bits, (2, 64), 32, "F16"),
-            afq(bits, (2, 128), 128, "BF16"),
+            draw_afq(bits, (2, 128)),
+            draw_afq(bits, (2, 64), 32, "F16"),
+            draw_afq(bits, (2, 128), 128, "BF16"),
         ]
-        yield Sound(
-            f"afq{bits}", "Groups of 64, 32 and 128, with f32, f16 and bf16 scales.", layers
-        )
-    apart = fp8((3, 5)).but(dequant_x_scale=scalar("F32", 2), quant_scale=scalar("F32", 3))
-    yield Sound("fp8", "Only dequant_w_scale takes part in decoding.", [fp8((8, 32)), apart])
-    yield Sound(
-        "f8q8",
-        "Whole blocks, then blocks that cross rows and are padded.",
-        [f8q8((2, 64)), f8q8((3, 23))],
-    )
-    yield Sound("mxfp4", "Two rows of two blocks.", [mxfp4((2, 64))])
-    each = one_of_each_kind()
-    yield Sound(
-        "biases", "Every kind with a bias.", [layer.biased() for layer in each], "bias-shape"
-    )
-    narrow = [each[1].biased(dtype) for dtype in ("F16", "BF16", "F8_E4M3")]
-    yield Sound("narrow-biases", "A bias keeps its own dtype.", narrow, "bias-shape")
-    others = [
-        replace(unquant(dense("F32", shape)), bias=dense("F32", (3,)))
+        description = "Groups of 64, 32 and 128, with f32, f16 and bf16 scales."
+        yield SoundLayers(f"afq{bits}", description, layers)
+
+    other_scales = {"dequant_x_scale": pack_scalar("F32", 2), "quant_scale": pack_scalar("F32", 3)}
+    layers = [draw_fp8((8, 32)), draw_fp8((3, 5)).change(**other_scales)]
+    yield SoundLayers("fp8", "Only dequant_w_scale takes part in decoding.", layers)
+    layers = [draw_f8q8((2, 64)), draw_f8q8((3, 23))]
+    yield SoundLayers("f8q8", "Whole blocks, then blocks that cross rows and are padded.", layers)
+    yield SoundLayers("mxfp4", "Two rows of two blocks.", [draw_mxfp4((2, 64))])
+
+
+def _generate_biases() -> Iterator[SoundLayers]:
+    layers = [layer.add_bias() for layer in draw_one_of_each_kind()]
+    yield SoundLayers("biases", "Every kind with a bias.", layers, "bias-shape")
+
+    plain = make_unquant(draw_entry("F16", (2, 3)))
+    layers = [plain.add_bias(dtype) for dtype in ("F16", "BF16", "F8_E4M3")]
+    yield SoundLayers("narrow-biases", "A bias keeps its own dtype.", layers, "bias-shape")
+
+    layers = [
+        replace(make_unquant(draw_entry("F32", shape)), bias=draw_entry("F32", (3,)))
         for shape in ((3,), (3, 1, 2, 2))
     ]
-    yield Sound("norm-and-convolution", "A bias for each first index.", others, "bias-shape")
+    yield SoundLayers("norm-and-convolution", "A bias for each first index.", layers, "bias-shape")
+
+
+def _generate_shapes() -> Iterator[SoundLayers]:
     stacks = [
-        ggml("q4_0", (3, 2, 32)),
-        unquant(dense("BF16", (3, 2, 4))),
-        afq(3, (3, 2, 64)),
-        mxfp4((3, 2, 32)),
+        draw_ggml("q4_0", (3, 2, 32)).add_bias(),
+        make_unquant(draw_entry("BF16", (3, 2, 4))).add_bias(),
+        draw_afq(3, (3, 2, 64)).add_bias(),
+        draw_mxfp4((3, 2, 32)).add_bias(),
     ]
-    yield Sound(
-        "experts", "Stacks of three experts.", [layer.biased() for layer in stacks], "layer-shape"
-    )
-    empty = [ggml("q8_0", (0, 32)), unquant(dense("F32", (3, 0))), unquant(dense("F32", ()))]
-    yield Sound("empty-and-scalar", "No rows, no columns, and no dimensions.", empty, "layer-shape")
+    yield SoundLayers("experts", "Stacks of three experts.", stacks, "layer-shape")
 
-
-def _resized(layer: Layer, nbytes: int) -> Layer:
-    data = (layer.parts["weight"].data * 2)[:nbytes]
-    return layer.but(weight=Entry("U8", (nbytes,), data))
-
-
-def faulty_layers() -> Iterator[Faulty]:
-    q8, plain, hqq4, fp, afq4, blocks, mx = one_of_each_kind()
-    columns = dense("F32", (2, 1))
-    sideways = hqq4.but(
-        axis=scalar("U8", 1), weight=dense("U8", (1, 64)), scales=columns, zeros=columns
-    )
-    faults: dict[tuple[Refusal, str], list[tuple[str, str, Layer]]] = {
-        ("unsupported", "type-known"): [
-            ("ggml-code-4", "GGML has retired the code 4.", q8.but(dtype=scalar("U32", 4))),
-            (
-                "ggml-code-20",
-                "IQ4_NL is a type of GGUF only.",
-                ggml("q4_0", (2, 32)).but(dtype=scalar("U32", 20)),
-            ),
-            ("hqq-5-bits", "HQQ has no 5 bits.", hqq4.but(bits=scalar("U8", 5))),
-            ("fp8-dtype-4", "FP8's dtype is not 9.", fp.but(dtype=scalar("U32", 4))),
-            (
-                "afq-40-bits",
-                "The engine's mark for an MXFP4 variant.",
-                afq4.but(bits=scalar("U8", 40)),
-            ),
-            ("afq-group-16", "AFQ has no groups of 16.", afq(4, (2, 64), 16)),
-        ],
-        ("unsupported", "hqq-axis"): [
-            ("hqq-axis-1", "HQQ with its groups along the rows.", sideways)
-        ],
-        ("invalid", "payload-length"): [
-            ("ggml-block-missing", "The payload is a block short.", _resized(q8, 34)),
-            ("ggml-block-spare", "The payload is a block too long.", _resized(q8, 102)),
-            (
-                "f8q8-block-spare",
-                "Three blocks for a shape of two.",
-                f8q8((3, 32)).but(shape=shape_entry(2, 32)),
-            ),
-        ],
-        ("invalid", "layer-shape"): [
-            (
-                "ggml-split-block",
-                "Rows of 16 hold no blocks of 32.",
-                q8.but(shape=shape_entry(4, 16)),
-            ),
-            ("hqq-group-0", "HQQ's group size is 0.", hqq4.but(group_size=scalar("U32", 0))),
-            (
-                "hqq-split-group",
-                "130 values make no groups of 64.",
-                hqq4.but(shape=shape_entry(2, 65)),
-            ),
-            ("afq-vector", "AFQ needs two dimensions.", afq(4, (64,))),
-        ],
-        ("invalid", "layer-parts"): [
-            (
-                "hqq-zeros-shape",
-                "There is one zero too many.",
-                hqq4.but(zeros=dense("F32", (1, 3))),
-            ),
-            (
-                "fp8-weight-dtype",
-                "The codes are U8.",
-                fp.but(weight=fp.parts["weight"]._replace(dtype="U8")),
-            ),
-            (
-                "afq-biases-dtype",
-                "Scales and biases differ in dtype.",
-                afq4.but(biases=dense("F16", (2, 1))),
-            ),
-            (
-                "afq-weight-shape",
-                "8-bit codes under a width of 4.",
-                afq(8, (2, 64)).but(bits=scalar("U8", 4)),
-            ),
-            ("mxfp4-scales-shape", "A row has no scale.", mx.but(scales=dense("U8", (1, 1)))),
-        ],
-        ("invalid", "bias-shape"): [
-            (
-                "bias-per-column",
-                "The bias has the length of a row.",
-                replace(plain, bias=dense("F32", (3,))),
-            ),
-        ],
-        ("limit", "limit-rank"): [
-            ("over-limit-rank", "33 dimensions.", blocks.but(shape=shape_entry(*[1] * 32, 64))),
-        ],
-        ("limit", "limit-group"): [
-            ("over-limit-group", "A group of 65,537.", hqq(8, (0, 1), 65_537))
-        ],
-    }
-    for (verdict, rule), rows in faults.items():
-        yield from (Faulty(*row, verdict, rule) for row in rows)
-
-
-def layers_at_limits() -> Iterator[Sound]:
-    yield Sound("at-limit-rank", "32 dimensions.", [f8q8((*[1] * 31, 64))], "limit-rank")
-    yield Sound(
-        "at-limit-group",
-        "A group of 65,536, in an empty weight.",
-        [hqq(8, (0, 1), 65_536)],
-        "limit-group",
-    )
-
-
-def features_of(layers: list[Layer], rule: str = "") -> list[str]:
-    tensors = [
-        tensor
-        for layer in layers
-        for tensor in (layer.weight, layer.bias)
-        if isinstance(tensor, Entry)
+    layers = [
+        draw_ggml("q8_0", (0, 32)),
+        make_unquant(draw_entry("F32", (3, 0))),
+        make_unquant(draw_entry("F32", ())),
     ]
-    float8 = ["float8"] * any(tensor.dtype.startswith("F8") for tensor in tensors)
-    return [
-        *dict.fromkeys(layer.feature for layer in layers),
-        *float8,
-        *["limits"] * rule.startswith("limit-"),
-    ]
+    description = "No rows, no columns, and no dimensions."
+    yield SoundLayers("empty-and-scalar", description, layers, "layer-shape")
+
+    layer = draw_f8q8((*[1] * 31, 64))
+    yield SoundLayers("at-limit-rank", "32 dimensions.", [layer], "limit-rank")
+    layer = draw_hqq(8, (0, 1), 65_536)
+    description = "A group of 65,536, in an empty weight."
+    yield SoundLayers("at-limit-group", description, [layer], "limit-group")
+
+
+def generate_sound_layers() -> Iterator[SoundLayers]:
+    """Yield layers of every type, with and without biases, in usual and unusual shapes."""
+    yield from _generate_types()
+    yield from _generate_biases()
+    yield from _generate_shapes()
+
+
+def _resize_payload(layer: Layer, nbytes: int) -> Layer:
+    """Cut the bytes of the weight short, or lengthen them by repeating them."""
+    repeated = layer.parts["weight"].data * 2
+    return layer.change(weight=wrap_bytes(repeated[:nbytes]))
+
+
+def generate_faulty_layers() -> Iterator[FaultyLayer]:
+    """Yield layers that each break one rule of spec/layers.md."""
+    q8_0, plain, hqq4, fp8, afq4, f8q8, mxfp4 = draw_one_of_each_kind()
+    u8, u32 = partial(pack_scalar, "U8"), partial(pack_scalar, "U32")
+
+    fault = partial(FaultyLayer, "unsupported", "type-known")
+    yield fault("ggml-code-4", "GGML has retired the code 4.", q8_0.change(dtype=u32(4)))
+    layer = draw_ggml("q4_0", (2, 32)).change(dtype=u32(20))
+    yield fault("ggml-code-20", "IQ4_NL is a type of GGUF only.", layer)
+    yield fault("hqq-5-bits", "HQQ has no 5 bits.", hqq4.change(bits=u8(5)))
+    yield fault("fp8-dtype-4", "FP8's dtype is not 9.", fp8.change(dtype=u32(4)))
+    yield fault("afq-40-bits", "The engine's mark for an MXFP4 variant.", afq4.change(bits=u8(40)))
+    yield fault("afq-group-16", "AFQ has no groups of 16.", draw_afq(4, (2, 64), 16))
+
+    fault = partial(FaultyLayer, "unsupported", "hqq-axis")
+    column = draw_entry("F32", (2, 1))
+    layer = hqq4.change(axis=u8(1), weight=draw_entry("U8", (1, 64)), scales=column, zeros=column)
+    yield fault("hqq-axis-1", "HQQ with its groups along the rows.", layer)
+
+    fault = partial(FaultyLayer, "invalid", "payload-length")
+    yield fault("ggml-block-missing", "The payload is a block short.", _resize_payload(q8_0, 34))
+    yield fault("ggml-block-spare", "The payload is a block too long.", _resize_payload(q8_0, 102))
+    layer = draw_f8q8((3, 32)).change(shape=pack_shape(2, 32))
+    yield fault("f8q8-block-spare", "Three blocks for a shape of two.", layer)
+
+    fault = partial(FaultyLayer, "invalid", "layer-shape")
+    layer = q8_0.change(shape=pack_shape(4, 16))
+    yield fault("ggml-split-block", "Rows of 16 hold no blocks of 32.", layer)
+    yield fault("hqq-group-0", "HQQ's group size is 0.", hqq4.change(group_size=u32(0)))
+    layer = hqq4.change(shape=pack_shape(2, 65))
+    yield fault("hqq-split-group", "130 values make no groups of 64.", layer)
+    yield fault("afq-vector", "AFQ needs two dimensions.", draw_afq(4, (64,)))
+
+    fault = partial(FaultyLayer, "invalid", "layer-parts")
+    layer = hqq4.change(zeros=draw_entry("F32", (1, 3)))
+    yield fault("hqq-zeros-shape", "There is one zero too many.", layer)
+    layer = fp8.change(weight=fp8.parts["weight"]._replace(dtype="U8"))
+    yield fault("fp8-weight-dtype", "The codes are U8.", layer)
+    layer = afq4.change(biases=draw_entry("F16", (2, 1)))
+    yield fault("afq-biases-dtype", "Scales and biases differ in dtype.", layer)
+    layer = draw_afq(8, (2, 64)).change(bits=u8(4))
+    yield fault("afq-weight-shape", "8-bit codes under a width of 4.", layer)
+    layer = mxfp4.change(scales=draw_entry("U8", (1, 1)))
+    yield fault("mxfp4-scales-shape", "A row has no scale.", layer)
+
+    fault = partial(FaultyLayer, "invalid", "bias-shape")
+    layer = replace(plain, bias=draw_entry("F32", (3,)))
+    yield fault("bias-per-column", "The bias has the length of a row.", layer)
+
+    layer = f8q8.change(shape=pack_shape(*[1] * 32, 64))
+    yield FaultyLayer("limit", "limit-rank", "over-limit-rank", "33 dimensions.", layer)
+    layer = draw_hqq(8, (0, 1), 65_537)
+    yield FaultyLayer("limit", "limit-group", "over-limit-group", "A group of 65,537.", layer)

@@ -1,190 +1,166 @@
-"""The rules of spec/verify.md. Each case is a sound model with one fault that reading need not notice."""
+"""Cases for the rules of spec/verify.md, whose faults a mere reader need not notice."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from uqff.conformance.cases import llama
-from uqff.conformance.cases.case import Case, Files, refused, valid
-from uqff.conformance.cases.layers import Layer, ggml, version_entries
-from uqff.conformance.cases.packing import Entry, compact, container, dense, entry
+from uqff.conformance.cases.case import Case, expect_refusal, expect_valid
+from uqff.conformance.cases.layers import Layer, draw_ggml, make_entries, make_version_entries
+from uqff.conformance.cases.packing import (
+    Entry,
+    draw_entry,
+    dump_json,
+    pack_entry,
+    pack_safetensors,
+)
 
-_KEY = "model.layers.0.self_attn.q_proj"
-_SHARD, _RESIDUAL = "q8_0-0.uqff", "residual.safetensors"
-_QUICK, _DEEP = {"verify": "quick"}, {"verify": "deep"}
-_EXPORT = ("uqff-1", "ggml", "folders")
-_PLAIN = ("safetensors",)
+_QUERY = "model.layers.0.self_attn.q_proj"  # the layer that the faults of an export are in
+_SHARD = "q8_0-0.uqff"
+_QUICK = {"verify": "quick"}
+_DEEP = {"verify": "deep"}
 
 
-def _export(
-    changed: Mapping[str, Layer | None] | None = None,
-    residual: Mapping[str, Entry] | None = None,
-    **config: Any,
+def _pack_export(
+    layers: Mapping[str, Layer], more_residual: Mapping[str, Entry] | None = None, **config: Any
 ) -> dict[str, bytes]:
-    layers = {
-        key: layer
-        for key, layer in {**llama.layers(), **(changed or {})}.items()
-        if layer is not None
-    }
+    """Pack a Llama of these layers, with any additions to its residual and its config."""
+    residual = {**llama.draw_residual(), **(more_residual or {})}
     return {
-        _SHARD: container(llama.entries(layers) | version_entries()),
-        _RESIDUAL: container({**llama.residual(), **(residual or {})}),
-        "config.json": llama.config(**config),
+        _SHARD: pack_safetensors(make_entries(layers) | make_version_entries()),
+        "residual.safetensors": pack_safetensors(residual),
+        "config.json": llama.dump_config(**config),
         "tokenizer.json": b"{}",
     }
 
 
-def _report(layers: int) -> Files:
+def _dump_report(layer_count: int) -> dict[str, bytes]:
     output = {
         "quant": "q8_0",
         "shards": [_SHARD],
-        "layers": layers,
+        "layers": layer_count,
         "actual_counts": {"bf16": 2, "q8_0": 6},
     }
-    return {"uqff_report.json": compact({"schema": 1, "outputs": [output]})}
+    return {"uqff_report.json": dump_json({"schema": 1, "outputs": [output]})}
 
 
-def _with_payload(data: bytes) -> dict[str, Layer | None]:
-    """The layer `_KEY`, with these bytes at the start of its payload."""
-    layer = llama.layers()[_KEY]
-    dtype, shape, old = layer.parts["weight"]
-    return {_KEY: layer.but(weight=Entry(dtype, shape, (data + old[len(data) :])[: len(old)]))}
+def _overwrite_payload(layer: Layer, start: bytes) -> Layer:
+    """Return the layer with other bytes at the start of its weight."""
+    weight = layer.parts["weight"]
+    return layer.change(weight=weight._replace(data=start + weight.data[len(start) :]))
 
 
-def _exports() -> Iterator[Case]:
-    def fault(
-        name: str, description: str, files: Files, rule: str, options: Mapping[str, str] = _QUICK
-    ) -> Case:
-        return refused(name, description, files, "invalid", rule, features=_EXPORT, options=options)
+def _generate_export_cases() -> Iterator[Case]:
+    layers = llama.draw_layers()
+    export, query = _pack_export(layers), layers[_QUERY]
+    features, details = ["uqff-1", "ggml", "folders"], ["ggml-dense", "q8_0"]
 
-    rules = ("config-tensors", "report-matches", "residual-alone", "matrix-not-blank")
-    files = {**_export(), **_report(len(llama.SHAPES))}
-    yield valid(
+    yield expect_valid(
         "sound-export",
         "A whole export with its report.",
-        files,
+        export | _dump_report(len(layers)),
         None,
-        rules,
-        features=_EXPORT,
+        ["config-tensors", "report-matches", "residual-alone", "matrix-not-blank"],
+        features=features,
+        details=[*details, "payloads"],
         options=_DEEP,
     )
-    yield valid(
+    yield expect_valid(
         "unloadable-type",
         "One layer is q8_1, which mistral.rs writes and cannot load.",
-        _export({_KEY: ggml("q8_1", llama.SHAPES[_KEY])}),
+        _pack_export(layers | {_QUERY: draw_ggml("q8_1", llama.SHAPES[_QUERY])}),
         None,
-        (),
+        [],
         warnings=["engine-runs"],
-        features=_EXPORT,
+        features=features,
+        details=[*details, "q8_1"],
         options=_QUICK,
     )
-    yield fault(
-        "layer-removed",
-        "A layer that the config calls for is nowhere.",
-        _export({_KEY: None}),
-        "config-tensors",
-    )
-    files = _export({_KEY: ggml("q8_0", (4, 32))})
-    yield fault(
-        "layer-misshapen",
-        "A layer has half the rows that the config calls for.",
-        files,
-        "config-tensors",
-    )
-    files = {**_export(), **_report(len(llama.SHAPES) + 1)}
-    yield fault(
-        "report-miscounts", "The report counts one layer too many.", files, "report-matches"
-    )
-    files = {**_export(), "model.safetensors": container({"a": dense("F32", (1,))})}
-    yield fault(
-        "stray-weights", "A model.safetensors lies beside the residual.", files, "residual-alone"
-    )
-    biased: dict[str, Layer | None] = {
-        key: layer.biased()
-        for key, layer in llama.layers().items()
-        if ".self_attn." in key and key != _KEY
-    }
-    files = _export(
-        biased, {f"{_KEY}.bias": dense("F32", llama.SHAPES[_KEY][:1])}, attention_bias=True
-    )
-    yield fault("bias-stranded", "One layer's bias is in the residual.", files, "bias-with-layer")
-    files = _export(_with_payload(bytes(1000)))
-    yield fault(
-        "layer-zeroed",
-        "Every byte of one layer's payload is zero.",
-        files,
-        "matrix-not-blank",
-        _DEEP,
-    )
-    files = _export(_with_payload(b"\x00\x7e"))
-    yield fault("scale-nan", "The scale of one q8_0 block is NaN.", files, "values-finite", _DEEP)
+
+    refuse = partial(expect_refusal, "invalid", features=features, details=details, options=_QUICK)
+    files = _pack_export({key: layer for key, layer in layers.items() if key != _QUERY})
+    description = "A layer that the config calls for is nowhere."
+    yield refuse("config-tensors", "layer-removed", description, files)
+    files = _pack_export(layers | {_QUERY: draw_ggml("q8_0", (4, 32))})
+    description = "A layer has half the rows that the config calls for."
+    yield refuse("config-tensors", "layer-misshapen", description, files)
+    files = export | _dump_report(len(layers) + 1)
+    description = "The report counts one layer too many."
+    yield refuse("report-matches", "report-miscounts", description, files)
+    files = export | {"model.safetensors": pack_safetensors({"a": draw_entry("F32", (1,))})}
+    description = "A model.safetensors lies beside the residual."
+    yield refuse("residual-alone", "stray-weights", description, files)
+
+    attention = {key: layer.add_bias() for key, layer in layers.items() if ".self_attn." in key}
+    stranded = {f"{_QUERY}.bias": draw_entry("F32", llama.SHAPES[_QUERY][:1])}
+    files = _pack_export(layers | attention | {_QUERY: query}, stranded, attention_bias=True)
+    yield refuse("bias-with-layer", "bias-stranded", "One layer's bias is in the residual.", files)
+
+    refuse = partial(refuse, details=[*details, "payloads"], options=_DEEP)
+    zeros = bytes(len(query.parts["weight"].data))
+    files = _pack_export(layers | {_QUERY: _overwrite_payload(query, zeros)})
+    description = "Every byte of one layer's payload is zero."
+    yield refuse("matrix-not-blank", "layer-zeroed", description, files)
+    files = _pack_export(layers | {_QUERY: _overwrite_payload(query, b"\x00\x7e")})
+    yield refuse("values-finite", "scale-nan", "The scale of one q8_0 block is NaN.", files)
 
 
-def _file(
-    numbers: list[float], digested: Mapping[str, Entry] | None = None, *, shift: int = 0
-) -> Files:
-    digests = {
-        name: hashlib.sha256(tensor.data).hexdigest() for name, tensor in (digested or {}).items()
-    }
-    metadata = None if digested is None else {"uqff.digests": compact(digests).decode()}
-    return {
-        "model.safetensors": container({"a": entry("F32", (2, 2), numbers)}, metadata, shift=shift)
-    }
+def _pack_matrix(
+    numbers: Sequence[float], digested: Mapping[str, Entry] | None = None, *, shift: int = 0
+) -> dict[str, bytes]:
+    """Pack a file with one 2 by 2 matrix. Its metadata has the digests of `digested`, if given."""
+    metadata = None
+    if digested is not None:
+        digests = {name: hashlib.sha256(entry.data).hexdigest() for name, entry in digested.items()}
+        metadata = {"uqff.digests": dump_json(digests).decode()}
+    entries = {"a": pack_entry("F32", (2, 2), numbers)}
+    return {"model.safetensors": pack_safetensors(entries, metadata, shift=shift)}
 
 
-def _files() -> Iterator[Case]:
-    numbers: list[float] = [1, 2, 3, 4]
-    tensors = {"a": entry("F32", (2, 2), numbers)}
-    original = {f"original/{name}": data for name, data in _file(numbers).items()}
-    against = _DEEP | {"original": "original"}
-    files, rules = (
-        {**_file(numbers, tensors), **original},
-        ("digests-listed", "digests-match", "original-matches"),
+def _generate_file_cases() -> Iterator[Case]:
+    numbers = [1, 2, 3, 4]
+    matrix = pack_entry("F32", (2, 2), numbers)
+    original = {f"original/{name}": content for name, content in _pack_matrix(numbers).items()}
+    against_original = _DEEP | {"original": "original"}
+    deep: dict[str, Any] = {"features": ["safetensors"], "details": ["payloads"], "options": _DEEP}
+
+    accept = partial(expect_valid, tensors=None, rules=[], **deep)
+    yield accept(
+        "sound-file",
+        "The digests are right, and the values are the original's.",
+        _pack_matrix(numbers, {"a": matrix}) | original,
+        rules=["digests-listed", "digests-match", "original-matches"],
+        options=against_original,
     )
-    description = "The digests are right, and the values are the original's."
-    yield valid("sound-file", description, files, None, rules, features=_PLAIN, options=against)
-    for name, description, content, rule in (
-        (
-            "misaligned",
-            "F32 values start two bytes past a multiple of 4.",
-            _file(numbers, shift=2),
-            "payload-aligned",
-        ),
-        (
-            "blank-adapter",
-            "A matrix of no known model is all zero.",
-            _file([0, 0, 0, 0]),
-            "matrix-not-blank",
-        ),
-    ):
-        yield valid(
-            name, description, content, None, (), warnings=[rule], features=_PLAIN, options=_DEEP
-        )
-    flipped, stale = (
-        _file([1 + 2**-23, 2, 3, 4], tensors),
-        _file(numbers, {**tensors, "b": tensors["a"]}),
+    description = "F32 values start two bytes past a multiple of 4."
+    files = _pack_matrix(numbers, shift=2)
+    yield accept("misaligned", description, files, warnings=["payload-aligned"])
+    description = "A matrix of no known model is all zero."
+    files = _pack_matrix([0, 0, 0, 0])
+    yield accept("blank-adapter", description, files, warnings=["matrix-not-blank"])
+
+    refuse = partial(expect_refusal, "invalid", **deep)
+    files = _pack_matrix([1 + 2**-23, 2, 3, 4], {"a": matrix})
+    yield refuse("digests-match", "bit-flipped", "The lowest bit of one value is flipped.", files)
+    yield refuse(
+        "digests-listed",
+        "digest-of-nothing",
+        "There is a digest for an entry that is gone.",
+        _pack_matrix(numbers, {"a": matrix, "b": matrix}),
+        details=[],
+        options=_QUICK,
     )
-    swapped = {**_file([3, 4, 1, 2]), **original}
-    for name, description, content, rule, options in (
-        ("bit-flipped", "The lowest bit of one value is flipped.", flipped, "digests-match", _DEEP),
-        (
-            "digest-of-nothing",
-            "There is a digest for an entry that is gone.",
-            stale,
-            "digests-listed",
-            _QUICK,
-        ),
-        (
-            "rows-swapped",
-            "The rows are not in the original's order.",
-            swapped,
-            "original-matches",
-            against,
-        ),
-    ):
-        yield refused(name, description, content, "invalid", rule, features=_PLAIN, options=options)
+    yield refuse(
+        "original-matches",
+        "rows-swapped",
+        "The rows are not in the original's order.",
+        _pack_matrix([3, 4, 1, 2]) | original,
+        options=against_original,
+    )
 
 
-def cases() -> Iterator[Case]:
-    yield from _exports()
-    yield from _files()
+def generate_cases() -> Iterator[Case]:
+    """Yield the cases of the group `verify`."""
+    yield from _generate_export_cases()
+    yield from _generate_file_cases()
