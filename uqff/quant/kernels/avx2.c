@@ -1,4 +1,6 @@
-/* The same kernels with eight lanes. A pragma turns AVX2 on, so that every file builds with the same flags. */
+/* The kernels with eight lanes, for x86-64 processors that have AVX2.
+ *
+ * A pragma turns AVX2 on, so that every file can be built with the same flags. */
 #include <string.h>
 
 #include "api.h"

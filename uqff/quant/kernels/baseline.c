@@ -1,4 +1,5 @@
-/* The kernels for any processor: four lanes, which SSE2, NEON and most other vector units have. */
+/* The kernels for any processor. They use vectors of four lanes, which SSE2, NEON and most other
+ * vector units have. */
 #include <string.h>
 
 #include "api.h"

@@ -1,14 +1,21 @@
-/* The encoders of afq.py, hqq.py, f8q8.py and mxfp4.py, and the loops that feed tiles to every encoder. */
+/* The twins of the encoders in afq.py, f8q8.py, mxfp4.py and hqq.py, and the loop that feeds tiles
+ * to every encoder. */
 
 static vi encode_afq(const struct job *job, const vf *x, const vf *w, vi *bytes) {
     const struct group g = {x, w, job->out.n};
     int bits = job->out.bits, held = 0;
     vi q[MAX_BLOCK], stream = {0}, ok = ~(vi){0};
     vf scale, bias;
-    scale_and_offset(g, (1 << bits) - 1, &job->trials, job->out.scale_dtype, q, &scale, &bias, &ok);
+    find_scale_and_offset(g, (1 << bits) - 1, &job->trials, job->out.scale_dtype, q, &scale, &bias,
+                          &ok);
     for (int i = 0; i < g.n; i++) {
         stream |= q[i] << held;
-        if ((held += bits) >= 8) *bytes++ = stream, stream >>= 8, held -= 8;
+        held += bits;
+        if (held >= 8) {
+            *bytes++ = stream;
+            stream >>= 8;
+            held -= 8;
+        }
     }
     put_float(bytes, scale, job->out.scale_dtype);
     put_float(bytes + job->out.step[1], bias, job->out.scale_dtype);
@@ -17,14 +24,15 @@ static vi encode_afq(const struct job *job, const vf *x, const vf *w, vi *bytes)
 
 static vi encode_f8q8(const struct job *job, const vf *x, const vf *w, vi *bytes) {
     const struct group g = {x, w, 32};
-    vf peak = magnitude(g), unit = splat(1.0f / 416);
-    vf scale = symmetric(g, -127, 127, peak, unit, (struct factors){E4M3, 0}, &job->trials);
+    vf peak = find_peak(g), unit = splat(1.0f / 416);
+    vf scale = find_factor(g, -127, 127, peak, unit, (struct factors){E4M3, 0}, &job->trials);
     put_float(bytes, scale, E4M3);
-    codes(g, ZERO, scale * unit, -127, 127, 0, bytes + 1);
+    find_codes(g, ZERO, scale * unit, -127, 127, 0, bytes + 1);
     return peak <= 137;
 }
 
-INLINE vf nearest_fp4(vf size) {
+/* Round to the nearest of MXFP4's eight magnitudes, with ties to even. */
+INLINE vf round_fp4(vf size) {
     size = lesser(size, splat(6));
     vf large = (vf)(((vi)greater(size, splat(1)) & 0x7F800000) + (22 << 23));
     return size + large - large;
@@ -32,22 +40,23 @@ INLINE vf nearest_fp4(vf size) {
 
 static vi encode_mxfp4(const struct job *job, const vf *x, const vf *w, vi *bytes) {
     const struct group g = {x, w, 32};
-    vf peak = magnitude(g), size[32], best = splat(1), best_cost = splat(INF);
+    vf peak = find_peak(g), size[32], best = splat(1), best_cost = splat(INF);
     vi exponent = to_int(clamp(to_float(((vi)peak >> 23) - 2), splat(2), splat(252))), q[32];
     for (int i = 0; i < 32; i++) size[i] = absolute(g.x[i]) * (vf)((254 - exponent) << 23);
     for (int trial = 0; trial < job->trials.count; trial++) {
         float factor = job->trials.at[trial][0], gain = 1 / factor;
         vf cost = ZERO;
-        WEIGHTED_OR_NOT(g, UNROLL(4) for (int i = 0; i < 32; i++) {
-            vf r = nearest_fp4(size[i] * gain) * factor - size[i];
-            cost += WEIGH(g, i, r * r);
-        })
+        WEIGHTED_OR_NOT(
+            g, UNROLL(4) for (int i = 0; i < 32; i++) {
+                vf error = round_fp4(size[i] * gain) * factor - size[i];
+                cost += WEIGH(g, i, error * error);
+            });
         best = pick(cost < best_cost, splat(factor), best);
         best_cost = lesser(cost, best_cost);
     }
     vf gain = 1 / best;
     for (int i = 0; i < 32; i++) {
-        vf v = nearest_fp4(size[i] * gain);
+        vf v = round_fp4(size[i] * gain);
         q[i] = pick_bits(v < 1, to_int(v + v), ((vi)v >> 22) - 252) | ((g.x[i] < 0) & 8);
     }
     put_planes(bytes, q, 32, 0, 4, 1);
@@ -55,12 +64,13 @@ static vi encode_mxfp4(const struct job *job, const vf *x, const vf *w, vi *byte
     return peak < 7 * 0x1p125f;
 }
 
-/* HQQ's blocks are columns, so its tiles need no transposing. */
+/* The blocks of HQQ are columns, so its tiles need no transposing. */
 static bool encode_hqq(const struct job *job) {
     const struct blocks *out = &job->out;
     const enum dtype scale_dtype = out->scale_dtype;
-    const size_t size = size_of(job->dtype), word_nbytes = hqq_word_nbytes(out->bits), step = out->step[1];
-    const int lanes = hqq_lanes(out->bits, out->n), slabs = hqq_slabs(out->bits);
+    const size_t size = size_of(job->dtype), word_nbytes = hqq_word_nbytes(out->bits),
+                 step = out->step[1];
+    const int word_rows = hqq_lanes(out->bits, out->n), slabs = hqq_slabs(out->bits);
     const float top = (1 << out->bits) - 1;
     vf x[MAX_BLOCK];
     struct group g = {x, NULL, out->n};
@@ -70,22 +80,26 @@ static bool encode_hqq(const struct job *job) {
         vi ok = ~(vi){0};
         for (int row = 0; row < g.n; row++) {
             const uint8_t *values = job->data + (row * out->count + first) * size;
-            x[row] = checked(load(count < LANES ? memcpy(buffer, values, count * size) : values, job->dtype), &ok);
+            if (count < LANES) values = memcpy(buffer, values, count * size);
+            x[row] = require_finite(load(values, job->dtype), &ok);
         }
         if (!all(ok)) return false;
         struct line line;
-        affine(g, top, least(g), &job->trials, &line, &ok);
+        find_line(g, top, find_least(g), &job->trials, &line, &ok);
         vf smallest = absolute(line.mean) / (scale_dtype == F32 ? 32768 : top);
-        vf scale = stored_step(greater(line.scale, smallest) + 0.0f, scale_dtype, &ok), gain = inverse(scale);
-        vf zero = stored(pick(gain > 0, line.mean_code - line.mean * gain, ZERO) + 0.0f, scale_dtype, &ok);
-        checked(greater(absolute(zero), absolute(top - zero)) * scale, &ok);
+        vf scale = round_step(greater(line.scale, smallest) + 0.0f, scale_dtype, &ok);
+        vf gain = invert(scale);
+        vf zero = pick(gain > 0, line.mean_code - line.mean * gain, ZERO);
+        zero = round_scale(zero + 0.0f, scale_dtype, &ok);
+        require_finite(greater(absolute(zero), absolute(top - zero)) * scale, &ok);
         if (!all(ok)) return false;
-        for (int lane = 0; lane < lanes; lane++) {
+        for (int word_row = 0; word_row < word_rows; word_row++) {
             vu word = {0};
-            for (int row = lane, slab = slabs - 1; row < g.n; row += lanes, slab--) {
-                word |= (vu)to_int(code(x[row] * gain + zero, ZERO, splat(top))) << out->bits * slab;
+            for (int row = word_row, slab = slabs - 1; row < g.n; row += word_rows, slab--) {
+                word |= (vu)to_int(clamp_and_round(x[row] * gain + zero, ZERO, splat(top)))
+                        << out->bits * slab;
             }
-            uint8_t *words = out->part[0] + (lane * out->count + first) * word_nbytes;
+            uint8_t *words = out->part[0] + (word_row * out->count + first) * word_nbytes;
             if (word_nbytes == 1) store_u8(count < LANES ? buffer : words, word);
             else store_u32(count < LANES ? buffer : words, word);
             if (count < LANES) memcpy(words, buffer, count * word_nbytes);
@@ -99,12 +113,14 @@ static bool encode_hqq(const struct job *job) {
 }
 
 static encoder *const ENCODERS[KERNELS] = {
-    [Q4_0] = encode_q4_0,    [Q5_0] = encode_q5_0,     [Q4_1] = encode_q4_1,     [Q5_1] = encode_q5_1,
-    [Q8_0] = encode_q8,      [Q8_1] = encode_q8,       [Q8K] = encode_q8k,       [Q2K] = encode_k_offset,
-    [Q4K] = encode_k_offset, [Q5K] = encode_k_offset,  [Q3K] = encode_k_centred, [Q6K] = encode_k_centred,
+    [Q4_0] = encode_q4_0,    [Q5_0] = encode_q5_0,     [Q4_1] = encode_q4_1,
+    [Q5_1] = encode_q5_1,    [Q8_0] = encode_q8,       [Q8_1] = encode_q8,
+    [Q8K] = encode_q8k,      [Q2K] = encode_k_offset,  [Q4K] = encode_k_offset,
+    [Q5K] = encode_k_offset, [Q3K] = encode_k_centred, [Q6K] = encode_k_centred,
     [AFQ] = encode_afq,      [MXFP4] = encode_mxfp4,   [F8Q8] = encode_f8q8,
 };
 
+/* Encode all the blocks of a job, a tile at a time. */
 static bool encode(const struct job *job) {
     const struct blocks *out = &job->out;
     if (out->kernel == HQQ) return encode_hqq(job);
@@ -113,7 +129,7 @@ static bool encode(const struct job *job) {
     for (size_t first = 0; first < out->count; first += LANES) {
         int count = (int)at_most(out->count - first, LANES);
         const uint8_t *rows[LANES];
-        size_t blocks[LANES]; /* spare lanes repeat the last block */
+        size_t blocks[LANES]; /* Spare lanes repeat the last block. */
         EACH_LANE(lane) blocks[lane] = at_most(first + lane, out->count - 1);
         EACH_LANE(lane) rows[lane] = job->data + blocks[lane] * out->n * size_of(job->dtype);
         if (!all(load_tile(rows, job->dtype, out->n, x))) return false;

@@ -1,4 +1,6 @@
-/* The Python face of the kernels; _native.pyi has the signatures. No size is trusted, so no call can leave a buffer. */
+/* The Python module of the kernels. _native.pyi gives the signatures.
+ *
+ * No size that comes from Python is trusted, so no call can read or write outside a buffer. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <string.h>
@@ -9,37 +11,45 @@
 #include <cpuid.h>
 #endif
 
-static const struct variant *variants[2]; /* those that this processor runs, fastest first */
+/* The variants that this processor can run, fastest first. */
+static const struct variant *variants[2];
 static int variant_count;
 
 static void find_variants(void) {
     variant_count = 0;
 #if defined(__x86_64__)
-    unsigned a, b, c, d;
-    if (__builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && c & bit_F16C) {
+    unsigned eax, ebx, ecx, edx;
+    if (__builtin_cpu_supports("avx2") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) &&
+        ecx & bit_F16C) {
         variants[variant_count++] = &uqff_avx2;
     }
 #endif
     variants[variant_count++] = &uqff_baseline;
 }
 
+/* Raise ValueError unless the condition holds, and return the condition. */
 static bool require(bool holds, const char *message) {
     if (!holds) PyErr_SetString(PyExc_ValueError, message);
     return holds;
 }
 
-/* Converters for the format unit "O&". */
+/* The functions named `to_...` are converters for the format unit "O&" of PyArg_ParseTuple. */
 
 static int to_variant(PyObject *name, const struct variant **found) {
     for (int i = 0; i < variant_count && PyUnicode_Check(name); i++) {
-        if (PyUnicode_CompareWithASCIIString(name, variants[i]->name) == 0) return *found = variants[i], 1;
+        if (PyUnicode_CompareWithASCIIString(name, variants[i]->name) == 0) {
+            *found = variants[i];
+            return 1;
+        }
     }
     return require(false, "this processor has no such variant of the kernels");
 }
 
 static int to_dtype(PyObject *number, enum dtype *dtype) {
     long code = PyLong_AsLong(number);
-    return require(code >= 0 && code < DTYPES, "the kernels have no such dtype") && (*dtype = (enum dtype)code, 1);
+    if (!require(code >= 0 && code < DTYPES, "the kernels have no such dtype")) return 0;
+    *dtype = (enum dtype)code;
+    return 1;
 }
 
 static int to_pairs(PyObject *array, struct pairs *pairs) {
@@ -52,19 +62,23 @@ static int to_pairs(PyObject *array, struct pairs *pairs) {
     return fits;
 }
 
-/* The bits, block size and bytes for each block of the types in which they are fixed. */
+/* Each type's bits, block size and bytes for one block. For AFQ and HQQ the caller chooses them. */
 static const struct {
     const char *name;
     int bits, n;
     size_t step[2];
 } FORMATS[KERNELS] = {
-    [Q4_0] = {"q4_0", 4, 32, {18}}, [Q4_1] = {"q4_1", 4, 32, {20}},      [Q5_0] = {"q5_0", 5, 32, {22}},
-    [Q5_1] = {"q5_1", 5, 32, {24}}, [Q8_0] = {"q8_0", 8, 32, {34}},      [Q8_1] = {"q8_1", 8, 32, {36}},
-    [Q2K] = {"q2k", 2, 256, {84}},  [Q3K] = {"q3k", 3, 256, {110}},      [Q4K] = {"q4k", 4, 256, {144}},
-    [Q5K] = {"q5k", 5, 256, {176}}, [Q6K] = {"q6k", 6, 256, {210}},      [Q8K] = {"q8k", 8, 256, {292}},
-    [F8Q8] = {"f8q8", 8, 32, {33}}, [MXFP4] = {"mxfp4", 4, 32, {16, 1}}, [AFQ] = {"afq", 0, 0, {0}},
-    [HQQ] = {"hqq", 0, 0, {0}},
+    [Q4_0] = {"q4_0", 4, 32, {18}}, [Q4_1] = {"q4_1", 4, 32, {20}},
+    [Q5_0] = {"q5_0", 5, 32, {22}}, [Q5_1] = {"q5_1", 5, 32, {24}},
+    [Q8_0] = {"q8_0", 8, 32, {34}}, [Q8_1] = {"q8_1", 8, 32, {36}},
+    [Q2K] = {"q2k", 2, 256, {84}},  [Q3K] = {"q3k", 3, 256, {110}},
+    [Q4K] = {"q4k", 4, 256, {144}}, [Q5K] = {"q5k", 5, 256, {176}},
+    [Q6K] = {"q6k", 6, 256, {210}}, [Q8K] = {"q8k", 8, 256, {292}},
+    [F8Q8] = {"f8q8", 8, 32, {33}}, [MXFP4] = {"mxfp4", 4, 32, {16, 1}},
+    [AFQ] = {"afq", 0, 0, {0}},     [HQQ] = {"hqq", 0, 0, {0}},
 };
+
+static bool is_afq_bits(int bits) { return (bits >= 2 && bits <= 4) || bits == 6 || bits == 8; }
 
 static bool is_hqq_bits(int bits) { return (bits >= 1 && bits <= 4) || bits == 8; }
 
@@ -74,10 +88,12 @@ static int to_format(PyObject *format, struct blocks *blocks) {
     enum dtype scale_dtype;
     if (!PyArg_ParseTuple(format, "siiO&", &name, &bits, &n, to_dtype, &scale_dtype)) return 0;
     while (kernel < KERNELS && strcmp(name, FORMATS[kernel].name)) kernel++;
-    *blocks = (struct blocks){.kernel = (enum kernel)kernel, .bits = bits, .n = n, .scale_dtype = scale_dtype};
+    *blocks = (struct blocks){
+        .kernel = (enum kernel)kernel, .bits = bits, .n = n, .scale_dtype = scale_dtype};
     if (kernel == AFQ || kernel == HQQ) {
-        bool afq_fits = (bits == 6 || (bits > 1 && is_hqq_bits(bits))) && (n == 32 || n == 64 || n == 128);
-        bool fits = kernel == AFQ ? afq_fits : is_hqq_bits(bits) && n >= 1 && n <= MAX_BLOCK;
+        bool afq_fits = is_afq_bits(bits) && (n == 32 || n == 64 || n == 128);
+        bool hqq_fits = is_hqq_bits(bits) && n >= 1 && n <= MAX_BLOCK;
+        bool fits = kernel == AFQ ? afq_fits : hqq_fits;
         if (!require(fits, "the kernels have no such format")) return 0;
         blocks->step[0] = kernel == AFQ ? n * bits / 8 : hqq_lanes(bits, n) * hqq_word_nbytes(bits);
         blocks->step[1] = blocks->step[2] = size_of(scale_dtype);
@@ -88,128 +104,148 @@ static int to_format(PyObject *format, struct blocks *blocks) {
     return require(known, "the kernels have no such format");
 }
 
-static bool holds(const Py_buffer *view, size_t count, size_t size) {
+static bool require_size(const Py_buffer *view, size_t count, size_t size) {
     return require((size_t)view->len == count * size, "a buffer has the wrong size for the others");
 }
 
-/* Attach the parts of as many blocks as `values` holds. */
-static bool attach(struct blocks *blocks, const Py_buffer *values, enum dtype dtype, const Py_buffer *parts) {
+/* Point `blocks` at its parts, and check that they have as many blocks as `values` has. */
+static bool attach_parts(struct blocks *blocks, const Py_buffer *values, enum dtype dtype,
+                         const Py_buffer *parts) {
     size_t block_nbytes = blocks->n * size_of(dtype);
     blocks->count = values->len / block_nbytes;
     for (int i = 0; i < MAX_PARTS; i++) {
-        if (!holds(parts + i, blocks->count, blocks->step[i])) return false;
+        if (!require_size(parts + i, blocks->count, blocks->step[i])) return false;
         blocks->part[i] = parts[i].buf;
     }
-    return holds(values, blocks->count, block_nbytes);
+    return require_size(values, blocks->count, block_nbytes);
 }
 
-/* Release the buffers of a call, and give its result unless it raised. */
+/* Release the buffers of a call, and return its result unless it has raised an error. */
 static PyObject *finish(Py_buffer *views, int count, bool result) {
     for (int i = 0; i < count; i++) PyBuffer_Release(views + i);
     return PyErr_Occurred() ? NULL : PyBool_FromLong(result);
 }
 
-#define WITHOUT_GIL(...) Py_BEGIN_ALLOW_THREADS __VA_ARGS__; Py_END_ALLOW_THREADS
+#define WITHOUT_GIL(...)       \
+    do {                       \
+        Py_BEGIN_ALLOW_THREADS \
+        __VA_ARGS__;           \
+        Py_END_ALLOW_THREADS   \
+    } while (0)
 
-static PyObject *convert(const struct variant *v, Py_buffer views[2], enum dtype source, enum dtype target,
-                         enum conversion conversion, float factor) {
+static PyObject *convert(const struct variant *variant, Py_buffer views[2], enum dtype source,
+                         enum dtype target, enum conversion conversion, float factor) {
     size_t count = views[0].len / size_of(source);
-    if (holds(views, count, size_of(source)) && holds(views + 1, count, size_of(target))) {
-        WITHOUT_GIL(v->convert(views[0].buf, source, views[1].buf, target, count, conversion, factor))
+    if (require_size(views, count, size_of(source)) &&
+        require_size(views + 1, count, size_of(target))) {
+        WITHOUT_GIL(variant->convert(views[0].buf, source, views[1].buf, target, count, conversion,
+                                     factor));
     }
     return finish(views, 2, true);
 }
 
 static PyObject *cast(PyObject *Py_UNUSED(module), PyObject *args) {
-    const struct variant *v;
+    const struct variant *variant;
     Py_buffer views[2];
     enum dtype source, target;
-    if (!PyArg_ParseTuple(args, "O&y*O&w*O&", to_variant, &v, views, to_dtype, &source, views + 1, to_dtype, &target)) {
+    if (!PyArg_ParseTuple(args, "O&y*O&w*O&", to_variant, &variant, views, to_dtype, &source,
+                          views + 1, to_dtype, &target)) {
         return NULL;
     }
-    return convert(v, views, source, target, CAST, 1);
+    return convert(variant, views, source, target, CAST, 1);
 }
 
 static PyObject *encode_fp8(PyObject *Py_UNUSED(module), PyObject *args) {
-    const struct variant *v;
+    const struct variant *variant;
     Py_buffer views[2];
     enum dtype dtype;
     float gain;
-    if (!PyArg_ParseTuple(args, "O&y*O&w*f", to_variant, &v, views, to_dtype, &dtype, views + 1, &gain)) return NULL;
-    return convert(v, views, dtype, E4M3, TO_FP8, gain);
+    if (!PyArg_ParseTuple(args, "O&y*O&w*f", to_variant, &variant, views, to_dtype, &dtype,
+                          views + 1, &gain))
+        return NULL;
+    return convert(variant, views, dtype, E4M3, TO_FP8, gain);
 }
 
 static PyObject *decode_fp8(PyObject *Py_UNUSED(module), PyObject *args) {
-    const struct variant *v;
+    const struct variant *variant;
     Py_buffer views[2];
     enum dtype dtype;
     float scale;
-    if (!PyArg_ParseTuple(args, "O&y*w*O&f", to_variant, &v, views, views + 1, to_dtype, &dtype, &scale)) return NULL;
-    return convert(v, views, E4M3, dtype, SCALE, scale);
+    if (!PyArg_ParseTuple(args, "O&y*w*O&f", to_variant, &variant, views, views + 1, to_dtype,
+                          &dtype, &scale))
+        return NULL;
+    return convert(variant, views, E4M3, dtype, SCALE, scale);
 }
 
 static PyObject *peak(PyObject *Py_UNUSED(module), PyObject *args) {
-    const struct variant *v;
+    const struct variant *variant;
     Py_buffer data;
     enum dtype dtype;
     float found;
-    if (!PyArg_ParseTuple(args, "O&y*O&", to_variant, &v, &data, to_dtype, &dtype)) return NULL;
+    if (!PyArg_ParseTuple(args, "O&y*O&", to_variant, &variant, &data, to_dtype, &dtype))
+        return NULL;
     size_t count = data.len / size_of(dtype);
-    bool whole = holds(&data, count, size_of(dtype));
-    WITHOUT_GIL(found = v->peak(data.buf, dtype, count))
+    bool whole = require_size(&data, count, size_of(dtype));
+    WITHOUT_GIL(found = variant->peak(data.buf, dtype, count));
     PyBuffer_Release(&data);
     return whole ? PyFloat_FromDouble(found) : NULL;
 }
 
 static PyObject *encode(PyObject *Py_UNUSED(module), PyObject *args) {
-    const struct variant *v;
+    const struct variant *variant;
     struct job job = {0};
     Py_buffer views[2 + MAX_PARTS] = {{0}}, *data = views, *weights = views + 1, *parts = views + 2;
-    if (!PyArg_ParseTuple(args, "O&O&y*O&y*O&O&w*|w*w*", to_variant, &v, to_format, &job.out, data, to_dtype,
-                          &job.dtype, weights, to_pairs, &job.trials, to_pairs, &job.nudges, parts, parts + 1,
-                          parts + 2)) {
+    if (!PyArg_ParseTuple(args, "O&O&y*O&y*O&O&w*|w*w*", to_variant, &variant, to_format, &job.out,
+                          data, to_dtype, &job.dtype, weights, to_pairs, &job.trials, to_pairs,
+                          &job.nudges, parts, parts + 1, parts + 2)) {
         return NULL;
     }
     job.data = data->buf;
     job.weights = weights->buf;
     job.period = weights->len / (4 * job.out.n);
     bool done = false;
-    if (attach(&job.out, data, job.dtype, parts) && holds(weights, job.period, 4 * job.out.n)) {
-        WITHOUT_GIL(done = v->encode(&job))
+    if (attach_parts(&job.out, data, job.dtype, parts) &&
+        require_size(weights, job.period, 4 * job.out.n)) {
+        WITHOUT_GIL(done = variant->encode(&job));
     }
     return finish(views, 2 + MAX_PARTS, done);
 }
 
 static PyObject *decode(PyObject *Py_UNUSED(module), PyObject *args) {
-    const struct variant *v;
+    const struct variant *variant;
     struct blocks blocks;
     enum dtype dtype;
     Py_buffer views[1 + MAX_PARTS] = {{0}}, *out = views, *parts = views + 1;
-    if (!PyArg_ParseTuple(args, "O&O&w*O&y*|y*y*", to_variant, &v, to_format, &blocks, out, to_dtype, &dtype, parts,
-                          parts + 1, parts + 2)) {
+    if (!PyArg_ParseTuple(args, "O&O&w*O&y*|y*y*", to_variant, &variant, to_format, &blocks, out,
+                          to_dtype, &dtype, parts, parts + 1, parts + 2)) {
         return NULL;
     }
-    if (require(blocks.kernel != HQQ, "HQQ is decoded row by row") && attach(&blocks, out, dtype, parts)) {
-        WITHOUT_GIL(v->decode(&blocks, out->buf, dtype))
+    if (require(blocks.kernel != HQQ, "HQQ is decoded row by row") &&
+        attach_parts(&blocks, out, dtype, parts)) {
+        WITHOUT_GIL(variant->decode(&blocks, out->buf, dtype));
     }
     return finish(views, 1 + MAX_PARTS, true);
 }
 
 static PyObject *decode_hqq(PyObject *Py_UNUSED(module), PyObject *args) {
-    const struct variant *v;
+    const struct variant *variant;
     struct hqq_row row;
     enum dtype dtype;
     Py_buffer views[4], *out = views, *words = views + 1, *scales = views + 2, *zeros = views + 3;
-    if (!PyArg_ParseTuple(args, "O&iiw*O&y*y*y*", to_variant, &v, &row.bits, &row.shift, out, to_dtype, &dtype, words,
-                          scales, zeros)) {
+    if (!PyArg_ParseTuple(args, "O&iiw*O&y*y*y*", to_variant, &variant, &row.bits, &row.shift, out,
+                          to_dtype, &dtype, words, scales, zeros)) {
         return NULL;
     }
     row.count = out->len / size_of(dtype);
-    row.words = words->buf, row.scales = scales->buf, row.zeros = zeros->buf;
-    if (require(is_hqq_bits(row.bits) && row.shift >= 0 && row.shift < 32, "the kernels have no such format") &&
-        holds(out, row.count, size_of(dtype)) && holds(words, row.count, hqq_word_nbytes(row.bits)) &&
-        holds(scales, row.count, 4) && holds(zeros, row.count, 4)) {
-        WITHOUT_GIL(v->decode_hqq(&row, out->buf, dtype))
+    row.words = words->buf;
+    row.scales = scales->buf;
+    row.zeros = zeros->buf;
+    bool known = is_hqq_bits(row.bits) && row.shift >= 0 && row.shift < 32;
+    if (require(known, "the kernels have no such format") &&
+        require_size(out, row.count, size_of(dtype)) &&
+        require_size(words, row.count, hqq_word_nbytes(row.bits)) &&
+        require_size(scales, row.count, 4) && require_size(zeros, row.count, 4)) {
+        WITHOUT_GIL(variant->decode_hqq(&row, out->buf, dtype));
     }
     return finish(views, 4, true);
 }
@@ -221,14 +257,16 @@ static PyMethodDef methods[] = {
     METHOD(encode_fp8), METHOD(decode_fp8), METHOD(decode_hqq), {NULL, NULL, 0, NULL},
 };
 
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = methods};
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1,
+                                        .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__native(void) {
     find_variants();
     PyObject *module = PyModule_Create(&definition);
     if (!module) return NULL;
-    PyObject *names = variant_count == 2 ? Py_BuildValue("(ss)", variants[0]->name, variants[1]->name)
-                                         : Py_BuildValue("(s)", variants[0]->name);
+    PyObject *names = variant_count == 2
+                          ? Py_BuildValue("(ss)", variants[0]->name, variants[1]->name)
+                          : Py_BuildValue("(s)", variants[0]->name);
     if (PyModule_AddObjectRef(module, "variants", names) < 0) Py_CLEAR(module);
     Py_XDECREF(names);
     return module;

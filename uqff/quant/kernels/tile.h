@@ -1,36 +1,49 @@
-/* A tile is LANES blocks, transposed so that each has a lane. An encoder then reads like scalar code for one block:
- * vector i of its input is the block's value i, and the low bits of vector i of its output are the block's byte i.
- * The bytes of all parts follow one another. An encoder returns the lanes whose scales could be stored. */
+/* Moving blocks into and out of tiles.
+ *
+ * A tile is LANES blocks, transposed so that each block has a lane. An encoder then reads like
+ * scalar code for one block: vector i of its input is value i of the block, and the low bits of
+ * vector i of its output are byte i of the block. The bytes of all parts follow one another. */
 
+/* An encoder returns a mask of the lanes whose scales could be stored. */
 typedef vi encoder(const struct job *, const vf *x, const vf *w, vi *bytes);
 
-/* Returns the lanes whose values are all finite. `n` is a multiple of LANES. */
+/* Load one block into each lane, and return a mask of the lanes whose values are all finite. `n`
+ * must be a multiple of LANES. */
 OUTLINE vi load_tile(const uint8_t *const rows[LANES], enum dtype dtype, int n, vf *x) {
-    vi probe = {0}; /* x - x is 0, or else NaN */
-    FOR_DTYPE(dtype, from, for (int i = 0; i < n; i += LANES) {
-        vf square[LANES];
-        for (size_t line = 0; line < LANES * LANES * size_of(from); line += 64) {
-            prefetch(rows[0], AHEAD + LANES * (n + i) * size_of(from) + line);
-        }
-        EACH_LANE(lane) square[lane] = load(rows[lane] + i * size_of(from), from);
-        transpose(square);
-        EACH_LANE(lane) x[i + lane] = square[lane], probe |= (vi)(square[lane] - square[lane]);
-    })
+    vi probe = {0}; /* x - x is 0 for a finite x, and NaN for any other. */
+    FOR_DTYPE(
+        dtype, from, for (int i = 0; i < n; i += LANES) {
+            vf square[LANES];
+            for (size_t line = 0; line < LANES * LANES * size_of(from); line += 64) {
+                prefetch(rows[0], AHEAD + LANES * (n + i) * size_of(from) + line);
+            }
+            EACH_LANE(lane) square[lane] = load(rows[lane] + i * size_of(from), from);
+            transpose(square);
+            EACH_LANE(lane) {
+                x[i + lane] = square[lane];
+                probe |= (vi)(square[lane] - square[lane]);
+            }
+        });
     return probe == 0;
 }
 
-/* Room for a block's bytes, rounded up to the squares of words that `store_tile` transposes. */
+/* This is room for the bytes of a block, rounded up to the squares of words that `store_tile`
+ * transposes. */
 enum { TILE_NBYTES = (MAX_BLOCK_NBYTES + 31) / 32 * 32 };
 
+/* Write `nbytes` bytes of each of the first `count` lanes to `out`, one lane after another. */
 OUTLINE void store_tile(const vi *bytes, size_t nbytes, int count, uint8_t *out) {
     uint8_t rows[LANES * TILE_NBYTES + sizeof(vf)];
-    /* Back to front: the excess of a block's last square lands where the next block's bytes are still to come. */
+    /* The loop runs backwards, so that the excess of a block's last square lands where the bytes of
+     * the next block are still to be written. */
     for (int at = (int)((nbytes - 1) / sizeof(vf) * sizeof(vf)); at >= 0; at -= (int)sizeof(vf)) {
         vf square[LANES];
         EACH_LANE(word) {
             const vu *b = (const vu *)bytes + at + 4 * word;
             bool used = (size_t)(at + 4 * word) < nbytes;
-            square[word] = used ? (vf)((b[0] & 255) | (b[1] & 255) << 8 | (b[2] & 255) << 16 | b[3] << 24) : ZERO;
+            square[word] =
+                used ? (vf)((b[0] & 255) | (b[1] & 255) << 8 | (b[2] & 255) << 16 | b[3] << 24)
+                     : ZERO;
         }
         transpose(square);
         EACH_LANE(lane) store_f32(rows + lane * nbytes + at, square[lane]);
@@ -42,16 +55,21 @@ INLINE void put_word(vi *bytes, vu word, size_t nbytes) {
     for (size_t i = 0; i < nbytes; i++) bytes[i] = (vi)(word >> 8 * i);
 }
 
-INLINE void put_float(vi *bytes, vf value, enum dtype dtype) { put_word(bytes, narrow(value, dtype), size_of(dtype)); }
+INLINE void put_float(vi *bytes, vf value, enum dtype dtype) {
+    put_word(bytes, narrow(value, dtype), size_of(dtype));
+}
 
-/* `pack_planes` of bits.py, for the `bits` bits of each code that start at bit `shift`. */
+/* Pack the `bits` bits of each code that start at bit `shift`, as `pack_planes` of bits.py does. */
 INLINE void put_planes(vi *bytes, const vi *q, int n, int shift, int bits, int width) {
     int planes = 8 / bits;
     for (int run = 0; run < n / planes / width; run++) {
-        UNROLL(16) for (int i = 0; i < width; i++) {
+        UNROLL(16)
+        for (int i = 0; i < width; i++) {
             vi byte = {0};
-            UNROLL(8) for (int plane = 0; plane < planes; plane++) {
-                byte |= (q[(run * planes + plane) * width + i] >> shift & ((1 << bits) - 1)) << plane * bits;
+            UNROLL(8)
+            for (int plane = 0; plane < planes; plane++) {
+                byte |= (q[(run * planes + plane) * width + i] >> shift & ((1 << bits) - 1))
+                        << plane * bits;
             }
             bytes[run * width + i] = byte;
         }

@@ -1,4 +1,9 @@
-/* All the kernels, each file building on those before it. baseline.c and avx2.c compile them for their processors. */
+/* All the kernels. baseline.c and avx2.c each include this file, and so compile the same source for
+ * their own processors.
+ *
+ * Each header builds on those before it, so read them in this order and do not sort them. They keep
+ * the short names of the Python code: `x` for values, `w` for their weights and `q` for codes. `n`
+ * is a number of values. */
 
 #include "vector.h"
 

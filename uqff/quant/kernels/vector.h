@@ -1,5 +1,7 @@
-/* Vectors of LANES numbers, in the vector extensions of GCC and Clang. Intrinsics appear only where a compiler does
- * not find the instruction by itself, and always beside portable code that gives the same result. */
+/* Vectors of LANES numbers, written in the vector extensions of GCC and Clang.
+ *
+ * Intrinsics appear only where a compiler does not find the instruction by itself, and always
+ * beside portable code that gives the same result. */
 
 #if defined(AVX2)
 #define LANES 8
@@ -7,26 +9,33 @@
 #define LANES 4
 #endif
 
+/* Vectors of floats, of signed integers and of unsigned integers. A `vi` also serves as a mask, in
+ * which -1 means true. */
 typedef float vf __attribute__((vector_size(4 * LANES)));
-typedef int32_t vi __attribute__((vector_size(4 * LANES))); /* also a mask: -1 for true */
+typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
 
 #define INLINE static inline __attribute__((always_inline))
 #define OUTLINE static __attribute__((noinline))
 #define PRAGMA(text) _Pragma(#text)
 #define UNROLL(count) PRAGMA(GCC unroll count)
-#define EACH_LANE(lane) UNROLL(8) for (int lane = 0; lane < LANES; lane++)
+#define EACH_LANE(lane) \
+    UNROLL(8)           \
+    for (int lane = 0; lane < LANES; lane++)
 #define LITTLE (__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__)
 #define INF __builtin_inff()
 #define ZERO ((vf){0})
 
+/* Put one value into every lane. */
 INLINE vf splat(float value) { return value - ZERO; }
+
 INLINE vf to_float(vi v) { return __builtin_convertvector(v, vf); }
 INLINE vi to_int(vf v) { return __builtin_convertvector(v, vi); }
 INLINE vf absolute(vf v) { return (vf)((vi)v & 0x7FFFFFFF); }
 INLINE vf with_sign(vf size, vf sign) { return (vf)((vu)absolute(size) | ((vu)sign & 0x80000000)); }
 INLINE vi is_finite(vf v) { return absolute(v) < INF; }
 
+/* Take `yes` in the lanes where the mask is true, and `no` in the others. */
 INLINE vi pick_bits(vi mask, vi yes, vi no) { return (mask & yes) | (~mask & no); }
 
 INLINE vf pick(vi mask, vf yes, vf no) {
@@ -45,7 +54,8 @@ INLINE bool all(vi mask) {
 #endif
 }
 
-/* `lesser` and `greater` give `b` on a tie or a NaN. So a clamped number is never NaN, and safe as an integer. */
+/* `lesser` and `greater` return `b` on a tie or a NaN. So a clamped number is never NaN, and is
+ * safe to convert to an integer. */
 INLINE vf lesser(vf a, vf b) {
 #if defined(AVX2)
     return _mm256_min_ps(a, b);
@@ -68,8 +78,8 @@ INLINE vf greater(vf a, vf b) {
 
 INLINE vf clamp(vf v, vf low, vf high) { return lesser(greater(v, low), high); }
 
-/* The nearest integer, ties to even, for magnitudes under 2^22. */
-INLINE vf nearest(vf v) {
+/* Round to the nearest integer, with ties to even. The magnitude must be under 2^22. */
+INLINE vf round_to_even(vf v) {
 #if defined(AVX2)
     return _mm256_round_ps(v, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
 #else
@@ -77,19 +87,23 @@ INLINE vf nearest(vf v) {
 #endif
 }
 
+/* Transpose a square of LANES vectors, in place. */
 INLINE void transpose(vf v[LANES]) {
 #if defined(AVX2)
     vf pairs[8], fours[8];
-    UNROLL(4) for (int i = 0; i < 8; i += 2) {
+    UNROLL(4)
+    for (int i = 0; i < 8; i += 2) {
         pairs[i] = _mm256_unpacklo_ps(v[i], v[i + 1]);
         pairs[i + 1] = _mm256_unpackhi_ps(v[i], v[i + 1]);
     }
-    UNROLL(4) for (int i = 0; i < 4; i++) {
+    UNROLL(4)
+    for (int i = 0; i < 4; i++) {
         int from = i / 2 * 4 + i % 2;
         fours[2 * i] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0x44);
         fours[2 * i + 1] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0xEE);
     }
-    UNROLL(4) for (int i = 0; i < 4; i++) {
+    UNROLL(4)
+    for (int i = 0; i < 4; i++) {
         v[i] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x20);
         v[i + 4] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31);
     }
@@ -101,13 +115,15 @@ INLINE void transpose(vf v[LANES]) {
 #endif
 }
 
-/* How many bytes before they are needed the kernels ask for them. */
+/* The kernels prefetch memory this many bytes before they need it. */
 enum { AHEAD = 2048 };
 
-/* The address may lie past the buffer: a prefetch is only a hint. */
-INLINE void prefetch(const void *p, size_t offset) { __builtin_prefetch((const void *)((uintptr_t)p + offset)); }
+/* The address may lie past the end of the buffer, because a prefetch is only a hint. */
+INLINE void prefetch(const void *p, size_t offset) {
+    __builtin_prefetch((const void *)((uintptr_t)p + offset));
+}
 
-/* Memory is little-endian and at any alignment. */
+/* The functions below read and write memory that is little-endian and may have any alignment. */
 
 INLINE uint32_t read_u16(const uint8_t *p) { return p[0] | (uint32_t)p[1] << 8; }
 
@@ -122,15 +138,16 @@ INLINE void write_u32(uint8_t *p, uint32_t word) {
     memcpy(p, &word, 4);
 }
 
-INLINE vu little(vu v) {
-    if (!LITTLE) EACH_LANE(lane) v[lane] = __builtin_bswap32(v[lane]);
+INLINE vu swap_to_little(vu v) {
+    if (!LITTLE)
+        EACH_LANE(lane) v[lane] = __builtin_bswap32(v[lane]);
     return v;
 }
 
 INLINE vu load_u32(const uint8_t *p) {
     vu v;
     memcpy(&v, p, sizeof v);
-    return little(v);
+    return swap_to_little(v);
 }
 
 INLINE vu load_u16(const uint8_t *p) {
@@ -148,7 +165,8 @@ INLINE vi load_u8(const uint8_t *p) {
     return (vi)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)p));
 #elif defined(SSE2)
     __m128i zero = _mm_setzero_si128();
-    return (vi)_mm_unpacklo_epi16(_mm_unpacklo_epi8(_mm_cvtsi32_si128((int)read_u32(p)), zero), zero);
+    return (vi)_mm_unpacklo_epi16(_mm_unpacklo_epi8(_mm_cvtsi32_si128((int)read_u32(p)), zero),
+                                  zero);
 #else
     return (vi){p[0], p[1], p[2], p[3]};
 #endif
@@ -163,17 +181,18 @@ INLINE vi load_i8(const uint8_t *p) {
 }
 
 INLINE void store_u32(uint8_t *p, vu v) {
-    v = little(v);
+    v = swap_to_little(v);
     memcpy(p, &v, sizeof v);
 }
 
 INLINE void store_f32(uint8_t *p, vf v) { store_u32(p, (vu)v); }
 
-/* The narrow stores take numbers that fit. */
+/* The narrow stores expect numbers that fit their width. */
 
 INLINE void store_u16(uint8_t *p, vu v) {
 #if defined(AVX2)
-    __m128i packed = _mm_packus_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
+    __m128i packed = _mm_packus_epi32(_mm256_castsi256_si128((__m256i)v),
+                                      _mm256_extracti128_si256((__m256i)v, 1));
     memcpy(p, &packed, 16);
 #elif defined(SSE2)
     __m128i extended = (__m128i)((vi)(v << 16) >> 16), packed = _mm_packs_epi32(extended, extended);
@@ -185,7 +204,8 @@ INLINE void store_u16(uint8_t *p, vu v) {
 
 INLINE void store_u8(uint8_t *p, vu v) {
 #if defined(AVX2)
-    __m128i packed = _mm_packus_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
+    __m128i packed = _mm_packus_epi32(_mm256_castsi256_si128((__m256i)v),
+                                      _mm256_extracti128_si256((__m256i)v, 1));
     _mm_storel_epi64((void *)p, _mm_packus_epi16(packed, packed));
 #else
     EACH_LANE(lane) p[lane] = (uint8_t)v[lane];
