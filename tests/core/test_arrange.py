@@ -67,14 +67,21 @@ def test_transposed_views_that_are_read_in_turn_keep_their_own_values():
         )
 
 
+def test_origins_are_the_leaves_in_order_and_payloads_are_those_that_are_stored():
+    stored, array = make_view(uqff.encode(VALUES[0], "afq4")), make_view(VALUES[1])
+    stack = arrange.stack_views([arrange.take_half(array, 0), arrange.take_half(stored, 1)])
+    view = recode(arrange.Transposed(stack), Dense(F16))
+    assert list(array.origins()) == [array]
+    assert list(view.origins()) == [array, stored]
+    # The codes take half a byte each, and every 64 of them have an F32 scale and an F32 bias.
+    assert [span.nbytes for span in view.payloads()] == [4096, 512, 512]
+
+
 def test_a_cast_that_overflows_is_refused_and_one_of_infinity_is_not():
-    assert uqff.Tensor(recode(make_view(np.float32([1, np.inf])), Dense(F16))).numpy().tolist() == [
-        1,
-        np.inf,
-    ]
-    with pytest.raises(
-        uqff.InvalidError, match=r"'w'.*70000 is outside the range of f16"
-    ) as caught:
+    halves = uqff.Tensor(recode(make_view(np.float32([1, np.inf])), Dense(F16)))
+    assert halves.numpy().tolist() == [1, np.inf]
+    message = r"'w'.*70000 is outside the range of f16"
+    with pytest.raises(uqff.InvalidError, match=message) as caught:
         uqff.Tensor(recode(make_view(np.float32([np.inf, 7e4]), "w"), Dense(F16))).numpy()
     assert caught.value.rule == "values-in-range"
 

@@ -20,11 +20,8 @@ def unit(request, monkeypatch):
 
 
 def assert_same(found, expected):
-    assert (type(found), found.shape, found.dtype) == (
-        type(expected),
-        expected.shape,
-        expected.dtype,
-    )
+    assert type(found) is type(expected)
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
     assert np.array_equal(found, expected)
 
 

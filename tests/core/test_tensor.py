@@ -25,11 +25,8 @@ def test_the_bytes_do_not_depend_on_the_unit_of_work_or_the_strides(type, monkey
 def test_from_parts_is_the_inverse_of_parts(type):
     tensor = uqff.encode(VALUES, type)
     again = uqff.Tensor.from_parts(tensor.type, tensor.shape, tensor.parts)
-    assert (again.type, again.shape, again.nbytes) == (
-        type,
-        (8, 512),
-        sum(p.nbytes for p in tensor.parts.values()),
-    )
+    assert (again.type, again.shape) == (type, (8, 512))
+    assert again.nbytes == sum(part.nbytes for part in tensor.parts.values())
     assert (again.file, again.offset) == (None, None)
     assert np.array_equal(again, tensor)
 
@@ -65,10 +62,8 @@ def test_from_parts_checks_its_arrays(type, shape, parts, message):
 def test_decoding_to_another_dtype_rounds_the_float32_values(type, dtype):
     tensor = uqff.encode(VALUES, type)
     found = tensor.numpy(dtype)
-    assert (
-        found.tobytes()
-        == tensor.numpy().astype(ml_dtypes.bfloat16 if dtype == "bf16" else dtype).tobytes()
-    )
+    expected = tensor.numpy().astype(ml_dtypes.bfloat16 if dtype == "bf16" else dtype)
+    assert found.tobytes() == expected.tobytes()
     assert found.ctypes.data % 64 == 0
 
 
@@ -89,9 +84,8 @@ def test_importance_lowers_the_error_of_the_columns_that_matter(type, monkeypatc
         for weights in (None, importance)
     )
     for expert, columns in enumerate(importance > 1):
-        assert np.linalg.norm(guided[expert][:, columns]) < 0.7 * np.linalg.norm(
-            plain[expert][:, columns]
-        )
+        plain_error = np.linalg.norm(plain[expert][:, columns])
+        assert np.linalg.norm(guided[expert][:, columns]) < 0.7 * plain_error
 
 
 @pytest.mark.parametrize(

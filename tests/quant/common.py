@@ -1,4 +1,7 @@
-"""What the tests of the codecs share. It converts through ml_dtypes, so as not to lean on the code under test."""
+"""Helpers that the tests of the codecs share.
+
+They convert floats through ml_dtypes, so that they do not lean on the code under test.
+"""
 
 from pathlib import Path
 
@@ -13,7 +16,7 @@ from uqff.quant.types import TYPES
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "codecs"
 NUMPY = {F32: np.float32, F16: np.float16, BF16: ml_dtypes.bfloat16}
 
-ENGINE_EXACT = ("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q8_1", "q8k", "fp8")
+MISTRALRS_EXACT = ("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q8_1", "q8k", "fp8")
 WEIGHTED = [name for name in TYPES if name not in ("hqq4", "hqq8", "fp8")]
 CODECS = TYPES | {
     "afq3-32-bf16": Afq(3, 32, BF16),
@@ -27,22 +30,16 @@ CODECS = TYPES | {
 
 
 def pack(values, dtype=F32):
-    words = (
-        np.ascontiguousarray(values, np.float32)
-        .astype(NUMPY[dtype])
-        .reshape(-1)
-        .view(f"u{dtype.word_nbytes}")
-    )
+    """Return the values as little-endian bytes of `dtype`."""
+    array = np.ascontiguousarray(values, np.float32).astype(NUMPY[dtype])
+    words = array.reshape(-1).view(f"u{dtype.word_nbytes}")
     return words.astype(f"<u{dtype.word_nbytes}").view(np.uint8)
 
 
 def unpack(data, dtype=F32):
-    return (
-        data.view(f"<u{dtype.word_nbytes}")
-        .astype(f"u{dtype.word_nbytes}")
-        .view(NUMPY[dtype])
-        .astype(np.float32)
-    )
+    """Return little-endian bytes of `dtype` as float32 values."""
+    words = data.view(f"<u{dtype.word_nbytes}").astype(f"u{dtype.word_nbytes}")
+    return words.view(NUMPY[dtype]).astype(np.float32)
 
 
 def decode(codec, parts, count, dtype=F32):
@@ -52,9 +49,8 @@ def decode(codec, parts, count, dtype=F32):
 
 
 def round_trip(codec, values, **options):
-    return decode(codec, codec.encode(pack(values), F32, **options), values.size).reshape(
-        values.shape
-    )
+    parts = codec.encode(pack(values), F32, **options)
+    return decode(codec, parts, values.size).reshape(values.shape)
 
 
 def joined(parts):
@@ -66,8 +62,8 @@ def relative_error(found, source, importance=1.0):
     return np.sqrt((importance * (found - source) ** 2).sum() / (importance * source**2).sum())
 
 
-def engine(file, name):
-    """BF16 source bytes, and the parts that mistral.rs made of them."""
+def load_mistralrs_sample(file, name):
+    """Return BF16 source bytes, and the parts that mistral.rs made of them."""
     with np.load(FIXTURES / f"{file}.npz") as arrays:
         parts = {key.partition(".")[2]: arrays[key] for key in arrays if key.startswith(f"{name}.")}
         return arrays["source"], parts

@@ -13,14 +13,15 @@ from tests.quant.common import (
     round_trip,
     weights,
 )
-from uqff.errors import InvalidError
+from uqff.errors import ArgumentError, InvalidError
 from uqff.quant.codec import MAIN
 from uqff.quant.dtypes import BF16, F32
 from uqff.quant.types import TYPES
 
 pytestmark = pytest.mark.usefixtures("variant")
 
-# The largest relative error of a value that has a scale to itself. The two small float types have few digits.
+# The largest relative error of a value that has a scale to itself. The two small float types have
+# few digits.
 TOLERANCE = {"fp8": 1 / 16, "mxfp4": 1 / 5}
 
 
@@ -53,9 +54,8 @@ def test_one_outlier_is_kept_and_harms_little(name, outlier):
     values = weights(256)
     values[77] = outlier
     for options in each_weighting(name):
-        assert np.abs(
-            round_trip(TYPES[name], values, **options) - values
-        ).max() < 100 * TOLERANCE.get(name, 0.005)
+        errors = np.abs(round_trip(TYPES[name], values, **options) - values)
+        assert errors.max() < 100 * TOLERANCE.get(name, 0.005)
 
 
 @pytest.mark.parametrize("name", TYPES)
@@ -127,9 +127,8 @@ def test_the_bytes_do_not_depend_on_how_the_work_is_divided(name):
         unit = blocks[start:stop].T if codec.interleaved else blocks[start:stop]
         parts = codec.encode(pack(unit), F32, peak=peak)
         for key, part in layout.items():
-            assert parts[key].tobytes() == b"".join(
-                whole[key][at : at + n].tobytes() for at, n in part.locate_blocks(start, stop)
-            )
+            runs = [whole[key][at : at + nbytes] for at, nbytes in part.locate_blocks(start, stop)]
+            assert parts[key].tobytes() == b"".join(run.tobytes() for run in runs)
         assert decode(codec, parts, unit.size).size == unit.size
 
 
@@ -140,10 +139,8 @@ def test_importance_lowers_the_weighted_error(name, spread):
     importance = np.exp(np.random.default_rng(1).normal(0, spread, 512)).astype(np.float32)
     plain = relative_error(round_trip(TYPES[name], values), values, importance)
     assert TYPES[name].takes_importance
-    assert (
-        relative_error(round_trip(TYPES[name], values, importance=importance), values, importance)
-        < plain
-    )
+    guided = round_trip(TYPES[name], values, importance=importance)
+    assert relative_error(guided, values, importance) < plain
 
 
 @pytest.mark.parametrize("name", WEIGHTED)
@@ -159,16 +156,17 @@ def test_blocks_without_importance_are_coded_plainly(name):
 
 
 @pytest.mark.parametrize("importance", [[1] * 33, [], [-1] * 32, [np.nan] * 32, [np.inf] * 32])
-def test_bad_importance_is_the_callers_mistake(importance):
+def test_a_codec_refuses_bad_importance(importance):
     with pytest.raises(ValueError, match="importance"):
         TYPES["q4_0"].encode(pack(weights(64)), F32, importance=np.array(importance, np.float32))
 
 
 @pytest.mark.parametrize("name", TYPES)
-def test_a_part_of_the_wrong_size_is_the_callers_mistake(name):
+def test_a_part_of_the_wrong_size_is_a_bug_and_no_wrong_call(name):
     parts = TYPES[name].encode(pack(weights(256)), F32)
-    with pytest.raises(ValueError, match="bytes of blocks"):
+    with pytest.raises(ValueError, match="bytes of blocks") as caught:
         decode(TYPES[name], {**parts, MAIN: parts[MAIN][:-1]}, 256)
+    assert not isinstance(caught.value, ArgumentError)
 
 
 def test_fp8_takes_its_scalars_from_the_peak_alone():

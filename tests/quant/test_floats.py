@@ -13,16 +13,12 @@ F64, E5M2 = DTYPES["f64"], DTYPES["f8_e5m2"]
 
 
 def patterns(dtype):
-    """Every bit pattern of a narrow type. For F32, the ties of every narrower type, with their neighbours."""
+    """Return every bit pattern, or for F32 the ties of narrower types and their neighbours."""
     if dtype != F32:
         return np.arange(1 << dtype.bits).astype(f"<u{dtype.word_nbytes}").view(np.uint8)
     high = np.arange(1 << 16, dtype=np.uint32)[:, None] << 16
-    return (
-        (high | np.array([0, 1, 0x1000, 0x3000, 0x7FFF, 0x8000, 0x8001], np.uint32))
-        .astype("<u4")
-        .view(np.uint8)
-        .ravel()
-    )
+    low = np.array([0, 1, 0x1000, 0x3000, 0x7FFF, 0x8000, 0x8001], np.uint32)
+    return (high | low).astype("<u4").view(np.uint8).ravel()
 
 
 @pytest.mark.parametrize(
@@ -41,9 +37,8 @@ def test_casts_round_as_numpy_and_ml_dtypes_do(source, target):
 
 
 def test_a_signalling_nan_becomes_the_same_quiet_nan_everywhere():
-    assert cast(to_bytes(np.array([0xFC01], np.uint16)), F16, F32).view("<u4").tolist() == [
-        0xFFC02000
-    ]
+    half = to_bytes(np.array([0xFC01], np.uint16))
+    assert cast(half, F16, F32).view("<u4").tolist() == [0xFFC02000]
     single = to_bytes(np.array([0x7F800001], np.uint32))
     assert [cast(single, F32, dtype).view("<u2")[0] for dtype in (F16, BF16)] == [0x7E00, 0x7FC0]
 
@@ -54,12 +49,8 @@ def test_a_signalling_nan_becomes_the_same_quiet_nan_everywhere():
 def test_f64_is_rounded_once(target, ulp):
     tie = 1 + ulp / 2
     data = to_bytes(np.array([tie, tie + 2**-40, -tie - ulp + 2**-40, 1e-300]))
-    assert cast(cast(data, F64, target), target, F64).view("<f8").tolist() == [
-        1,
-        1 + ulp,
-        -1 - ulp,
-        0,
-    ]
+    rounded = cast(cast(data, F64, target), target, F64)
+    assert rounded.view("<f8").tolist() == [1, 1 + ulp, -1 - ulp, 0]
 
 
 def test_a_cast_fills_the_given_buffer_and_checks_its_size():
@@ -75,9 +66,8 @@ def test_the_peak_is_the_largest_magnitude(name):
     dtype = DTYPES[name]
 
     def peak_of(*values):
-        return find_peak(
-            misaligned(to_bytes(np.array(values, np.float32).astype(dtype.numpy))), dtype
-        )
+        data = to_bytes(np.array(values, np.float32).astype(dtype.numpy))
+        return find_peak(misaligned(data), dtype)
 
     assert peak_of() == 0
     assert peak_of(*[1] * 100, -6) == peak_of(6, *[-1] * 100) == 6

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from tests.quant.common import CODECS, engine, joined, misaligned, pack, weights
+from tests.quant.common import CODECS, joined, load_mistralrs_sample, misaligned, pack, weights
 from uqff.errors import InvalidError
 from uqff.quant import floats, kernels, searches
 from uqff.quant.dtypes import BF16, F16, F32
@@ -56,9 +56,8 @@ def test_ci_has_the_kernels():
 @pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=lambda dtype: dtype.name)
 def test_every_variant_encodes_to_the_same_bytes(name, dtype, monkeypatch):
     codec = CODECS[name]
-    values = awkward_values().reshape(-1, codec.block_size)[
-        1:
-    ]  # so that the last vector is not full
+    # One block is left out, so that the last vector is not full.
+    values = awkward_values().reshape(-1, codec.block_size)[1:]
     data = misaligned(pack(values.T if codec.interleaved else values, dtype))
     importance = np.exp(np.random.default_rng(1).normal(0, 4, 768)).astype(np.float32)
     importance[::5] = importance[32:64] = 0
@@ -83,16 +82,15 @@ def test_every_variant_decodes_any_bytes_alike(name, monkeypatch):
         out = misaligned(np.zeros(dtype.nbytes(43 * codec.block_size), np.uint8))
         codec.decode(parts, out, dtype)
         values = floats.widen(out, dtype)
-        return np.where(
-            np.isnan(values), np.float32("nan"), values
-        ).tobytes()  # processors differ in a new NaN's bits
+        # Processors differ in the bits of a new NaN.
+        return np.where(np.isnan(values), np.float32("nan"), values).tobytes()
 
     found = in_each_variant(monkeypatch, lambda: [decoded(dtype) for dtype in (F32, F16, BF16)])
     assert [variant for variant in found if found[variant] != found["numpy"]] == []
 
 
 @pytest.mark.parametrize("name", ["q4_1", "q6k", "afq3", "hqq4", "fp8"])
-def test_numpys_own_pieces_do_not_change_the_bytes(name, monkeypatch):
+def test_numpys_own_chunks_do_not_change_the_bytes(name, monkeypatch):
     codec, data = CODECS[name], pack(weights(floats.CHUNK + 256))
     importance = np.linspace(1, 9, 768, dtype=np.float32) if name == "q6k" else None
 
@@ -121,14 +119,13 @@ import sys
 sys.modules["uqff.quant.kernels._native"] = None
 import numpy as np
 from uqff.quant import dtypes, floats, kernels, types
-floats.cast(types.TYPES["fp8"].encode(np.zeros(64, np.uint8), dtypes.BF16)["blocks"], dtypes.F8_E4M3, dtypes.BF16)
+parts = types.TYPES["fp8"].encode(np.zeros(64, np.uint8), dtypes.BF16)
+floats.cast(parts["blocks"], dtypes.F8_E4M3, dtypes.BF16)
 print(kernels.choose_variant(), "ml_dtypes" in sys.modules)
 """
     env = os.environ | {"UQFF_KERNELS": ""}
-    assert subprocess.check_output([sys.executable, "-c", script], env=env, text=True).split() == [
-        "numpy",
-        "False",
-    ]
+    printed = subprocess.check_output([sys.executable, "-c", script], env=env, text=True)
+    assert printed.split() == ["numpy", "False"]
 
 
 def zeros(nbytes):
@@ -176,7 +173,8 @@ def test_the_extension_checks_sizes_and_formats_itself(call, monkeypatch):
         kernels.run(*call)
 
 
-# What an x86-64 wrote. These say nothing of quality; they hold every other machine, and later releases, to those bytes.
+# These are digests of what an x86-64 wrote. They say nothing of quality. They hold every other
+# machine, and later releases, to the same bytes.
 DIGESTS = {
     "q4_0": "420d6466",
     "q4_1": "e500cf92",
@@ -205,7 +203,7 @@ DIGESTS = {
 
 @pytest.mark.parametrize("name", TYPES)
 def test_every_machine_writes_the_same_bytes(name, variant):
-    source, _ = engine("k_proj", name)
+    source, _ = load_mistralrs_sample("k_proj", name)
     parts = TYPES[name].encode(source[:8192], BF16)
     weighted = TYPES[name].encode(
         source[:8192], BF16, importance=np.arange(256, dtype=np.float32) % 7 * 3 + 1

@@ -25,14 +25,11 @@ def raw(data):
 @pytest.mark.parametrize("bits", [2, 3, 4, 6, 8])
 def test_afq_is_one_bit_stream(variant, bits, group, dtype):
     q = np.random.default_rng(0).integers(0, 1 << bits, (2, group))
-    stream = sum(int(code) << bits * index for index, code in enumerate(q.flat)).to_bytes(
-        q.size * bits // 8, "little"
-    )
+    number = sum(int(code) << bits * index for index, code in enumerate(q.flat))
+    stream = number.to_bytes(q.size * bits // 8, "little")
     parts = {MAIN: raw(stream), "scales": pack([0.5, -3], dtype), "biases": pack([-1, 0.25], dtype)}
-    assert decode(Afq(bits, group, dtype), parts, q.size).tolist() == [
-        *(q[0] * 0.5 - 1),
-        *(q[1] * -3 + 0.25),
-    ]
+    found = decode(Afq(bits, group, dtype), parts, q.size)
+    assert found.tolist() == [*(q[0] * 0.5 - 1), *(q[1] * -3 + 0.25)]
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])
@@ -98,9 +95,8 @@ def test_q8_1_and_q8k_ignore_their_sums(variant):
     q8_1 = struct.pack("<ee32b", 0.5, 999, *range(-16, 16))
     q8k = struct.pack("<f256b16h", -2, *range(-128, 128), *range(16))
     assert decode(TYPES["q8_1"], {MAIN: raw(q8_1)}, 32).tolist() == [q / 2 for q in range(-16, 16)]
-    assert decode(TYPES["q8k"], {MAIN: raw(q8k)}, 256).tolist() == [
-        q * -2 for q in range(-128, 128)
-    ]
+    found = decode(TYPES["q8k"], {MAIN: raw(q8k)}, 256)
+    assert found.tolist() == [q * -2 for q in range(-128, 128)]
 
 
 def test_ggml_blocks_have_their_sizes():
