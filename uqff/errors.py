@@ -1,7 +1,13 @@
-"""The error family, and the collector that lets opening and verifying share their checks.
+"""The errors and warnings, and the collector that lets opening and verifying share their checks.
 
-A fault in a file is a `UqffError` that carries the ID of a rule in `spec/`. A caller's mistake stays a `TypeError` or
-`ValueError`, and a fault of the machine stays an `OSError`.
+The class of an error says whose fault it is:
+
+- A fault in a file is a `UqffError`, and carries the ID of the rule in `spec/` that it breaks.
+- A caller's mistake is an `ArgumentError` or a `TypeError`.
+- A fault of the machine or the network is an `OSError`.
+
+A message is one line. Pass any text that comes from a file through `quote`, so that it cannot
+break that line or send control characters to a terminal.
 """
 
 import warnings
@@ -12,30 +18,45 @@ from typing import Literal
 
 
 def quote(value: object, limit: int = 120) -> str:
-    """Show a value from a file inside a message: on one line, without control characters, and not endless."""
+    """Return a value's `repr` for use in a message, cut short after `limit` characters."""
     text = repr(value)
     return text if len(text) <= limit else f"{text[:limit]}... ({len(text)} characters)"
 
 
 def escape_unprintable(text: object) -> str:
-    """Spell out control characters, direction marks and the like."""
+    """Return a text with its control characters, direction marks and the like as escapes."""
     text = str(text)
-    return (
-        text
-        if text.isprintable()
-        else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-    )
+    if text.isprintable():
+        return text
+    return "".join(_escape_character(character) for character in text)
 
 
-def _locate(message: str, file: str | None, tensor: str | None) -> str:
-    where = [] if file is None else [file if file.isprintable() else quote(file, 400)]
+def _escape_character(character: str) -> str:
+    return character if character.isprintable() else ascii(character).strip("'")
+
+
+def _prefix_with_place(message: str, file: str | None, tensor: str | None) -> str:
+    """Put the file and the tensor, as far as they are known, before a message."""
+    place = []
+    if file is not None:
+        place.append(file if file.isprintable() else quote(file, 400))
     if tensor is not None:
-        where.append(f"tensor {quote(tensor)}")
-    return ": ".join([*where, message])
+        place.append(f"tensor {quote(tensor)}")
+    return ": ".join([*place, message])
 
 
 class UqffError(Exception):
-    """A file, or data meant for one, breaks the rule `rule` of the specification."""
+    """A file, or data that is meant for one, breaks a rule of the specification.
+
+    This is the base class of `MalformedError`, `InvalidError`, `UnsupportedError` and
+    `LimitError`. The arguments are kept as attributes, and `str` joins the last three.
+
+    Args:
+        rule: The rule's ID, such as "data-in-bounds". Programs can rely on it.
+        message: What is wrong, for people to read. Its wording may change.
+        file: The path or URL of the file, if it is known.
+        tensor: The name of the tensor, if the fault lies in one.
+    """
 
     def __init__(
         self, rule: str, message: str, *, file: str | None = None, tensor: str | None = None
@@ -47,27 +68,30 @@ class UqffError(Exception):
         self.tensor = tensor
 
     def __str__(self) -> str:
-        return _locate(self.message, self.file, self.tensor)
+        return _prefix_with_place(self.message, self.file, self.tensor)
 
 
 class MalformedError(UqffError):
-    """The bytes cannot be decoded."""
+    """The bytes cannot be decoded, as when a header is cut short. See `UqffError`."""
 
 
 class InvalidError(UqffError):
-    """The bytes decode, but break a rule, within a file or across files."""
+    """The bytes decode, but break a rule within a file or across files. See `UqffError`."""
 
 
 class UnsupportedError(UqffError):
-    """A version, type or feature that this release does not handle."""
+    """The file uses a version, type or feature that this release lacks. See `UqffError`."""
 
 
 class LimitError(UqffError):
-    """A size or count is above a limit of the format or of this library."""
+    """A size or count is above a limit of the format or of this library. See `UqffError`."""
 
 
 class ArgumentError(ValueError):
-    """The caller asked for something impossible. Any other `ValueError` is a bug of ours."""
+    """The caller asked for something impossible.
+
+    The command line reports this as a wrong call. Any other `ValueError` is a bug of ours.
+    """
 
 
 class UqffWarning(UserWarning):
@@ -75,23 +99,37 @@ class UqffWarning(UserWarning):
 
 
 def warn(message: str) -> None:
+    """Issue a `UqffWarning`."""
     warnings.warn(message, UqffWarning, stacklevel=3)
 
 
 @contextmanager
 def locate_errors(file: str | None = None, tensor: str | None = None) -> Iterator[None]:
-    """Name the file and tensor in errors from code that knows neither. The innermost name wins."""
+    """Add a file and a tensor to any `UqffError` from a `with` block that does not name its own.
+
+    Code that parses bytes then need not know where they came from.
+    """
     try:
         yield
     except UqffError as error:
-        error.file = file if error.file is None else error.file
-        error.tensor = tensor if error.tensor is None else error.tensor
+        if error.file is None:
+            error.file = file
+        if error.tensor is None:
+            error.tensor = tensor
         raise
 
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """One broken rule."""
+    """One broken rule, as `verify` reports it.
+
+    Attributes:
+        rule: The rule's ID in the specification.
+        severity: "error" or "warning". Only an error makes a model fail verification.
+        file: The path or URL of the file, if it is known.
+        tensor: The name of the tensor, if the fault lies in one.
+        message: What is wrong, for people to read.
+    """
 
     rule: str
     severity: Literal["error", "warning"]
@@ -100,11 +138,20 @@ class Finding:
     message: str
 
     def __str__(self) -> str:
-        return _locate(self.message, self.file, self.tensor)
+        return _prefix_with_place(self.message, self.file, self.tensor)
 
 
 class Findings:
-    """Where checks report to. By default the first error is raised; with `collect` all are kept and reading goes on."""
+    """What checks report to, so that opening and verifying can run the very same checks.
+
+    Args:
+        collect: False is for opening: the first error is raised, and warnings are issued. True
+            is for verifying: everything is only recorded, and reading goes on.
+
+    Attributes:
+        found: The errors and warnings that were recorded, in order.
+        errors: The recorded errors alone, as exceptions.
+    """
 
     def __init__(self, *, collect: bool = False) -> None:
         self.collect = collect
@@ -112,6 +159,7 @@ class Findings:
         self.errors: list[UqffError] = []
 
     def fail(self, error: UqffError) -> None:
+        """Report an error. When collecting this returns, so the caller must be able to go on."""
         if not self.collect:
             raise error
         self.errors.append(error)
@@ -120,13 +168,17 @@ class Findings:
     def warn(
         self, rule: str, message: str, *, file: str | None = None, tensor: str | None = None
     ) -> None:
+        """Report something that is allowed, but is probably not what was meant."""
         finding = Finding(rule, "warning", file, tensor, message)
         self.found.append(finding)
         if not self.collect:
             warn(str(finding))
 
     def tolerate(self, error: UqffError) -> None:
-        """Report a fault that leaves the tensors readable: an error to `verify`, a warning to whoever opens."""
+        """Report a fault that leaves the tensors readable.
+
+        It is an error when verifying, and only a warning when opening.
+        """
         if self.collect:
             self.fail(error)
         else:
@@ -134,7 +186,11 @@ class Findings:
 
     @contextmanager
     def guard(self, file: str | None = None, tensor: str | None = None) -> Iterator[None]:
-        """Mark a part of the input whose failure need not hide the faults of other parts."""
+        """Report any `UqffError` from a `with` block, as a fault of the given file and tensor.
+
+        When collecting, the code after the block then still runs. So a fault in one part of the
+        input does not hide the faults of other parts.
+        """
         try:
             with locate_errors(file, tensor):
                 yield

@@ -1,4 +1,10 @@
-"""Caps on what a file may claim. Each is far above what real models need, and is checked before the work it bounds."""
+"""The caps that a user can run into.
+
+Most of them bound what a file may claim, so that a damaged or hostile one cannot take endless
+time or memory. Each of those is a `Limit`: it lies far above what real models need, is checked
+before the work that it bounds, and raises a `LimitError`. The tables of limits in the
+documentation are generated from them.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,17 +15,26 @@ from uqff.errors import LimitError
 
 @dataclass(frozen=True, slots=True)
 class Limit:
+    """The largest value that one size or count may have.
+
+    Attributes:
+        rule: The ID of the rule in `spec/` that allows a reader to refuse more.
+        what: What is counted, worded to begin a message.
+        maximum: The largest value that is accepted.
+    """
+
     rule: str
     what: str
     maximum: int
 
     def check(self, found: int, *, file: str | None = None, tensor: str | None = None) -> None:
+        """Raise a `LimitError` about the file and tensor if `found` is above the maximum."""
         if found > self.maximum:
             message = f"{self.what} is {found:,}, above the limit of {self.maximum:,}"
             raise LimitError(self.rule, message, file=file, tensor=tensor)
 
     def make_error(self) -> LimitError:
-        """The error for when counting had to stop."""
+        """Return the error for a value that is known to be too large, but not by how much."""
         return LimitError(self.rule, f"{self.what} is above the limit of {self.maximum:,}")
 
 
@@ -41,8 +56,20 @@ DCP_PASSES = Limit(
 )
 SHARD_COUNT = Limit("limit-shards", "the number of shards", 99_999)
 
+# These two are not about what a file claims, so they have no rule and raise no `LimitError`.
+
+UNRANGED_DOWNLOAD_NBYTES = 64 << 20
+"""The largest file that is read from a web server which sends only whole files, and no ranges."""
+
+HUB_HEADER_NBYTES = 24_000_000
+"""The header size at which a `Writer` ends a shard. huggingface_hub reads none above 25 MB."""
+
 
 def check_shape(shape: Sequence[int]) -> None:
-    """An empty tensor has no bytes to bound its other dimensions, and numpy must still be able to hold it."""
+    """Raise a `LimitError` for a shape with too many dimensions or elements.
+
+    Dimensions of 0 are left out of the product. An empty tensor has no bytes that would bound its
+    other dimensions, and numpy must still be able to hold it.
+    """
     RANK.check(len(shape))
-    ELEMENT_COUNT.check(math.prod(filter(None, shape)))
+    ELEMENT_COUNT.check(math.prod(length for length in shape if length))

@@ -125,6 +125,11 @@ def test_one_commit_serves_the_whole_job_and_its_workers(site, tmp_path):
     assert hashes(tmp_path / "far") == hashes(tmp_path / "near")
 
 
+def test_a_revision_that_is_not_utf8_is_an_unknown_one(site):
+    with pytest.raises(FileNotFoundError, match="check the name and revision"):
+        uqff.open("hf://org/tiny@\udcff")
+
+
 def test_the_cache_is_used_and_serves_without_the_hub(site, settings, tmp_path, monkeypatch):
     repo = tmp_path / "cache" / "models--org--tiny"
     shutil.copytree(TINY, repo / "snapshots" / OLD)

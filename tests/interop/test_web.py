@@ -15,7 +15,8 @@ import uqff
 from tests.interop.server import serving
 from tests.peers import need, smollm2
 from tests.support import REAL, TINY, f32, hashes, pack, weights
-from uqff.storage import fetching, web
+from uqff import limits
+from uqff.storage import fetching, http_client
 
 pytestmark = pytest.mark.peer
 
@@ -125,7 +126,7 @@ def test_a_server_without_ranges_serves_a_small_file_once_and_no_large_one(serve
     server.ranges, url = False, server.add("/m", TINY) + "/model.safetensors"
     assert_right(url)
     assert server.sent <= sum(map(len, server.files.values()))
-    monkeypatch.setattr(web, "WHOLE_NBYTES", 100_000)
+    monkeypatch.setattr(limits, "UNRANGED_DOWNLOAD_NBYTES", 100_000)
     with pytest.raises(OSError, match="does not send ranges of the file; download it first"):
         uqff.open(url)
 
@@ -203,12 +204,12 @@ def test_a_server_that_caps_ranges_cuts_them_or_stops_serving_them_gives_the_rig
 
 
 def test_a_stalled_or_compressing_server_is_an_error(server, monkeypatch):
-    monkeypatch.setattr(web, "TIMEOUTS", (5, 0.05))
+    monkeypatch.setattr(http_client, "TIMEOUTS", (5, 0.05))
     url = server.add("/m", TINY) + "/model.safetensors"
     server.meddle = lambda _: time.sleep(0.3)
     with pytest.raises(OSError, match="TimeoutError"):
         uqff.open(url)
-    monkeypatch.setattr(web, "TIMEOUTS", (5, 5))
+    monkeypatch.setattr(http_client, "TIMEOUTS", (5, 5))
     server.meddle = lambda exchange: exchange.headers.update({"Content-Encoding": "gzip"})
     with pytest.raises(OSError, match="compresses"):
         uqff.open(url)

@@ -2,6 +2,7 @@
 
 import io
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,9 +12,8 @@ from tests.support import TINY
 
 @pytest.fixture(autouse=True)
 def _no_ray(monkeypatch):
-    monkeypatch.setitem(
-        sys.modules, "ray", None
-    )  # so that not even a broken guard can start a cluster
+    # Then not even a broken guard can start a cluster.
+    monkeypatch.setitem(sys.modules, "ray", None)
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
 
 
@@ -37,3 +37,11 @@ def test_bytes_and_file_objects_cannot_go_to_ray(tmp_path, wrap):
 def test_the_missing_extra_is_named(tmp_path, cli):
     status, _, err = cli("quantize", TINY, "-t", "q8_0", "-o", tmp_path / "out", "--ray", "auto")
     assert (status, "'.[ray]'" in err, list(tmp_path.iterdir())) == (1, True, [])
+
+
+def test_a_host_name_that_cannot_be_encoded_is_one_line(tmp_path, monkeypatch, cli):
+    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(is_initialized=lambda: False))
+    # Python refuses the empty label between the dots before it looks anything up.
+    status, _, err = cli("quantize", TINY, "-t", "q8_0", "-o", tmp_path / "out", "--ray", "a..b:1")
+    assert status == 1
+    assert "error: a..b:1: no Ray cluster can be joined here" in err

@@ -1,3 +1,5 @@
+"""`uqff.edit` changes a file's metadata and nothing else, even if it is cut off half-way."""
+
 import errno
 import itertools
 import os
@@ -31,11 +33,8 @@ def test_a_full_header_is_rewritten_once_and_then_has_room(full, cli):
     assert "in place" in cli("edit", full, "--set", "more=" + "x" * 3000, "--unset", "absent").out
     assert "already" in cli("edit", full, "--set", "format=pt").out
     assert unpack(full) == (ENTRIES, {"format": "pt", "note": "é=" * 50, "more": "x" * 3000})
-    assert (full.stat().st_ino, full.stat().st_size, before.st_mode & 0o777) == (
-        before.st_ino,
-        before.st_size,
-        0o640,
-    )
+    assert (full.stat().st_ino, full.stat().st_size) == (before.st_ino, before.st_size)
+    assert before.st_mode & 0o777 == 0o640
     assert os.listdir(full.parent) == [full.name]
 
 
@@ -104,10 +103,8 @@ def test_any_failed_call_leaves_the_old_or_the_new(call, note, roomy, monkeypatc
                 uqff.edit(roomy, set={"note": note})
                 break
             except OSError:
-                assert roomy.read_bytes() == old or unpack(roomy) == (
-                    ENTRIES,
-                    {"format": "pt", "note": note},
-                )
+                new = ENTRIES, {"format": "pt", "note": note}
+                assert roomy.read_bytes() == old or unpack(roomy) == new
         assert os.listdir(roomy.parent) == [roomy.name]
     assert failing > 0
 

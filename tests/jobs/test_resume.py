@@ -29,8 +29,7 @@ CHILD = """
 import itertools, os, signal, sys, time
 from uqff.cli import main
 from uqff.core.view import View
-from uqff.execution import fill
-from uqff.execution import workers
+from uqff.execution import fill, workers
 fill.SYNC_SECONDS, workers._TICK_SECONDS = 0, 0.001
 signal.signal(signal.SIGINT, signal.default_int_handler)
 number, name, nth, pause = int(sys.argv[1]), sys.argv[2], int(sys.argv[3]), float(sys.argv[4])
@@ -63,7 +62,7 @@ def expected(source):
 
 @pytest.fixture
 def units(monkeypatch):
-    """The units that are computed. The one whose number is in `faults` raises that fault instead."""
+    """List the units that are computed. One whose number is in `faults` raises that instead."""
 
     class Seen(list):
         faults = None
@@ -81,16 +80,18 @@ def units(monkeypatch):
     return seen
 
 
-def command(source, output, *more):
+def make_command(source, output, *more):
     return ["quantize", str(source), "-t", "q8_0", "-o", str(output), *more]
 
 
-def signalled(number, name, nth, arguments, pause=0):
+def run_and_signal(number, name, nth, arguments, pause=0):
+    """Run a command that sends itself a signal at the `nth` call of the function `name`."""
     call = [sys.executable, "-c", CHILD, *map(str, (int(number), name, nth, pause)), *arguments]
     return subprocess.run(call, capture_output=True, text=True, timeout=50, check=False)
 
 
 def stop_after(count, units, source, output, type="q8_0", **options):
+    """Quantize until `count` units are done, interrupt the job, and return those units."""
     units.faults[count] = KeyboardInterrupt()
     with pytest.raises(KeyboardInterrupt):
         uqff.quantize(source, output, type, threads=1, **options)
@@ -106,8 +107,6 @@ MOMENTS = [
     ("pwrite", 5),
     ("read_unit", 3),
     ("read_unit", 13),
-]
-MOMENTS += [
     ("fsync", 5),
     ("read_unit", UNITS),
     ("replace", 1),
@@ -119,8 +118,8 @@ MOMENTS += [
 
 @pytest.mark.parametrize(("name", "nth"), MOMENTS)
 def test_a_killed_job_resumes_to_the_same_bytes(source, expected, tmp_path, cli, name, nth):
-    arguments = command(source, tmp_path / "out")
-    assert signalled(signal.SIGKILL, name, nth, arguments).returncode == -signal.SIGKILL
+    arguments = make_command(source, tmp_path / "out")
+    assert run_and_signal(signal.SIGKILL, name, nth, arguments).returncode == -signal.SIGKILL
     assert cli(*arguments).status == 0
     assert hashes(tmp_path / "out") == expected
     assert not (tmp_path / "out" / STAGING).exists()
@@ -129,11 +128,13 @@ def test_a_killed_job_resumes_to_the_same_bytes(source, expected, tmp_path, cli,
 def test_a_kill_within_a_shard_loses_only_its_last_moments(
     source, expected, tmp_path, cli, units, monkeypatch
 ):
-    arguments = command(source, tmp_path / "out", "--threads", "1")
-    signalled(signal.SIGKILL, "read_unit", 20, arguments, pause=1)
-    hashed, real = [], fill.sha256_at
+    arguments = make_command(source, tmp_path / "out", "--threads", "1")
+    run_and_signal(signal.SIGKILL, "read_unit", 20, arguments, pause=1)
+    hashed, real = [], fill.hash_staged_range
     monkeypatch.setattr(
-        fill, "sha256_at", lambda fd, at, nbytes: hashed.append(nbytes) or real(fd, at, nbytes)
+        fill,
+        "hash_staged_range",
+        lambda fd, at, nbytes: hashed.append(nbytes) or real(fd, at, nbytes),
     )
     assert "Resuming" in cli(*arguments).err
     assert len(units) == UNITS - 19
@@ -146,7 +147,7 @@ def test_a_kill_within_a_shard_loses_only_its_last_moments(
     [["convert", "--dtype", "f16", "-o", "a.safetensors"], ["quantize", "-t4", "-o", "a.gguf"]],
 )
 def test_an_output_file_resumes_too(source, tmp_path, monkeypatch, cli, units, job):
-    def done_in(name):
+    def run_in(name):
         monkeypatch.chdir(tmp_path / name)
         units.clear()
         assert cli(*job, source).status == 0
@@ -155,18 +156,21 @@ def test_an_output_file_resumes_too(source, tmp_path, monkeypatch, cli, units, j
     for name in ("whole", "out"):
         (tmp_path / name).mkdir()
     monkeypatch.chdir(tmp_path / "out")
-    signalled(signal.SIGKILL, "read_unit", 20, [*job, str(source), "--threads", "1"], pause=0.5)
+    run_and_signal(
+        signal.SIGKILL, "read_unit", 20, [*job, str(source), "--threads", "1"], pause=0.5
+    )
     assert os.listdir() == [f".{job[-1]}{STAGING}"]
-    (redone, found), (count, whole) = done_in("out"), done_in("whole")
+    (redone, found), (count, whole) = run_in("out"), run_in("whole")
     assert (redone, found) == (count - 19, whole)
 
 
 def test_ctrl_c_exits_with_130_even_from_a_stuck_read_and_says_how_to_go_on(
     source, expected, tmp_path, cli, units
 ):
-    arguments = command(source, tmp_path / "out", "--threads", "1")
-    ended = signalled(signal.SIGINT, "read_unit", 11, arguments)
-    note = f"Run the same command to resume, or remove {tmp_path / 'out' / STAGING} to drop the staged files."
+    arguments = make_command(source, tmp_path / "out", "--threads", "1")
+    ended = run_and_signal(signal.SIGINT, "read_unit", 11, arguments)
+    staging = tmp_path / "out" / STAGING
+    note = f"Run the same command to resume, or remove {staging} to drop the staged files."
     assert (ended.returncode, ended.stderr.splitlines()[-2:]) == (130, ["interrupted", note])
     assert os.listdir(tmp_path / "out") == [STAGING]
     assert cli(*arguments).status == 0
@@ -187,16 +191,15 @@ def test_types_with_several_parts_resume_within_a_tensor(source, tmp_path, units
 
 @pytest.mark.parametrize("syncs", [0, 8])
 def test_only_synced_work_counts(source, expected, tmp_path, monkeypatch, units, syncs):
-    """As after a power cut, the shard goes back to its last sync, while the journal keeps all that it was told."""
+    """As after a power cut, the shard goes back to its last sync, and the journal loses nothing."""
     stage, real, kept, read_unit = tmp_path / "out" / STAGING, os.fsync, [], View.read_unit
 
     def fsync(fd):
         if any(os.path.samestat(os.fstat(fd), part.stat()) for part in stage.glob("*.part")):
             if len(kept) == syncs:
                 kept.append(kept[-1] if kept else bytes(os.fstat(fd).st_size))
-                raise OSError(
-                    errno.EIO, "the disk failed"
-                )  # a later sync would succeed, and prove nothing
+                # A later sync would succeed, and prove nothing.
+                raise OSError(errno.EIO, "the disk failed")
             kept.append(os.pread(fd, os.fstat(fd).st_size, 0))
         real(fd)
 
@@ -249,9 +252,9 @@ def test_a_change_starts_afresh(source, tmp_path, units, cli, change):
         os.utime(own / "model.safetensors", ns=(before.st_atime_ns, before.st_mtime_ns))
     elif change == "config":
         (own / "config.json").write_text((own / "config.json").read_text().replace("4096", "2048"))
-    assert "afresh" in cli(*command(own, tmp_path / "out", *more)).err
+    assert "afresh" in cli(*make_command(own, tmp_path / "out", *more)).err
     assert len(units) == UNITS
-    cli(*command(own, tmp_path / "fresh", *more))
+    cli(*make_command(own, tmp_path / "fresh", *more))
     assert hashes(tmp_path / "out") == hashes(tmp_path / "fresh")
 
 
@@ -271,7 +274,7 @@ def test_staged_work_outlives_a_mistyped_command_and_an_early_interrupt(
     source, tmp_path, units, cli, monkeypatch
 ):
     stop_after(15, units, source, tmp_path / "out")
-    assert cli(*command(tmp_path / "typo", tmp_path / "out")).status == 1
+    assert cli(*make_command(tmp_path / "typo", tmp_path / "out")).status == 1
     with monkeypatch.context() as patch:
         real = type(tmp_path).exists
         interrupts = [KeyboardInterrupt()]
@@ -282,8 +285,8 @@ def test_staged_work_outlives_a_mistyped_command_and_an_early_interrupt(
             return real(path)
 
         patch.setattr(type(tmp_path), "exists", exists)
-        assert cli(*command(source, tmp_path / "out")).status == 130
-    assert (cli(*command(source, tmp_path / "out")).status, len(units)) == (0, UNITS - 15)
+        assert cli(*make_command(source, tmp_path / "out")).status == 130
+    assert (cli(*make_command(source, tmp_path / "out")).status, len(units)) == (0, UNITS - 15)
 
 
 @pytest.mark.parametrize(
@@ -323,19 +326,15 @@ def test_free_space_is_checked_first_and_staged_bytes_count(
     usage = collections.namedtuple("usage", "total free")
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda _: usage(1 << 40, nbytes - 1))
-        status, _, err = cli(*command(source, tmp_path / "out"))
-        assert (status, f"needs {nbytes:,} more bytes" in err, units, os.listdir(tmp_path)) == (
-            1,
-            True,
-            [],
-            [],
-        )
+        status, _, err = cli(*make_command(source, tmp_path / "out"))
+        assert status == 1
+        assert f"needs {nbytes:,} more bytes" in err
+        assert units == []
+        assert os.listdir(tmp_path) == []
     stop_after(15, units, source, tmp_path / "out")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage(1 << 40, nbytes // 2))
-    assert (cli(*command(source, tmp_path / "out")).status, hashes(tmp_path / "out")) == (
-        0,
-        expected,
-    )
+    assert cli(*make_command(source, tmp_path / "out")).status == 0
+    assert hashes(tmp_path / "out") == expected
 
 
 def test_each_sync_and_rename_may_fail(tmp_path, monkeypatch):
@@ -375,7 +374,7 @@ def test_a_descriptor_stays_open_for_a_task_that_an_interrupt_left_behind(monkey
 
     with pytest.raises(KeyboardInterrupt):
         crew.run(1, interrupt)
-    crew.when_ended(closed.set)
+    crew.call_when_ended(closed.set)
     assert not closed.is_set()
     release.set()
     assert closed.wait(10)

@@ -1,4 +1,4 @@
-"""A job that reads a payload whose digest no longer matches says so, whatever it makes of that payload."""
+"""A job warns of each payload that differs from its digest, whatever it makes of that payload."""
 
 import re
 
@@ -30,9 +30,8 @@ def assert_named(job, file, entry):
     assert re.match(re.escape(f"{file}: ['{entry}'] differ from their digests"), message)
 
 
-@pytest.mark.parametrize(
-    "entry", [UP, Q, "model.norm.weight"]
-)  # GGUF moves the rows of Q, and widens norms
+# GGUF moves the rows of Q, and widens norms.
+@pytest.mark.parametrize("entry", [UP, Q, "model.norm.weight"])
 @pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)
 def test_no_job_passes_over_a_flipped_bit(tmp_path, job, entry):
     uqff.quantize(TINY, source := tmp_path / "source", "q4k")
@@ -66,7 +65,7 @@ def test_one_expert_of_a_stack_is_named(tmp_path):
 
 def test_a_resumed_job_tells_what_the_interrupted_one_found(tmp_path, monkeypatch):
     uqff.quantize(TINY, source := tmp_path / "source", "q4k")
-    file, sha256_of, hashed = flip(source, UP), fill.sha256_of, []
+    file, hash_span, hashed = flip(source, UP), fill.hash_span, []
     with uqff.open(source) as model:
         flipped = str(file), model[UP].offset
 
@@ -74,12 +73,12 @@ def test_a_resumed_job_tells_what_the_interrupted_one_found(tmp_path, monkeypatc
         hashed.append((span.source.name, span.offset))
         if hashed[-2:-1] == [flipped]:
             raise OSError("the disk is gone")
-        return sha256_of(span)
+        return hash_span(span)
 
     def job():
         uqff.convert(source, tmp_path / "out.gguf", threads=1)
 
-    monkeypatch.setattr(fill, "sha256_of", fail_once_past_it)
+    monkeypatch.setattr(fill, "hash_span", fail_once_past_it)
     with pytest.raises(OSError, match="the disk is gone"):
         job()
     assert_named(job, file, UP)

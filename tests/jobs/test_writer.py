@@ -15,6 +15,7 @@ import pytest
 
 import uqff
 from tests.support import TINY, hashes, unpack
+from uqff.errors import ArgumentError
 from uqff.formats.safetensors import streaming
 from uqff.storage import disk
 
@@ -37,15 +38,15 @@ def tight(monkeypatch):
         monkeypatch.setattr(streaming, name, nbytes)
 
 
-def sized(*sizes):
+def make_tensors(*sizes):
     return {f"t{number}": np.full(size, number, np.uint8) for number, size in enumerate(sizes)}
 
 
-def little(array):
+def to_little_endian(array):
     return array.astype(array.dtype.newbyteorder("<")).tobytes()
 
 
-def check(folder, tensors):
+def check_saved(folder, tensors):
     """Without our reader: every tensor is there once, aligned, and where the index says."""
     found, holders = {}, {}
     for path in folder.glob("*.safetensors"):
@@ -61,7 +62,9 @@ def check(folder, tensors):
         assert not found.keys() & header.keys()
         found |= {name: (tuple(shape), data) for name, (_, shape, data) in unpack(path)[0].items()}
         holders |= dict.fromkeys(header, path.name)
-    assert found == {name: (array.shape, little(array)) for name, array in tensors.items()}
+    assert found == {
+        name: (array.shape, to_little_endian(array)) for name, array in tensors.items()
+    }
     if len(set(holders.values())) > 1:
         total = sum(array.nbytes for array in tensors.values())
         index = json.loads((folder / "model.safetensors.index.json").read_text())
@@ -79,14 +82,19 @@ def check(folder, tensors):
     ],
 )
 def test_shards_roll_over_by_size(save, sizes, shards, tmp_path):
-    save(tmp_path / "model.safetensors", sized(*sizes), max_shard_size=10, metadata={"path": "x"})
+    save(
+        tmp_path / "model.safetensors",
+        make_tensors(*sizes),
+        max_shard_size=10,
+        metadata={"path": "x"},
+    )
     names = [
         f"model-{number + 1:05}-of-{len(shards):05}.safetensors" for number in range(len(shards))
     ]
     assert sorted(os.listdir(tmp_path)) == [*names, "model.safetensors.index.json"]
     assert [sorted(unpack(tmp_path / name)[0]) for name in names] == shards
     assert [unpack(tmp_path / name)[1] for name in names] == [{"path": "x"}] * len(names)
-    check(tmp_path, sized(*sizes))
+    check_saved(tmp_path, make_tensors(*sizes))
 
 
 @pytest.mark.parametrize("seed", range(15))
@@ -95,11 +103,10 @@ def test_random_streams_are_whole_and_aligned(seed, tight, tmp_path):
     for number in range(seed * 2):
         shape = [rng.randrange(6) for _ in range(rng.randrange(3))]
         array = np.arange(number, number + np.prod(shape, dtype=int)).reshape(shape)
-        tensors[f'é"{number}'] = array.astype(
-            rng.choice(["u1", "<f2", ">i2", "<f4", ">f4", "i8"])
-        ).T
+        dtype = rng.choice(["u1", "<f2", ">i2", "<f4", ">f4", "i8"])
+        tensors[f'é"{number}'] = array.astype(dtype).T
     stream(tmp_path / "model.safetensors", tensors, max_shard_size=rng.choice([None, 100, 300]))
-    check(tmp_path, tensors)
+    check_saved(tmp_path, tensors)
 
 
 @pytest.mark.parametrize(
@@ -107,7 +114,7 @@ def test_random_streams_are_whole_and_aligned(seed, tight, tmp_path):
     [(None, None), ({"a": "b", "uqff.digests": "{}"}, {"a": "b"}), ({"uqff.digests": ""}, None)],
 )
 def test_metadata_is_what_was_given(save, given, stored, tmp_path):
-    save(tmp_path / "model.safetensors", sized(3), metadata=given, max_shard_size="1GB")
+    save(tmp_path / "model.safetensors", make_tensors(3), metadata=given, max_shard_size="1GB")
     assert os.listdir(tmp_path) == ["model.safetensors"]
     assert unpack(tmp_path / "model.safetensors")[1] == stored
 
@@ -155,7 +162,7 @@ def test_a_failed_add_adds_nothing(limit, tight, tmp_path):
             with pytest.raises(ValueError, match="'b'"):
                 writer.add_chunks("b", (6, 4), "f32", chunks)
     assert os.listdir(tmp_path) == ["model.safetensors"]
-    check(tmp_path, {"a": rows})
+    check_saved(tmp_path, {"a": rows})
     with pytest.raises(ValueError, match="with"):
         writer.add("late", rows)
 
@@ -177,7 +184,7 @@ def test_the_caller_may_reuse_a_buffer_and_no_chunk_is_kept(tight, tmp_path):
         writer.add_chunks("scalar", (), "u8", [buffer[0]])
         writer.add_chunks("empty", (0, 4), "u8", [])
     rows = np.repeat(np.arange(3, dtype=np.int16), 8).reshape(6, 4)
-    check(
+    check_saved(
         tmp_path,
         {
             "zeros": buffer * 0,
@@ -193,10 +200,10 @@ def test_payloads_are_written_once(monkeypatch, tmp_path):
     monkeypatch.setattr(
         os, "pwrite", lambda fd, data, at: written.append(len(data)) or pwrite(fd, data, at)
     )
-    tensors = sized(5 << 20, 3, 5 << 20, (1 << 20) + 1, 8)
+    tensors = make_tensors(5 << 20, 3, 5 << 20, (1 << 20) + 1, 8)
     stream(tmp_path / "model.safetensors", tensors)
     assert sum(written) == (tmp_path / "model.safetensors").stat().st_size < 13 << 20
-    check(tmp_path, tensors)
+    check_saved(tmp_path, tensors)
 
 
 def test_a_header_may_outgrow_its_room_on_any_file_system(tight, monkeypatch, tmp_path):
@@ -204,25 +211,25 @@ def test_a_header_may_outgrow_its_room_on_any_file_system(tight, monkeypatch, tm
     stream(tmp_path / "a" / "model.safetensors", tensors)
     monkeypatch.setattr(disk, "_fallocate", lambda *_: False)
     stream(tmp_path / "b" / "model.safetensors", tensors)
-    check(tmp_path / "a", tensors)
+    check_saved(tmp_path / "a", tensors)
     assert hashes(tmp_path / "a") == hashes(tmp_path / "b")
 
 
 def test_a_shard_ends_before_its_header_is_too_long_for_the_hub(monkeypatch, tmp_path):
-    monkeypatch.setattr("uqff.execution.writer.HUB_HEADER_NBYTES", 300)
-    stream(tmp_path / "model.safetensors", sized(*[1] * 10), max_shard_size="1GB")
+    monkeypatch.setattr("uqff.limits.HUB_HEADER_NBYTES", 300)
+    stream(tmp_path / "model.safetensors", make_tensors(*[1] * 10), max_shard_size="1GB")
     assert max(path.stat().st_size for path in tmp_path.glob("*.safetensors")) < 320
-    check(tmp_path, sized(*[1] * 10))
+    check_saved(tmp_path, make_tensors(*[1] * 10))
 
 
 @pytest.mark.parametrize("suffix", [".safetensors", ".uqff"])
 def test_only_an_earlier_saves_files_are_removed(save, suffix, tmp_path):
     path = tmp_path / f"model{suffix}"
     for other in ("model-best", "model-7", "model.fp16", "shard-00001-model-00001-of-00001"):
-        save(tmp_path / f"{other}{suffix}", sized(1))
+        save(tmp_path / f"{other}{suffix}", make_tensors(1))
     others = hashes(tmp_path)
     for count in (3, 2, 1, 2):
-        save(path, sized(*[8] * count), max_shard_size=8)
+        save(path, make_tensors(*[8] * count), max_shard_size=8)
         assert hashes(tmp_path).items() > others.items()
         assert len(hashes(tmp_path)) - len(others) == count + (count > 1 and suffix != ".uqff")
         if suffix != ".uqff" or count == 1:
@@ -231,10 +238,10 @@ def test_only_an_earlier_saves_files_are_removed(save, suffix, tmp_path):
 
 def test_numbered_uqff_saves_are_not_taken_for_shards(save, tmp_path):
     for step in (1, 0, 0):
-        save(tmp_path / f"step-{step}.uqff", sized(*[1] * (step + 1)))
+        save(tmp_path / f"step-{step}.uqff", make_tensors(*[1] * (step + 1)))
     before = hashes(tmp_path)
     with pytest.raises(FileExistsError):
-        save(tmp_path / "step.uqff", sized(8, 8), max_shard_size=8)
+        save(tmp_path / "step.uqff", make_tensors(8, 8), max_shard_size=8)
     assert hashes(tmp_path) == before
     assert [len(uqff.open(tmp_path / name)) for name in before] == [1, 2]
 
@@ -243,20 +250,20 @@ def test_numbered_uqff_saves_are_not_taken_for_shards(save, tmp_path):
 def test_new_files_follow_the_umask(save, tmp_path):
     before = os.umask(0o027)
     try:
-        save(tmp_path / "model.safetensors", sized(8, 8), max_shard_size=8)
+        save(tmp_path / "model.safetensors", make_tensors(8, 8), max_shard_size=8)
     finally:
         os.umask(before)
     assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o640}
 
 
 def test_an_exception_leaves_the_old_checkpoint_and_nothing_new(tight, tmp_path):
-    stream(tmp_path / "model.safetensors", sized(8, 8), max_shard_size=8)
+    stream(tmp_path / "model.safetensors", make_tensors(8, 8), max_shard_size=8)
     before = hashes(tmp_path)
     with (  # noqa: PT012
         pytest.raises(KeyboardInterrupt),
         uqff.Writer(tmp_path / "model.safetensors", max_shard_size=8) as writer,
     ):
-        for name, array in sized(99, 64, 64).items():
+        for name, array in make_tensors(99, 64, 64).items():
             writer.add(name, array)
         raise KeyboardInterrupt
     assert hashes(tmp_path) == before
@@ -265,7 +272,7 @@ def test_an_exception_leaves_the_old_checkpoint_and_nothing_new(tight, tmp_path)
 
 @pytest.mark.parametrize("call", ["pwrite", "fsync", "replace"])
 def test_any_failed_call_leaves_the_old_or_the_new(save, call, tight, monkeypatch, tmp_path):
-    old, new, real = sized(8, 8, 8), sized(64, 99), getattr(os, call)
+    old, new, real = make_tensors(8, 8, 8), make_tensors(64, 99), getattr(os, call)
     for failing in itertools.count():
         folder, calls = tmp_path / str(failing), itertools.count()
         save(folder / "model.safetensors", old, max_shard_size=8)
@@ -283,18 +290,18 @@ def test_any_failed_call_leaves_the_old_or_the_new(save, call, tight, monkeypatc
             except OSError as error:
                 assert error.errno == errno.ENOSPC  # noqa: PT017
         assert len(os.listdir(folder)) in (3, 4)
-        check(folder, old if len(os.listdir(folder)) == 4 else new)
+        check_saved(folder, old if len(os.listdir(folder)) == 4 else new)
     assert failing > 2
 
 
 def test_a_checkpoint_can_be_saved_over_itself(save, tmp_path):
-    path, tensors = tmp_path / "model.safetensors", sized(9000, 9000)
+    path, tensors = tmp_path / "model.safetensors", make_tensors(9000, 9000)
     save(path, tensors)
     with uqff.open(path) as model:
         mapped = model["t1"].numpy()
         save(path, model, max_shard_size=9000)
     gc.collect()
-    check(tmp_path, tensors)
+    check_saved(tmp_path, tensors)
     assert (mapped == 1).all()
 
 
@@ -319,11 +326,9 @@ def test_uqff_files_hold_layers_versions_and_digests(save, limit, tight, tmp_pat
     assert stored["uqff.version.minor"] == ("U32", [], b"\2\0\0\0")
     assert stored["q4k.weight"][2] == tensors["q4k.weight"].parts["blocks"].tobytes()
     with uqff.open(tmp_path / "m.uqff") as model:
-        assert (model.version, model.metadata["a"], model.keys()) == (
-            (1, 2, 0),
-            "b",
-            tensors.keys(),
-        )
+        assert model.version == (1, 2, 0)
+        assert model.metadata["a"] == "b"
+        assert model.keys() == tensors.keys()
         for name, tensor in tensors.items():
             np.testing.assert_array_equal(model[name].numpy(), np.asarray(tensor))
     assert uqff.verify(tmp_path).ok
@@ -332,12 +337,15 @@ def test_uqff_files_hold_layers_versions_and_digests(save, limit, tight, tmp_pat
 @pytest.mark.parametrize("stem", ["a\u00a0b", "模型\u3000一", "می\u200cشود"])
 def test_shards_may_be_named_in_any_script(save, stem, tmp_path):
     save(tmp_path / f"{stem}.safetensors", {"a": np.ones(1), "b": np.zeros(1)}, max_shard_size=1)
-    assert {name: array.tolist() for name, array in uqff.load(tmp_path).items()} == {
-        "a": [1],
-        "b": [0],
-    }
+    loaded = {name: array.tolist() for name, array in uqff.load(tmp_path).items()}
+    assert loaded == {"a": [1], "b": [0]}
 
 
 def test_a_value_that_is_no_tensor_is_named(save, tmp_path):
     with pytest.raises(TypeError, match=r"'optimizer' \(dict\)"):
         save(tmp_path / "m.safetensors", {"a": np.ones(1), "optimizer": {}})
+
+
+def test_a_ragged_list_is_the_callers_mistake(save, tmp_path):
+    with pytest.raises(ArgumentError, match=r"'rows' \(list\) cannot be saved"):
+        save(tmp_path / "m.safetensors", {"rows": [[1], [2, 3]]})

@@ -1,4 +1,7 @@
-"""A quick, seeded part of what `fuzz/` does at length. A target raises on anything but a result or a `UqffError`."""
+"""A quick, seeded part of what `fuzz/` does at length.
+
+A target raises if damaged input ends in anything but a result or a `UqffError`.
+"""
 
 import random
 

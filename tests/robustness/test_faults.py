@@ -1,4 +1,7 @@
-"""The Nth write, sync or rename fails, for every N. The old data stays whole, or the new data gets complete."""
+"""The Nth write, sync or rename fails, for every N.
+
+Either the old data stays whole, or the new data can be completed.
+"""
 
 import errno
 import itertools
@@ -20,14 +23,14 @@ CALLS = ("pwrite", "fsync", "replace", "ftruncate", "unlink")
 KILLED = 77
 
 
-def arrays(value):
+def make_arrays(value):
     return {
         f"{name}.weight": np.full((2, 32), value + number, np.float32)
         for number, name in enumerate("abc")
     }
 
 
-def writer(path, tensors, **options):
+def write_one_by_one(path, tensors, **options):
     with uqff.Writer(path, **options) as out:
         for name, array in tensors.items():
             out.add(name, array)
@@ -35,21 +38,24 @@ def writer(path, tensors, **options):
 
 def edit(folder, value, length):
     if value == 1:
-        uqff.save(folder / "model.uqff", arrays(1), metadata={"note": "old" * 500})
+        uqff.save(folder / "model.uqff", make_arrays(1), metadata={"note": "old" * 500})
     else:
         uqff.edit(folder / "model.uqff", set={"note": "n" * length})
 
 
-# Each writes the old data when given 1, and the new when given 2. The old has three shards and the new two.
+# Each job writes the old data when given 1, and the new data when given 2. The old data has three
+# shards, and the new has two.
 JOBS = {
     "save": lambda _, out, n: uqff.save(
-        out / "model.safetensors", arrays(n), max_shard_size=256 * n
+        out / "model.safetensors", make_arrays(n), max_shard_size=256 * n
     ),
-    "save-one-file": lambda _, out, n: uqff.save(out / "model.safetensors", arrays(n)),
-    "Writer": lambda _, out, n: writer(
-        out / "model.safetensors", arrays(n), max_shard_size=256 * n
+    "save-one-file": lambda _, out, n: uqff.save(out / "model.safetensors", make_arrays(n)),
+    "Writer": lambda _, out, n: write_one_by_one(
+        out / "model.safetensors", make_arrays(n), max_shard_size=256 * n
     ),
-    "Writer-uqff": lambda _, out, n: writer(out / "model.uqff", arrays(n), max_shard_size=257 * n),
+    "Writer-uqff": lambda _, out, n: write_one_by_one(
+        out / "model.uqff", make_arrays(n), max_shard_size=257 * n
+    ),
     "quantize": lambda src, out, n: uqff.quantize(
         src[n], out, "q8_0", max_shard_size=90 * n, force=True, threads=1
     ),
@@ -62,7 +68,10 @@ JOBS = {
 
 
 def inject(patch, nth, fail):
-    """Make the `nth` of `CALLS` fail, and return a list that names it once it has. A write gets half done first."""
+    """Make the `nth` of `CALLS` fail, and return a list that gets its name when it has.
+
+    A write is half done before it fails.
+    """
     counter, hit = itertools.count(), []
 
     def wrap(name, real):
@@ -82,6 +91,8 @@ def inject(patch, nth, fail):
 
 
 def fill_the_disk(job, nth):
+    """Run a job whose `nth` call finds the disk full, and return whether it got that far."""
+
     def fail():
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
@@ -96,6 +107,7 @@ def fill_the_disk(job, nth):
 
 
 def kill(job, nth):
+    """Run a job in a process that dies at the `nth` call, and return whether it got that far."""
     if not (child := os.fork()):
         try:
             inject(pytest.MonkeyPatch(), nth, lambda: os._exit(KILLED))
@@ -108,7 +120,7 @@ def kill(job, nth):
     return status == KILLED
 
 
-def visible(folder):
+def hash_visible_files(folder):
     return {name: digest for name, digest in hashes(folder).items() if not name.startswith(".")}
 
 
@@ -116,7 +128,7 @@ def visible(folder):
 @pytest.mark.parametrize("fault", [fill_the_disk, kill])
 @pytest.mark.parametrize("name", JOBS)
 def test_every_write_sync_and_rename_may_fail(tmp_path, name, fault, record_property):
-    entries = {n: {key: f32(array) for key, array in arrays(n).items()} for n in (1, 2)}
+    entries = {n: {key: f32(array) for key, array in make_arrays(n).items()} for n in (1, 2)}
     sources = {
         n: checkpoint(tmp_path / f"source{n}", entries[n], model_type="other", number=n)
         for n in (1, 2)
@@ -131,10 +143,9 @@ def test_every_write_sync_and_rename_may_fail(tmp_path, name, fault, record_prop
         copy(old, out)
         if not fault(lambda: JOBS[name](sources, out, 2), nth):
             break
-        if visible(out) not in (before, after):
-            assert "publish-complete" in [finding.rule for finding in uqff.verify(out).findings], (
-                nth
-            )
+        if hash_visible_files(out) not in (before, after):
+            rules = [finding.rule for finding in uqff.verify(out).findings]
+            assert "publish-complete" in rules, nth
             for source in (out, *out.glob("model*"), *out.glob("*.uqff")):
                 with pytest.raises(uqff.InvalidError, match="interrupted"):
                     uqff.open(source)

@@ -20,9 +20,8 @@ def test_threads_read_one_checkpoint_at_once(source):
     with uqff.open(location, mmap=source == "mapped") as model, ThreadPoolExecutor(16) as pool:
 
         def agrees(name):
-            return np.array_equal(model[name].numpy(), expected[name]) and np.array_equal(
-                model[name][3], expected[name][3]
-            )
+            whole_agrees = np.array_equal(model[name].numpy(), expected[name])
+            return whole_agrees and np.array_equal(model[name][3], expected[name][3])
 
         assert all(pool.map(agrees, list(expected) * 16))
 
@@ -44,9 +43,8 @@ def test_ten_thousand_opens_leak_no_descriptor_or_mapping(tmp_path):
     bad.write_bytes(pack({"t": f32([1])})[:-1])
 
     def held():
-        return len(os.listdir("/proc/self/fd")), Path("/proc/self/maps").read_text().count(
-            str(tmp_path)
-        )
+        mappings = Path("/proc/self/maps").read_text().count(str(tmp_path))
+        return len(os.listdir("/proc/self/fd")), mappings
 
     gc.collect()
     before, kept = held(), []

@@ -1,3 +1,5 @@
+"""The drop-in for the `safetensors` package, checked against bytes that are packed by hand."""
+
 import errno
 import os
 import pickle

@@ -5,8 +5,8 @@ import pytest
 
 import uqff
 from tests.support import f32, hashes, pack
-from uqff.storage import fetching, locating, remote
-from uqff.storage.fetching import Fetcher, PassingError, redacted
+from uqff.storage import cache, fetching, locating, remote
+from uqff.storage.fetching import Fetcher, TransientError, redact
 from uqff.storage.remote import RemoteFolder, RemoteSource
 from uqff.storage.source import Span
 
@@ -33,7 +33,7 @@ class OneFile(RemoteFolder):
 
     def _connect(self, name):
         if name not in self.names():
-            raise self.missing(name)
+            raise self.make_missing_error(name)
         return self.source
 
 
@@ -42,10 +42,10 @@ CONTENT = np.random.default_rng(0).bytes(1 << 20)
 
 @pytest.mark.parametrize("ranged", [True, False])
 def test_any_mix_of_reads_gives_the_right_bytes_within_the_cache_limit(monkeypatch, ranged):
-    monkeypatch.setattr(fetching, "CACHE_NBYTES", 100_000)
-    monkeypatch.setattr(remote, "PIECE_NBYTES", 30_000)
+    monkeypatch.setattr(cache, "CACHE_NBYTES", 100_000)
+    monkeypatch.setattr(remote, "MAX_REQUEST_NBYTES", 30_000)
     source, random = Counted(CONTENT), np.random.default_rng(1)
-    source.ranged = ranged
+    source.serves_ranges = ranged
     for step in range(600):
         nbytes = int(2 ** random.uniform(0, 17)) - 1
         offset = int(random.integers(1000, len(CONTENT) - 1000 - nbytes))
@@ -58,7 +58,10 @@ def test_any_mix_of_reads_gives_the_right_bytes_within_the_cache_limit(monkeypat
         else:
             source.read_within(Span(source, 1000, len(CONTENT) - 2000), offset - 1000, out)
         assert bytes(out) == CONTENT[offset : offset + nbytes]
-        assert sum(chunk.stop - chunk.start for chunk in source.fetcher._chunks.values()) <= 100_000
+        assert (
+            sum(chunk.stop - chunk.start for chunk in source.fetcher.cache._chunks.values())
+            <= 100_000
+        )
 
 
 def test_neighbouring_ranges_share_a_request():
@@ -111,7 +114,7 @@ def test_quantizing_fetches_each_byte_once_in_few_requests(
     values = np.random.default_rng(0).standard_normal((2048, 4096), np.float32)
     folder = OneFile(content := pack({"layer.weight": f32(values)}))
     monkeypatch.setattr(locating, "_locate_url", lambda *_: (folder, None))
-    monkeypatch.setattr(remote, "_SMALL_SPAN", small_span)
+    monkeypatch.setattr(remote, "_SMALL_SPAN_NBYTES", small_span)
     for source, name in (("far://", "far"), (content, "near")):
         with pytest.warns(uqff.errors.UqffWarning, match="no config.json"):
             uqff.quantize(source, tmp_path / name, type, threads=1)
@@ -124,14 +127,14 @@ def test_quantizing_fetches_each_byte_once_in_few_requests(
 def test_retries_are_bounded_and_end_in_an_os_error(monkeypatch, answered, tries):
     monkeypatch.setattr(fetching, "DELAYS", (0,) * len(fetching.DELAYS))
     fetcher, made = Fetcher(), []
-    fetcher.answered = answered
+    fetcher.has_answered = answered
 
     def attempt():
         made.append(1)
-        raise PassingError("busy")
+        raise TransientError("busy")
 
     with pytest.raises(OSError, match=f"busy; gave up after {tries} tries"):
-        fetcher.retrying("far", attempt)
+        fetcher.call_with_retries("far", attempt)
     assert len(made) == tries
 
 
@@ -144,4 +147,4 @@ def test_retries_are_bounded_and_end_in_an_os_error(monkeypatch, answered, tries
     ],
 )
 def test_secrets_are_taken_out_of_urls(text, shown):
-    assert redacted(text) == shown
+    assert redact(text) == shown

@@ -1,24 +1,24 @@
-"""What `save` and `Writer` share: how tensors become entries, what shards are called, and how they take their place."""
+"""What differs between saving to a .safetensors file and to a .uqff file.
+
+`uqff.save` and `uqff.Writer` both ask a `Destination` which entries a tensor becomes, what the
+shards are called, and which files of an earlier save they replace. A destination writes nothing.
+"""
 
 import contextlib
 import errno
 import itertools
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from uqff import limits
 from uqff.core.plan import OutputFile
-from uqff.core.tensor import make_view
 from uqff.core.view import Outline, View
 from uqff.errors import ArgumentError, UqffError, locate_errors
-from uqff.execution.fill import fill
-from uqff.execution.recipe import name_staged_file
-from uqff.execution.workers import choose_thread_count
+from uqff.execution.arguments import check_metadata, check_text, make_dense_entry
 from uqff.formats.safetensors import index_file
-from uqff.formats.safetensors.reading import METADATA, read_container
+from uqff.formats.safetensors.reading import read_container
 from uqff.formats.safetensors.writing import Entry, drop_own_keys, sort_like_safetensors
 from uqff.formats.shard_sizes import parse_size
 from uqff.formats.uqff1 import folder as export
@@ -32,213 +32,161 @@ from uqff.formats.uqff1.writing import (
 )
 from uqff.quant.codec import Shape
 from uqff.records.families import check_bias
-from uqff.storage import disk
 from uqff.storage.folder import LocalFolder
-from uqff.storage.staging import COMMIT, Staging
-
-
-def check_text(text: object, what: str) -> None:
-    if not isinstance(text, str):
-        raise TypeError(f"{what} must be a string, not {type(text).__name__}")
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise ArgumentError(
-            f"{what} holds half of a surrogate pair, which UTF-8 cannot store"
-        ) from None
-
-
-def checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str] | None:
-    if metadata is None:
-        return None
-    if not isinstance(metadata, Mapping):
-        raise TypeError(
-            f"metadata maps strings to strings, and cannot be a {type(metadata).__name__}"
-        )
-    for key, value in metadata.items():
-        check_text(key, f"the metadata key {key!r}")
-        check_text(value, f"the metadata value of {key!r}")
-    return dict(metadata)
-
-
-def named_view(value: Any, name: str) -> View:
-    """Of a thousand values, say which one is no tensor."""
-    try:
-        return make_view(value, name)
-    except (TypeError, ValueError) as error:
-        kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(f"{name!r} ({type(value).__name__}) cannot be saved: {error}") from None
-
-
-def dense_entry(name: str, view: View) -> Entry:
-    check_text(name, f"the tensor name {name!r}")
-    if name == METADATA:
-        raise ArgumentError(
-            f"no tensor can be named {METADATA}, where the header keeps its metadata"
-        )
-    if not view.is_dense:
-        remedy = (
-            "decode it with numpy(), or save it to a .uqff file under a name that ends in .weight"
-        )
-        raise ArgumentError(
-            f"{name!r} is {view.codec.name}, which only a UQFF layer can hold; {remedy}"
-        )
-    return Entry.of_view(name, view)
 
 
 class Destination:
-    """A .safetensors file, or its shards with their index."""
+    """A .safetensors file, or its shards with their index.
+
+    Attributes:
+        path: The file that the caller named.
+        max_shard_nbytes: How many bytes of tensors a shard may hold.
+        stamped: Whether each header also gets this library's own keys, such as the digests.
+    """
 
     stamped = False
-    default_limit = sys.maxsize
-    order = staticmethod(sort_like_safetensors)
+    default_shard_nbytes = sys.maxsize
 
     def __init__(
         self, path: Path, metadata: Mapping[str, str] | None, max_shard_size: int | str | None
     ) -> None:
         self.path = path
-        self.limit = self.default_limit if max_shard_size is None else parse_size(max_shard_size)
-        given = checked_metadata(metadata)
-        self._metadata = (
-            (drop_own_keys(given) or None) if given else given
-        )  # huggingface_hub refuses an empty one
+        self.max_shard_nbytes = self.default_shard_nbytes
+        if max_shard_size is not None:
+            self.max_shard_nbytes = parse_size(max_shard_size)
+        self._metadata = check_metadata(metadata)
+        if self._metadata:
+            # If no key is left, there is no metadata: huggingface_hub refuses an empty one.
+            self._metadata = drop_own_keys(self._metadata) or None
 
-    def metadata(self, count: int) -> dict[str, str] | None:
-        """That of each of `count` shards."""
+    def make_metadata(self, shard_count: int) -> dict[str, str] | None:
+        """Return the metadata that each of `shard_count` shards gets."""
         return self._metadata
 
-    def opening_entries(self) -> list[Entry]:
-        """What the first shard holds besides tensors. It does not count toward the shard's size."""
+    def make_opening_entries(self) -> list[Entry]:
+        """Return what the first shard holds besides tensors. It does not count toward its size."""
         return []
 
-    def _entries(self, name: str, view: View, shapes: Mapping[str, Shape]) -> list[Entry]:
-        return [dense_entry(name, view)]
-
-    def entries(self, name: str, view: View, shapes: Mapping[str, Shape]) -> list[Entry]:
-        """Check a tensor against those before it, which have `shapes`, and return its entries."""
+    def make_entries(self, name: str, view: View, earlier: Mapping[str, Shape]) -> list[Entry]:
+        """Check a tensor, also against the shapes of the `earlier` ones, and return its entries."""
         check_text(name, f"the tensor name {name!r}")
-        if name in shapes:
+        if name in earlier:
             raise ArgumentError(f"{self.path} has a tensor named {name!r} already")
         with locate_errors(str(self.path), name):
-            entries = self._entries(name, view, shapes)
+            entries = self._convert_tensor(name, view, earlier)
             for entry in entries:
                 limits.NAME_LENGTH.check(len(entry.name))
                 limits.check_shape(entry.shape)
         return entries
 
-    def names(self, count: int) -> list[str]:
-        return index_file.name_shards(self.path.name, count)
+    def _convert_tensor(self, name: str, view: View, earlier: Mapping[str, Shape]) -> list[Entry]:
+        return [make_dense_entry(name, view)]
 
-    def index(self, held: Sequence[Iterable[str]], total_size: int) -> list[OutputFile]:
-        if len(held) == 1:
+    def order_entries(self, entries: list[Entry]) -> list[Entry]:
+        """Put a shard's entries in the order in which the format stores them."""
+        return sort_like_safetensors(entries)
+
+    def name_shards(self, shard_count: int) -> list[str]:
+        """Return the names of the shards. A single one has the name that the caller gave."""
+        return index_file.name_shards(self.path.name, shard_count)
+
+    def plan_index(self, entry_names: Sequence[Iterable[str]], nbytes: int) -> list[OutputFile]:
+        """Plan the index, if one is needed, from each shard's entry names and the total size."""
+        if len(entry_names) == 1:
             return []
-        content = index_file.build_index(
-            dict(zip(self.names(len(held)), held, strict=True)), total_size, {}
-        )
+        names_by_shard = dict(zip(self.name_shards(len(entry_names)), entry_names, strict=True))
+        content = index_file.build_index(names_by_shard, nbytes, {})
         return [OutputFile.of_bytes(index_file.name_index(self.path.name), content)]
 
-    def replaced(self, count: int) -> list[str]:
-        """The files of an earlier save, which give way to `count` shards."""
+    def find_replaced_files(self, shard_count: int) -> list[str]:
+        """List the files of an earlier save to this path, which give way to the new shards."""
         folder = LocalFolder(str(self.path.parent))
-        return list(
-            filter(folder.has, index_file.find_earlier_save(self.path.name, folder.names()))
-        )
+        candidates = index_file.find_earlier_save(self.path.name, folder.names())
+        return [name for name in candidates if folder.has(name)]
 
 
 class UqffDestination(Destination):
-    """A .uqff file, or shards numbered from 0. Each `K.weight` is a layer."""
+    """A .uqff file, or shards that are numbered from 0 and need no index.
+
+    A tensor named `KEY.weight` becomes the layer `KEY`, which may be quantized.
+    """
 
     stamped = True
-    default_limit = SHARD_NBYTES
-    order = staticmethod(sort_entries)
+    default_shard_nbytes = SHARD_NBYTES
 
-    def metadata(self, count: int) -> dict[str, str]:
-        return {**(self._metadata or {}), **VERSION_METADATA, SHARD_COUNT: str(count)}
+    def make_metadata(self, shard_count: int) -> dict[str, str]:
+        return {**(self._metadata or {}), **VERSION_METADATA, SHARD_COUNT: str(shard_count)}
 
-    def opening_entries(self) -> list[Entry]:
+    def make_opening_entries(self) -> list[Entry]:
         return make_version_entries()
 
-    def _entries(self, name: str, view: View, shapes: Mapping[str, Shape]) -> list[Entry]:
+    def _convert_tensor(self, name: str, view: View, earlier: Mapping[str, Shape]) -> list[Entry]:
+        # A layer's weight and bias may come in either order, so the later one checks the fit.
         key, _, role = name.rpartition(".")
         if key and role == "weight":
-            if f"{key}.bias" in shapes:
-                check_bias(view, shapes[f"{key}.bias"])
+            if f"{key}.bias" in earlier:
+                check_bias(view, earlier[f"{key}.bias"])
             return make_layer_entries(key, view)
         if name in VERSION_ENTRIES or key.endswith(".weight"):
             raise ArgumentError(f"UQFF keeps the name {name!r} for its own fields")
-        if role == "bias" and f"{key}.weight" in shapes:
-            check_bias(Outline(shapes[f"{key}.weight"], view.codec), view.shape)
-        return [dense_entry(name, view)]
+        if role == "bias" and f"{key}.weight" in earlier:
+            check_bias(Outline(earlier[f"{key}.weight"], view.codec), view.shape)
+        return [make_dense_entry(name, view)]
 
-    def _shard(self, number: int) -> str:
-        stem, suffix = self.path.stem, self.path.suffix
-        return f"{stem.removesuffix('-0')}-{number}{suffix}"
+    def order_entries(self, entries: list[Entry]) -> list[Entry]:
+        return sort_entries(entries)
 
-    def names(self, count: int) -> list[str]:
-        return [self.path.name] if count == 1 else list(map(self._shard, range(count)))
+    def name_shards(self, shard_count: int) -> list[str]:
+        if shard_count == 1:
+            return [self.path.name]
+        return [self._name_shard(number) for number in range(shard_count)]
 
-    def index(self, held: Sequence[Iterable[str]], total_size: int) -> list[OutputFile]:
+    def _name_shard(self, number: int) -> str:
+        return f"{self.path.stem.removesuffix('-0')}-{number}{self.path.suffix}"
+
+    def plan_index(self, entry_names: Sequence[Iterable[str]], nbytes: int) -> list[OutputFile]:
         return []
 
-    def _is_shard(self, name: str) -> bool:
-        """Whether the file is one of several. step-1.uqff may be a whole model, saved under that name."""
-        folder = LocalFolder(str(self.path.parent))
-        with contextlib.closing(folder), contextlib.suppress(UqffError):
-            return (
-                folder.has(name)
-                and (read_container(folder.open(name)).metadata or {}).get(SHARD_COUNT) != "1"
-            )
-        return False
-
-    def replaced(self, count: int) -> list[str]:
-        earlier = [
-            self.path.name,
-            *itertools.takewhile(self._is_shard, map(self._shard, itertools.count())),
-        ]
-        for name in self.names(count):
-            if name not in earlier and os.path.lexists(other := self.path.with_name(name)):
-                message = f"a shard of {self.path.name} needs this name, and the file is no part of an earlier save"
-                raise FileExistsError(errno.EEXIST, message, str(other))
+    def find_replaced_files(self, shard_count: int) -> list[str]:
+        """List the files of an earlier save, and refuse to let a shard replace any other file."""
+        numbered_names = (self._name_shard(number) for number in itertools.count())
+        earlier = [self.path.name, *itertools.takewhile(self._is_shard, numbered_names)]
+        for name in self.name_shards(shard_count):
+            path = self.path.with_name(name)
+            if name not in earlier and os.path.lexists(path):
+                message = (
+                    f"a shard of {self.path.name} needs this name, "
+                    "and the file is no part of an earlier save"
+                )
+                raise FileExistsError(errno.EEXIST, message, str(path))
         return [name for name in earlier if self.path.with_name(name).is_file()]
 
+    def _is_shard(self, name: str) -> bool:
+        """Return whether a file is one of several. step-1.uqff may also be a whole model."""
+        with contextlib.closing(LocalFolder(str(self.path.parent))) as folder:
+            if not folder.has(name):
+                return False
+            try:
+                metadata = read_container(folder.open(name)).metadata or {}
+            except UqffError:
+                return False
+        return metadata.get(SHARD_COUNT) != "1"
 
-_DESTINATIONS = {index_file.SUFFIX: Destination, export.SUFFIX: UqffDestination}
+
+_DESTINATION_OF_SUFFIX = {index_file.SUFFIX: Destination, export.SUFFIX: UqffDestination}
 
 
-def destination(
+def make_destination(
     path: str | os.PathLike[str],
     metadata: Mapping[str, str] | None,
     max_shard_size: int | str | None,
 ) -> Destination:
-    file = Path(path).absolute()  # the working folder may change while a `Writer` is open
-    if file.suffix.lower() not in _DESTINATIONS:
+    """Check a caller's arguments, and return the destination that the path's suffix calls for."""
+    file = Path(path).absolute()  # The working folder may change while a `Writer` is open.
+    destination_class = _DESTINATION_OF_SUFFIX.get(file.suffix.lower())
+    if destination_class is None:
+        suffixes = " or ".join(_DESTINATION_OF_SUFFIX)
         raise ArgumentError(
-            f"the name {file.name!r} must end in {' or '.join(_DESTINATIONS)}, which tells the format"
+            f"the name {file.name!r} must end in {suffixes}, which tells the format"
         )
-    return _DESTINATIONS[file.suffix.lower()](file, metadata, max_shard_size)
-
-
-@contextlib.contextmanager
-def staged(path: Path, *, sync: bool = True) -> Iterator[Staging]:
-    """An empty staging folder for a write that cannot be resumed, and so should leave nothing behind."""
-    stage = Staging(path.parent, path.name, sync=sync)
-    try:
-        with stage:
-            stage.adopt(None)
-            yield stage
-    except BaseException:
-        # After the commit some old files may be gone, so the way out is forward: entering finishes the renames.
-        with contextlib.suppress(OSError, UqffError):
-            if (stage.path / COMMIT).exists():
-                with Staging(path.parent, path.name, sync=sync):
-                    pass
-        raise
-
-
-def fill_all(files: Sequence[OutputFile], stage: Staging, *, sync: bool = True) -> dict[str, str]:
-    """Stage planned files, and return the moves that publish them."""
-    for file in files:
-        path = stage.path / name_staged_file(file)
-        disk.reserve(path, file.nbytes)
-        fill(file, path, threads=choose_thread_count(None), sync=sync)
-    return {name_staged_file(file): file.name for file in files}
+    return destination_class(file, metadata, max_shard_size)

@@ -1,4 +1,13 @@
-"""Running a recipe: plan, fill in the staging folder, publish."""
+"""Runs a recipe. Every job that writes a model goes through the same steps here.
+
+1. Lock the staging folder beside the output, and plan the files.
+2. Refuse early if a file is in the way or the disk is too small.
+3. Fill the files in the staging folder, going on from an interrupted run of the same job.
+4. Check that no input has changed meanwhile, and publish all files together.
+
+A job that fails leaves the output as it was. Its staged work is kept for the next run, unless
+the fault lies in the input. The `cluster` module is imported only by jobs that ask for Ray.
+"""
 
 import contextlib
 import errno
@@ -7,7 +16,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,12 +30,21 @@ from uqff.storage.staging import Staging
 log = logging.getLogger("uqff")
 
 _USUAL_FILE = "model.safetensors"
-_REMOTE_THREADS = 8  # at least, since each spends much of its time waiting for an answer
+_MIN_REMOTE_THREADS = 8  # With a remote input, each spends much of its time waiting for answers.
+_STAT_BLOCK_NBYTES = 512  # The unit of `st_blocks`.
+_URL_AS_PATH = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")  # `Path` makes one slash of a URL's two.
 
 
 @dataclass(frozen=True, slots=True)
 class Running:
-    """How a job is run. None of it changes the bytes."""
+    """How a job is run. None of this changes the bytes that it writes.
+
+    Attributes:
+        threads: How many threads to use. The default is one for each core.
+        progress: Is told the bytes done and the bytes in all.
+        dry_run: Whether to plan only, and write nothing.
+        ray: The address of a Ray cluster on which to fill the files.
+    """
 
     threads: int | None = None
     progress: Progress | None = None
@@ -34,138 +52,88 @@ class Running:
     ray: str | None = None
 
 
-def _is_there(file: OutputFile, path: Path) -> bool:
-    """Whether a small file of constants exists with the very bytes that we would write."""
-    if (
-        file.placements
-        or len(file.constants) != 1
-        or not path.is_file()
-        or path.stat().st_size != file.nbytes
-    ):
-        return False
-    return file.constants[0] == (0, path.read_bytes())
+def execute(recipe: Recipe[R], running: Running) -> R:
+    """Plan a job and write its files.
+
+    Args:
+        recipe: What to do.
+        running: How to do it.
+
+    Returns:
+        The result that the recipe's `plan` gave.
+
+    Raises:
+        ArgumentError: The output is a URL, or a field of `running` is impossible.
+        UqffError: An input is faulty, or changed while the job ran.
+        OSError: A file is in the way, another job is writing there, or reading or writing failed.
+    """
+    _check_arguments(recipe, running)
+    if running.dry_run:
+        with Inputs() as inputs:
+            _, result = recipe.plan(inputs)
+            return result
+
+    with contextlib.ExitStack() as stack:
+        stage = stack.enter_context(_make_staging(recipe.folder, recipe.file))
+        inputs = stack.enter_context(Inputs())
+        outputs, result = recipe.plan(inputs)
+        # Another job may have been given this very file as its output, and would lock only that.
+        if recipe.file is None and any(file.name.startswith(_USUAL_FILE) for file in outputs.files):
+            stack.enter_context(_make_staging(recipe.folder, _USUAL_FILE))
+        _write_outputs(recipe, running, stage, inputs, outputs)
+        return result
 
 
-def _check_replaceable(outputs: Outputs, folder: Path) -> None:
-    clashes = [file.name for file in outputs.files if not _is_there(file, folder / file.name)]
-    for name in (*clashes, *outputs.stale):
-        if name not in outputs.amended and os.path.lexists(folder / name):
-            raise FileExistsError(
-                errno.EEXIST, "it exists; --force (force=True) replaces it", str(folder / name)
-            )
-
-
-def _unallocated(path: Path, nbytes: int) -> int:
-    try:
-        status = path.stat()
-    except FileNotFoundError:
-        return nbytes
-    return max(0, nbytes - getattr(status, "st_blocks", status.st_size // 512) * 512)
-
-
-def _check_space(files: Mapping[Path, OutputFile], stage: Staging) -> None:
-    needed, usage = (
-        sum(_unallocated(path, file.nbytes) for path, file in files.items()),
-        shutil.disk_usage(stage.path),
-    )
-    if usage.total and needed > usage.free:  # some network file systems report no sizes at all
-        message = f"the output needs {needed:,} more bytes, and the disk has {usage.free:,} free"
-        raise OSError(errno.ENOSPC, message, str(stage.folder))
-
-
-def _fill_all(
-    recipe: Recipe[R],
-    inputs: Inputs,
-    files: Mapping[Path, OutputFile],
-    running: Running,
-    mark: str,
-    resumable: bool,
-) -> None:
-    total, before = sum(file.nbytes for file in files.values()), 0
-    progress: Callable[[int, int], object] = running.progress or (lambda *_: None)
-
-    def report(done: int) -> None:
-        progress(before + done, total)
-
-    report(0)
-    sent = {
-        path: file for path, file in files.items() if file.placements and running.ray is not None
-    }
-    if sent and running.ray is not None:
-        from uqff.execution.cluster import fill_on_cluster
-
-        fill_on_cluster(
-            running.ray,
-            recipe,
-            inputs,
-            sent,
-            mark=mark,
-            threads=running.threads,
-            resumable=resumable,
-            report=report,
+def _check_arguments(recipe: Recipe[R], running: Running) -> None:
+    choose_thread_count(running.threads)  # It refuses a count below 1.
+    if _URL_AS_PATH.match(recipe.output.as_posix()):
+        raise ArgumentError(
+            "the output must be a local or mounted path, not a URL; upload it afterwards"
         )
-        before = sum(file.nbytes for file in sent.values())
-    threads = choose_thread_count(running.threads)
-    if running.threads is None and any(source.is_remote for source in inputs.sources):
-        threads = max(threads, _REMOTE_THREADS)
-    for path, file in files.items():
-        if path not in sent:
-            fill(file, path, threads=threads, resumable=resumable, report=report)
-            before += file.nbytes
+    if running.ray is not None:
+        from uqff.execution.cluster import check_address
+
+        check_address(running.ray)
 
 
-def _adopt(stage: Staging, mark: str | None, inputs: Inputs) -> None:
-    had_work = stage.has_work
-    if stage.adopt(mark) and had_work:
-        log.info("Resuming from the files staged in %s.", stage.path)
-    elif had_work:
-        log.info(
-            "The input or the options differ from the interrupted run's, so this one starts afresh."
-        )
-    if unknown := next(
-        (source for source in inputs.sources if source.is_remote and source.identity is None), None
-    ):
-        log.info(
-            "The server gives %s no version, so this run cannot resume, and may miss a change.",
-            unknown.name,
-        )
-    stage.keep = mark is not None
-
-
-def _keeping(folder: Path, file: str | None) -> Staging:
+def _make_staging(folder: Path, file: str | None) -> Staging:
     stage = Staging(folder, file)
-    stage.keep = (
-        True  # a mistyped or interrupted command must not cost hours of an earlier one's work
-    )
+    # A mistyped or interrupted command must not cost hours of an earlier command's work.
+    stage.keep = True
     return stage
 
 
-def _write(
+def _write_outputs(
     recipe: Recipe[R], running: Running, stage: Staging, inputs: Inputs, outputs: Outputs
 ) -> None:
     if running.ray is not None:
         from uqff.execution.cluster import check_portable
 
         check_portable(inputs)
-    mark = compute_fingerprint(recipe, inputs)
-    if mark is not None and mark == stage.finished:
+    fingerprint = compute_fingerprint(recipe, inputs)
+    if fingerprint is not None and fingerprint == stage.finished:
         log.info("An interrupted run had written everything; its renames are now finished.")
         return
     if not recipe.force:
-        _check_replaceable(outputs, recipe.folder)
-    _adopt(stage, mark, inputs)
-    salt = mark or secrets.token_hex()
-    files = {stage.path / name_staged_file(file, salt): file for file in outputs.files}
+        _check_nothing_in_the_way(outputs, recipe.folder)
+
+    resumable = fingerprint is not None
+    _adopt_earlier_work(stage, fingerprint)
+    _log_unversioned_input(inputs)
+    stage.keep = resumable
+    job_id = fingerprint or secrets.token_hex()
+    files = {stage.path / name_staged_file(file, job_id): file for file in outputs.files}
     try:
-        _check_space(files, stage)
-        _fill_all(recipe, inputs, files, running, salt, resumable=stage.keep)
+        _check_free_space(files, stage)
+        _fill_files(recipe, running, inputs, files, job_id=job_id, resumable=resumable)
         for source in inputs.sources:
             source.check_unchanged()
-        if not recipe.force:  # hours may have passed
-            _check_replaceable(outputs, recipe.folder)
-        stage.publish({path.name: file.name for path, file in files.items()}, outputs.stale, mark)
+        if not recipe.force:  # Hours may have passed since the first check.
+            _check_nothing_in_the_way(outputs, recipe.folder)
+        moves = {path.name: file.name for path, file in files.items()}
+        stage.publish(moves, outputs.stale, fingerprint)
     except UqffError:
-        stage.keep = False  # the same input would fail the same way
+        stage.keep = False  # The same input would fail in the same way.
         raise
     except BaseException as error:
         if stage.keep and stage.has_work:
@@ -175,30 +143,105 @@ def _write(
         raise
 
 
-def execute(recipe: Recipe[R], running: Running) -> R:
-    choose_thread_count(running.threads)
-    if re.match(
-        r"[A-Za-z][A-Za-z0-9+.-]+:/", recipe.output.as_posix()
-    ):  # a `Path` has made one slash of the two
-        raise ArgumentError(
-            "the output must be a local or mounted path, not a URL; upload it afterwards"
-        )
-    if running.ray is not None:
-        from uqff.execution.cluster import check_address
+def _check_nothing_in_the_way(outputs: Outputs, folder: Path) -> None:
+    """Raise if publishing would replace or remove a file that only `force` may."""
+    to_write = [file.name for file in outputs.files if not _is_there(file, folder / file.name)]
+    for name in (*to_write, *outputs.stale):
+        path = folder / name
+        if name not in outputs.amended and os.path.lexists(path):
+            message = "it exists; --force (force=True) replaces it"
+            raise FileExistsError(errno.EEXIST, message, str(path))
 
-        check_address(running.ray)
-    if running.dry_run:
-        with Inputs() as inputs:
-            return recipe.plan(inputs)[1]
-    with (
-        _keeping(recipe.folder, recipe.file) as stage,
-        Inputs() as inputs,
-        contextlib.ExitStack() as locks,
-    ):
-        outputs, result = recipe.plan(inputs)
-        if recipe.file is None and any(file.name.startswith(_USUAL_FILE) for file in outputs.files):
-            locks.enter_context(
-                _keeping(recipe.folder, _USUAL_FILE)
-            )  # another job may name that file itself
-        _write(recipe, running, stage, inputs, outputs)
-        return result
+
+def _is_there(file: OutputFile, path: Path) -> bool:
+    """Return whether a small file, such as a config, exists with the very bytes that we plan."""
+    is_one_constant = not file.placements and len(file.constants) == 1
+    if not is_one_constant or not path.is_file() or path.stat().st_size != file.nbytes:
+        return False
+    offset, content = file.constants[0]
+    return offset == 0 and content == path.read_bytes()
+
+
+def _adopt_earlier_work(stage: Staging, fingerprint: str | None) -> None:
+    """Keep the staged files if they are this job's, drop them if not, and tell the user which."""
+    had_work = stage.has_work
+    is_same_job = stage.adopt(fingerprint)
+    if had_work and is_same_job:
+        log.info("Resuming from the files staged in %s.", stage.path)
+    elif had_work:
+        log.info(
+            "The input or the options differ from the interrupted run's, so this one starts afresh."
+        )
+
+
+def _log_unversioned_input(inputs: Inputs) -> None:
+    for source in inputs.sources:
+        if source.is_remote and source.identity is None:
+            log.info(
+                "The server gives %s no version, so this run cannot resume, and may miss a change.",
+                source.name,
+            )
+            return
+
+
+def _check_free_space(files: Mapping[Path, OutputFile], stage: Staging) -> None:
+    needed = sum(max(0, file.nbytes - _measure_on_disk(path)) for path, file in files.items())
+    usage = shutil.disk_usage(stage.path)
+    if usage.total and needed > usage.free:  # Some network file systems report no sizes at all.
+        message = f"the output needs {needed:,} more bytes, and the disk has {usage.free:,} free"
+        raise OSError(errno.ENOSPC, message, str(stage.folder))
+
+
+def _measure_on_disk(path: Path) -> int:
+    """Return the space that a staged file takes so far. Its unwritten ranges take none."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return 0
+    # Windows has no `st_blocks`.
+    block_count: int = getattr(status, "st_blocks", status.st_size // _STAT_BLOCK_NBYTES)
+    return block_count * _STAT_BLOCK_NBYTES
+
+
+def _fill_files(
+    recipe: Recipe[R],
+    running: Running,
+    inputs: Inputs,
+    files: Mapping[Path, OutputFile],
+    *,
+    job_id: str,
+    resumable: bool,
+) -> None:
+    """Fill every staged file. With Ray, only those without weights are filled in this process."""
+    total_nbytes = sum(file.nbytes for file in files.values())
+    finished_nbytes = 0
+
+    def report(current_nbytes: int) -> None:
+        if running.progress:
+            running.progress(finished_nbytes + current_nbytes, total_nbytes)
+
+    report(0)
+    local_files = dict(files)
+    weight_files = {path: file for path, file in files.items() if file.placements}
+    if running.ray is not None and weight_files:
+        from uqff.execution.cluster import fill_on_cluster
+
+        fill_on_cluster(
+            running.ray,
+            recipe,
+            inputs,
+            weight_files,
+            job_id=job_id,
+            threads=running.threads,
+            resumable=resumable,
+            report=report,
+        )
+        for path in weight_files:
+            finished_nbytes += local_files.pop(path).nbytes
+
+    threads = choose_thread_count(running.threads)
+    if running.threads is None and any(source.is_remote for source in inputs.sources):
+        threads = max(threads, _MIN_REMOTE_THREADS)
+    for path, file in local_files.items():
+        fill(file, path, threads=threads, resumable=resumable, report=report)
+        finished_nbytes += file.nbytes

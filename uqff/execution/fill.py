@@ -1,14 +1,19 @@
-"""Filling one planned file: payloads by units, each digest by reading its entry back, the header last.
+"""Writes the bytes of one planned file, on several threads and in a way that can be resumed.
 
-A journal beside the file counts the units, in their fixed order, whose bytes are synced. A later run starts there.
+1. The file gets its final size, and its constant bytes are written.
+2. Its views are computed and written unit by unit. A *unit* is about a million values of one
+   view. The units have a fixed order, though the threads may finish them in another.
+3. Each entry is hashed as soon as it is complete, while its pages are still in memory.
+4. The header, which holds those digests, is written last.
+
+Several times a second the file is synced. A journal beside it then records the digests so far,
+and how many units from the first on are finished without a gap. A later run starts from there.
 """
 
-import bisect
 import contextlib
-import errno
-import hashlib
 import io
 import itertools
+import operator
 import os
 import threading
 import time
@@ -16,162 +21,23 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import TypeAlias
 
 from uqff.core.plan import Hashed, OutputFile
 from uqff.core.view import View
 from uqff.errors import warn
+from uqff.execution.hashing import hash_span, hash_staged_range, schedule_hashes
 from uqff.execution.workers import Crew
 from uqff.storage import disk
-from uqff.storage.buffers import Bytes, allocate
 from uqff.storage.journal import Journal
-from uqff.storage.source import Span
 
-SYNC_SECONDS = 0.25  # also keeps the disk busy while the processors are, instead of after them
-_SEALED = 2**64 - 1
+SYNC_SECONDS = 0.25
+"""The time between syncs. They also make the disk work while the processors do, not after them."""
 
+_COMPLETE = 2**64 - 1  # The count in the journal of a file that is whole, header and all.
 
-def _units(file: OutputFile) -> Iterator[tuple[View, int]]:
-    return ((view, start) for view in file.placements for start in view.list_units())
-
-
-def _unit_nbytes(file: OutputFile, view: View, start: int) -> int:
-    blocks, parts = min(view.list_units().step, view.block_count - start), view.parts
-    return sum(parts[part].step * parts[part].lanes * blocks for part, _ in file.placements[view])
-
-
-def _hash_order(file: OutputFile) -> list[tuple[int, Hashed]]:
-    """What is hashed, after the count of units that must be written before it is whole, or has been read."""
-    places, counts, count = [], {}, 0
-    for view, placed in file.placements.items() if file.hashed or file.hashed_sources else ():
-        count, parts = count + len(view.list_units()), view.parts
-        counts[view] = count
-        places += [(offset, offset + parts[part].nbytes, count) for part, offset in placed]
-    places.sort()
-    starts, stops = [place[0] for place in places], [place[1] for place in places]
-    order: list[tuple[int, Hashed]] = [
-        (counts[view], span) for span, view in file.hashed_sources.items()
-    ]
-    for name, (offset, nbytes) in file.hashed.items():
-        within = places[
-            bisect.bisect_right(stops, offset) : bisect.bisect_left(starts, offset + nbytes)
-        ]
-        order.append((max((place[2] for place in within), default=0), name))
-    return sorted(order, key=lambda entry: entry[0])
-
-
-def _sha256(read_into: Callable[[int, Bytes], None], nbytes: int) -> str:
-    digest, buffer = hashlib.sha256(), allocate(min(nbytes, 1 << 20))
-    for at in range(0, nbytes, 1 << 20):
-        read_into(at, chunk := buffer[: nbytes - at])
-        digest.update(chunk.data)
-    return digest.hexdigest()
-
-
-def sha256_of(span: Span) -> str:
-    return _sha256(partial(span.source.read_within, span), span.nbytes)
-
-
-def sha256_at(fd: int, offset: int, nbytes: int) -> str:
-    def read_into(at: int, chunk: Bytes) -> None:
-        if disk.read_at(fd, chunk, offset + at) < chunk.size:
-            raise OSError(errno.EIO, "a staged file was cut short while it was being written")
-
-    return _sha256(read_into, nbytes)
-
-
-class _Filler:
-    """An entry is hashed as soon as it is whole: its pages are still in memory, and a later run need not do it."""
-
-    def __init__(self, file: OutputFile, fd: int, journal: Journal | None) -> None:
-        self.file, self.fd, self.journal = file, fd, journal
-        keys: list[Hashed] = [*file.hashed, *file.hashed_sources]
-        self._places = {key: place for place, key in enumerate(keys)}
-        self._written = self._marked = (
-            journal.count if journal else 0
-        )  # units, from the first up to a gap
-        self._past_gap: set[int] = set()
-        noted = journal.digests if journal else {}
-        self._digests = {key: noted[place] for key, place in self._places.items() if place in noted}
-        self._unhashed = deque(
-            entry for entry in _hash_order(file) if entry[1] not in self._digests
-        )
-        self._unmarked: dict[int, str] = {}
-        self._lock = threading.Lock()
-        self._sync_at = time.monotonic() + SYNC_SECONDS
-        self.crew: Crew[Callable[[], int]] = Crew((), _call)
-
-    def _write_unit(self, number: int, view: View, start: int) -> int:
-        for part, offset, data in view.read_unit(start):
-            for placed, base in self.file.placements[view]:
-                if placed == part:
-                    disk.write_at(self.fd, data, base + offset)
-        with self._lock:
-            self._past_gap.add(number)
-            while self._written in self._past_gap:
-                self._past_gap.remove(self._written)
-                self._written += 1
-        return _unit_nbytes(self.file, view, start)
-
-    def _hash(self, key: Hashed) -> int:
-        digest = (
-            sha256_at(self.fd, *self.file.hashed[key]) if isinstance(key, str) else sha256_of(key)
-        )
-        with self._lock:
-            self._digests[key] = self._unmarked[self._places[key]] = digest
-        return 0
-
-    def _hashes(self) -> Iterator[Callable[[], int]]:
-        while self._unhashed and self._unhashed[0][0] <= self._written:
-            yield partial(self._hash, self._unhashed.popleft()[1])
-
-    def _tasks(self, skip: int) -> Iterator[Callable[[], int]]:
-        for number, unit in itertools.islice(enumerate(_units(self.file)), skip, None):
-            yield from self._hashes()
-            yield partial(self._write_unit, number, *unit)
-
-    def _mark(self) -> None:
-        with self._lock:
-            count, digests, self._unmarked = self._written, self._unmarked, {}
-        if self.journal is not None and (count > self._marked or digests):
-            try:
-                os.fsync(self.fd)
-            except OSError:
-                self.journal = None  # the pages now count as clean, so a later sync that succeeds would prove nothing
-                raise
-            self.journal.write(count, digests)
-            self._marked, self._sync_at = count, time.monotonic() + SYNC_SECONDS
-
-    def run(self, threads: int, report: Callable[[int], object]) -> None:
-        skip = self._written
-        done = sum(
-            _unit_nbytes(self.file, *unit) for unit in itertools.islice(_units(self.file), skip)
-        )
-
-        def tick() -> None:
-            if time.monotonic() >= self._sync_at:
-                self._mark()
-            report(done + self.crew.amount)
-
-        for offset, content in self.file.constants:
-            disk.write_at(self.fd, content, offset)
-        try:
-            for tasks in (self._tasks(skip), self._hashes()):
-                self.crew = Crew(tasks, _call)
-                self.crew.run(threads, tick)
-                done += self.crew.amount
-        except BaseException:
-            with contextlib.suppress(OSError):
-                self._mark()
-            raise
-        disk.write_at(
-            self.fd, self.file.header({name: self._digests[name] for name in self.file.hashed}), 0
-        )
-        for message in self.file.review(self._digests):
-            warn(message)
-
-
-def _call(task: Callable[[], int]) -> int:
-    return task()
+_Task: TypeAlias = Callable[[], int]
+"""Writes one unit or computes one digest, and returns how many bytes it has written."""
 
 
 def fill(
@@ -183,32 +49,167 @@ def fill(
     sync: bool = True,
     report: Callable[[int], object] = lambda _: None,
 ) -> None:
-    """Make the file at `path` whole. `report` is told how many of its bytes are done.
+    """Make the file at `path` whole.
 
-    A `resumable` path must stand for one content only. Two processes may then fill it at once, as a lost worker and
-    its successor can: they write the same bytes, and neither notes what it has not synced.
+    Args:
+        file: The plan of the file.
+        path: Where to write it.
+        threads: How many threads do the work.
+        resumable: Whether to keep a journal, and to go on from an earlier one. The path must then
+            stand for this one content only. Two processes may even fill it at once, as a lost
+            worker and its successor can: they write the same bytes, and neither records what it
+            has not synced.
+        sync: Whether to sync the file at the end. A file with a journal is always synced.
+        report: Is told now and then how many bytes of the file are done.
     """
     try:
-        with contextlib.ExitStack() as held:
-            fd = held.enter_context(io.FileIO(disk.create(path), "r+")).fileno()
+        with contextlib.ExitStack() as stack:
+            fd = stack.enter_context(io.FileIO(disk.create(path), "r+")).fileno()
             journal = None
-            if resumable and file.placements:  # a file of constants is cheap to redo
-                journal = held.enter_context(
-                    Journal(path, believed=os.fstat(fd).st_size == file.nbytes)
-                )
-            if journal is None or journal.count != _SEALED:
+            if resumable and file.placements:  # A file of nothing but constants is cheap to redo.
+                has_full_size = os.fstat(fd).st_size == file.nbytes
+                journal = stack.enter_context(Journal(path, trusted=has_full_size))
+            if journal is None or journal.count != _COMPLETE:
                 os.ftruncate(fd, file.nbytes)
-                filler = _Filler(file, os.dup(fd), journal)
-                try:
+                with contextlib.closing(_Filler(file, fd, journal)) as filler:
                     filler.run(threads, report)
-                finally:  # an interrupt may leave threads behind, and their descriptor must not come to mean another
-                    filler.crew.when_ended(partial(os.close, filler.fd))
                 if sync or journal is not None:
                     os.fsync(fd)
                 if journal is not None:
-                    journal.write(_SEALED, {})
+                    journal.write(_COMPLETE, {})
     except OSError as error:
-        if error.errno:  # without one, setting any file name would hide the message
+        if error.errno:  # An error without one would show a file name in place of its message.
             error.filename = error.filename or str(path)
         raise
     report(file.nbytes)
+
+
+class _Filler:
+    """The state of one run over one file, which starts where the journal left off."""
+
+    def __init__(self, file: OutputFile, fd: int, journal: Journal | None) -> None:
+        self._file = file
+        self._journal = journal
+        self._crew: Crew[_Task] = Crew((), operator.call)
+        self._lock = threading.Lock()
+        self._next_sync_time = time.monotonic() + SYNC_SECONDS
+
+        # The units from the first on that are written without a gap, and the numbers of those
+        # that are written beyond the gap.
+        self._written_count = journal.count if journal else 0
+        self._written_past_gap: set[int] = set()
+        self._recorded_count = self._written_count
+
+        # The journal knows each digest by its position in this list.
+        targets: list[Hashed] = [*file.hashed, *file.hashed_sources]
+        self._digest_numbers = {target: number for number, target in enumerate(targets)}
+        recorded = journal.digests if journal else {}
+        self._digests = {
+            target: recorded[number] for number, target in enumerate(targets) if number in recorded
+        }
+        self._unrecorded_digests: dict[int, str] = {}
+        self._unhashed = deque(
+            due for due in schedule_hashes(file) if due.target not in self._digests
+        )
+
+        # An interrupt may leave threads behind. They get a descriptor of their own, which stays
+        # open until they end, so that its number cannot come to mean another file.
+        self._fd = os.dup(fd)
+
+    def run(self, threads: int, report: Callable[[int], object]) -> None:
+        """Write everything that is missing, and warn of sources that differ from their digests."""
+        for offset, content in self._file.constants:
+            disk.write_at(self._fd, content, offset)
+        try:
+            self._write_and_hash(threads, report)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                self._record_progress()
+            raise
+        entry_digests = {name: self._digests[name] for name in self._file.hashed}
+        disk.write_at(self._fd, self._file.header(entry_digests), 0)
+        for message in self._file.review(self._digests):
+            warn(message)
+
+    def close(self) -> None:
+        self._crew.call_when_ended(partial(os.close, self._fd))
+
+    def _write_and_hash(self, threads: int, report: Callable[[int], object]) -> None:
+        first_unit = self._written_count
+        skipped_units = itertools.islice(self._iterate_units(), first_unit)
+        done_nbytes = sum(self._measure_unit(view, start) for view, start in skipped_units)
+
+        def tick() -> None:
+            if time.monotonic() >= self._next_sync_time:
+                self._record_progress()
+            report(done_nbytes + self._crew.amount)
+
+        # The second round is for the hashes that become due only when the last units are written.
+        for tasks in (self._make_tasks(first_unit), self._take_due_hashes()):
+            self._crew = Crew(tasks, operator.call)
+            self._crew.run(threads, tick)
+            done_nbytes += self._crew.amount
+
+    def _iterate_units(self) -> Iterator[tuple[View, int]]:
+        """Yield each unit of the file in order, as its view and its first block."""
+        return ((view, start) for view in self._file.placements for start in view.list_units())
+
+    def _measure_unit(self, view: View, start: int) -> int:
+        """Return how many bytes of the file one unit fills."""
+        block_count = min(view.list_units().step, view.block_count - start)
+        parts = view.parts
+        placed_parts = (parts[name] for name, _ in self._file.placements[view])
+        return block_count * sum(part.step * part.lanes for part in placed_parts)
+
+    def _make_tasks(self, first_unit: int) -> Iterator[_Task]:
+        """Yield a task for each unit from `first_unit` on, with the due hashes in between."""
+        numbered_units = enumerate(self._iterate_units())
+        for number, (view, start) in itertools.islice(numbered_units, first_unit, None):
+            yield from self._take_due_hashes()
+            yield partial(self._write_unit, number, view, start)
+
+    def _take_due_hashes(self) -> Iterator[_Task]:
+        while self._unhashed and self._unhashed[0].unit_count <= self._written_count:
+            yield partial(self._hash, self._unhashed.popleft().target)
+
+    def _write_unit(self, number: int, view: View, start: int) -> int:
+        for part, offset, data in view.read_unit(start):
+            # The file may hold a part in several places, or not at all.
+            for placed_part, part_offset in self._file.placements[view]:
+                if placed_part == part:
+                    disk.write_at(self._fd, data, part_offset + offset)
+        with self._lock:
+            self._written_past_gap.add(number)
+            while self._written_count in self._written_past_gap:
+                self._written_past_gap.remove(self._written_count)
+                self._written_count += 1
+        return self._measure_unit(view, start)
+
+    def _hash(self, target: Hashed) -> int:
+        if isinstance(target, str):
+            offset, nbytes = self._file.hashed[target]
+            digest = hash_staged_range(self._fd, offset, nbytes)
+        else:
+            digest = hash_span(target)
+        with self._lock:
+            self._digests[target] = digest
+            self._unrecorded_digests[self._digest_numbers[target]] = digest
+        return 0
+
+    def _record_progress(self) -> None:
+        """Sync the file, and then write into the journal what was finished before that sync."""
+        with self._lock:
+            count = self._written_count
+            digests, self._unrecorded_digests = self._unrecorded_digests, {}
+        has_news = count > self._recorded_count or bool(digests)
+        if self._journal is None or not has_news:
+            return
+        try:
+            os.fsync(self._fd)
+        except OSError:
+            # The lost pages now count as clean, so a later sync that succeeds would prove nothing.
+            self._journal = None
+            raise
+        self._journal.write(count, digests)
+        self._recorded_count = count
+        self._next_sync_time = time.monotonic() + SYNC_SECONDS

@@ -1,4 +1,8 @@
-"""What a job is before it runs: a recipe, and the plan that follows from it and from the inputs' headers."""
+"""Describes a job before it runs: its arguments, the inputs that it opens, and its fingerprint.
+
+A `Recipe` plans its output files from the headers of its inputs alone. Planning is cheap, and
+gives the same plan in any process. Dry runs, resuming and Ray's workers all rely on that.
+"""
 
 import errno
 import hashlib
@@ -19,49 +23,28 @@ from uqff.storage.locating import locate
 from uqff.storage.source import Source
 
 R = TypeVar("R")
+"""The type of the result that a job returns to its caller."""
+
+_SINGLE_FILE_SUFFIXES = (".gguf", ".safetensors")
+_PLACEHOLDER_DIGEST = "0" * 64
 
 
 class Inputs:
-    """Opens all that a job reads, and so knows when any of it is not what it was.
+    """Opens everything that a job reads, and closes it at the end of a `with` block.
 
-    `pins` leads each location to the very files that another process found there, such as one commit on the Hub.
+    A recipe must open all of its inputs through this. Then they count toward the job's
+    fingerprint, and a change to any of them during the job is noticed.
+
+    Attributes:
+        pins: For each location, a spelling that leads to the very same files again, such as one
+            commit on the Hub. A worker is given the pins of the process that began the job.
+        locations: The path or URL of each input, or None for bytes or a file object.
     """
 
     def __init__(self, pins: Mapping[str, str] | None = None) -> None:
         self.pins = dict(pins or {})
-        self.locations: list[str | None] = []  # None for bytes or a file object
+        self.locations: list[str | None] = []
         self._folders: list[Folder] = []
-
-    def _pinned(self, location: Location) -> Location:
-        return self.pins.get(location, location) if isinstance(location, str) else location
-
-    def _hold(self, location: Location, folder: Folder) -> None:
-        self._folders.append(folder)
-        self.locations.append(
-            os.fsdecode(location) if isinstance(location, str | os.PathLike) else None
-        )
-        if isinstance(location, str):
-            self.pins.setdefault(location, folder.pinned(location))
-
-    def model(
-        self, location: Location, reading: Reading | None = None, findings: Findings | None = None
-    ) -> Model:
-        model = open_model(self._pinned(location), reading, findings)
-        self._hold(location, model.folder)
-        return model
-
-    def file(self, location: Location) -> Source:
-        folder, name = locate(self._pinned(location), mapped=False)
-        self._hold(location, folder)
-        if name is None:
-            raise IsADirectoryError(
-                errno.EISDIR, "this is a folder, and a file is needed", folder.name
-            )
-        return folder.open(name)
-
-    @property
-    def sources(self) -> list[Source]:
-        return [source for folder in self._folders for _, source in sorted(folder.sources.items())]
 
     def __enter__(self) -> Self:
         return self
@@ -70,10 +53,55 @@ class Inputs:
         for folder in self._folders:
             folder.close()
 
+    def model(
+        self, location: Location, reading: Reading | None = None, findings: Findings | None = None
+    ) -> Model:
+        """Open a model in any format."""
+        model = open_model(self._apply_pin(location), reading, findings)
+        self._track(location, model.folder)
+        return model
+
+    def file(self, location: Location) -> Source:
+        """Open a single file that is not a model, such as an importance matrix."""
+        folder, name = locate(self._apply_pin(location), mapped=False)
+        self._track(location, folder)
+        if name is None:
+            message = "this is a folder, and a file is needed"
+            raise IsADirectoryError(errno.EISDIR, message, folder.name)
+        return folder.open(name)
+
+    @property
+    def sources(self) -> list[Source]:
+        """Every file that has been opened so far, in an order that is the same in each run."""
+        return [source for folder in self._folders for _, source in sorted(folder.sources.items())]
+
+    def _apply_pin(self, location: Location) -> Location:
+        return self.pins.get(location, location) if isinstance(location, str) else location
+
+    def _track(self, location: Location, folder: Folder) -> None:
+        self._folders.append(folder)
+        if isinstance(location, str | os.PathLike):
+            self.locations.append(os.fsdecode(location))
+        else:
+            self.locations.append(None)
+        if isinstance(location, str):
+            self.pins.setdefault(location, folder.pinned(location))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe(ABC, Generic[R]):
-    """A job's arguments. Its `repr` holds all that shapes the bytes, apart from the inputs themselves."""
+    """The arguments of a job. Each kind of job is a subclass that adds its own, and `plan`.
+
+    The `repr` goes into the job's fingerprint. So it must show every option that shapes the
+    bytes, and should show nothing else. A recipe must also pickle, to be sent to Ray's workers.
+
+    Attributes:
+        source: The model to read.
+        output: The file or folder to write.
+        force: Whether existing files may be replaced.
+        reading: How to open the source.
+        max_shard_size: The size in bytes above which the output is split into shards.
+    """
 
     source: Location = field(repr=False)
     output: Path = field(repr=False)
@@ -83,38 +111,44 @@ class Recipe(ABC, Generic[R]):
 
     @property
     def file(self) -> str | None:
-        """The output's name if it is a file, which may have shards beside it."""
-        return self.output.name if self.output.suffix.lower() in (".gguf", ".safetensors") else None
+        """The output's name if it is a file, perhaps with shards beside it. None for a folder."""
+        return self.output.name if self.output.suffix.lower() in _SINGLE_FILE_SUFFIXES else None
 
     @property
     def folder(self) -> Path:
+        """The folder in which the output's files appear."""
         return self.output.parent if self.file else self.output
 
     @abstractmethod
     def plan(self, inputs: Inputs) -> tuple[Outputs, R]:
-        """Lay out the files and describe the outcome. The same inputs give the same plan in any process."""
-
-
-def name_staged_file(file: OutputFile, mark: str = "") -> str:
-    """A name that no program takes for a model. With a job's fingerprint as `mark`, it stands for one content.
-
-    The layout then goes in too, so that a journal is never read against other units than it counted.
-    """
-    digest = hashlib.sha256(os.fsencode(file.name))
-    if mark:
-        units = [
-            (placed, view.codec.name, view.list_units()) for view, placed in file.placements.items()
-        ]
-        digest.update(ascii((mark, file.nbytes, units)).encode())
-        for _, content in file.constants:
-            digest.update(content)
-        digest.update(file.header(dict.fromkeys(file.hashed, "0" * 64)))
-    return digest.hexdigest()[:32] + ".part"
+        """Open the inputs, and return the layout of the output files and the job's result."""
 
 
 def compute_fingerprint(recipe: Recipe[R], inputs: Inputs) -> str | None:
-    """Equal for two runs that write the same bytes. None if an input cannot be told from a changed one."""
+    """Return a text that is equal for two runs only if they write the same bytes.
+
+    The result is None if some input cannot be told from a changed version of itself.
+    """
     identities = [source.identity for source in inputs.sources]
     if None in identities:
         return None
     return hashlib.sha256(ascii((__version__, recipe, identities)).encode()).hexdigest()
+
+
+def name_staged_file(file: OutputFile, job_id: str = "") -> str:
+    """Return a file's name in the staging folder, which no program would take for a model's.
+
+    With a job's fingerprint as `job_id`, the name stands for exactly one content. The file's
+    layout then counts too, so that a journal is never applied to other units than it counted.
+    """
+    digest = hashlib.sha256(os.fsencode(file.name))
+    if job_id:
+        layout = [
+            (placements, view.codec.name, view.list_units())
+            for view, placements in file.placements.items()
+        ]
+        digest.update(ascii((job_id, file.nbytes, layout)).encode())
+        for _, content in file.constants:
+            digest.update(content)
+        digest.update(file.header(dict.fromkeys(file.hashed, _PLACEHOLDER_DIGEST)))
+    return digest.hexdigest()[:32] + ".part"

@@ -1,8 +1,14 @@
-"""Holding a job's sources to their digests. Otherwise damage would pass into the output, under fresh and valid ones."""
+"""Makes a job check the payloads that it reads against the digests that their source records.
+
+Without this, damage to a source would pass into the output and get fresh, valid digests there.
+A mismatch is a warning and not an error, since the source may have been edited on purpose. This
+module only adds to the plan of each file. The hashing happens while the file is filled.
+"""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import TypeAlias
+from typing import NamedTuple
 
 from uqff.core.model import Model
 from uqff.core.plan import Hashed, OutputFile
@@ -13,65 +19,86 @@ from uqff.formats.safetensors.reading import read_container
 from uqff.formats.safetensors.writing import DIGESTS
 from uqff.storage.source import Span
 
-_Known: TypeAlias = dict[
-    Span, tuple[str, object]
-]  # an entry's name and digest, by its place in the source
 
+class _Recorded(NamedTuple):
+    """The name of an entry in a source, and whatever the source gives as its digest."""
 
-def _source_digests(model: Model) -> _Known:
-    known: _Known = {}
-    for file in model.files if model.format != "gguf" else ():
-        if DIGESTS in file.metadata:
-            with contextlib.suppress(
-                UqffError
-            ):  # a list that cannot be read is for `verify` to report
-                digests = parse_object(file.metadata[DIGESTS], DIGESTS)
-                entries = read_container(model.folder.open(file.name)).entries
-                known |= {
-                    entries[name].span: (name, digests[name]) for name in digests if name in entries
-                }
-    return known
-
-
-def _copies(file: OutputFile) -> dict[Span, Hashed]:
-    """The payloads that become whole entries. The file hashes those anyway."""
-    entries = {place: name for name, place in file.hashed.items()}
-    return {
-        view.spans[part]: entries[place]
-        for view, parts in file.placements.items()
-        if isinstance(view, Stored)
-        for part, offset in parts
-        if (place := (offset, view.spans[part].nbytes)) in entries
-    }
-
-
-def _watch(file: OutputFile, known: _Known, unwatched: set[Span]) -> None:
-    watched = {span: entry for span, entry in _copies(file).items() if span in unwatched}
-    unwatched.difference_update(watched)
-    for view in file.placements:
-        for span in view.payloads():
-            if span in unwatched and not span.source.is_remote:  # or it would be fetched twice
-                unwatched.remove(span)
-                watched[span], file.hashed_sources[span] = span, view
-
-    def review(digests: Mapping[Hashed, str]) -> list[str]:
-        changed: dict[str, list[str]] = {}
-        for span, key in watched.items():
-            if known[span][1] != digests[key]:
-                changed.setdefault(span.source.name, []).append(known[span][0])
-        return [
-            f"{source}: {quote(names, 400)} differ from their digests; damaged or edited, and used as they are"
-            for source, names in changed.items()
-        ]
-
-    file.review = review
+    name: str
+    digest: object
 
 
 def watch_sources(files: Iterable[OutputFile], *models: Model | None) -> None:
-    """Make the first file that reads a payload warn if that has another digest than its source records."""
-    if known := {
-        span: entry for model in models if model for span, entry in _source_digests(model).items()
-    }:
-        unwatched = set(known)
+    """Make the first file that reads each payload of `models` warn if its digest is wrong."""
+    recorded: dict[Span, _Recorded] = {}
+    for model in models:
+        if model:
+            recorded |= _read_recorded_digests(model)
+    if recorded:
+        unwatched = set(recorded)
         for file in files:
-            _watch(file, known, unwatched)
+            _watch_in_file(file, recorded, unwatched)
+
+
+def _read_recorded_digests(model: Model) -> dict[Span, _Recorded]:
+    if model.format == "gguf":
+        return {}
+    recorded = {}
+    for file in model.files:
+        if DIGESTS not in file.metadata:
+            continue
+        # A list of digests that cannot be read is for `verify` to report.
+        with contextlib.suppress(UqffError):
+            digests = parse_object(file.metadata[DIGESTS], DIGESTS)
+            entries = read_container(model.folder.open(file.name)).entries
+            for name, digest in digests.items():
+                if name in entries:
+                    recorded[entries[name].span] = _Recorded(name, digest)
+    return recorded
+
+
+def _find_copied_payloads(file: OutputFile) -> dict[Span, str]:
+    """Find the payloads that become whole, hashed entries of a file, with those entries' names."""
+    names_by_range = {byte_range: name for name, byte_range in file.hashed.items()}
+    copied = {}
+    for view, placements in file.placements.items():
+        if isinstance(view, Stored):
+            for part, offset in placements:
+                span = view.spans[part]
+                if (offset, span.nbytes) in names_by_range:
+                    copied[span] = names_by_range[offset, span.nbytes]
+    return copied
+
+
+def _watch_in_file(
+    file: OutputFile, recorded: Mapping[Span, _Recorded], unwatched: set[Span]
+) -> None:
+    """Make a file check those of the `unwatched` payloads that it reads, and remove them there."""
+    # For each payload that this file checks, the key under which its digest will be computed.
+    watched: dict[Span, Hashed] = {}
+
+    # The file hashes its own entries anyway, so a plain copy is checked for free.
+    for span, entry_name in _find_copied_payloads(file).items():
+        if span in unwatched:
+            unwatched.remove(span)
+            watched[span] = entry_name
+
+    # Any other payload is read once more. A remote one is left out, as it would be fetched twice.
+    for view in file.placements:
+        for span in view.payloads():
+            if span in unwatched and not span.source.is_remote:
+                unwatched.remove(span)
+                watched[span] = span
+                file.hashed_sources[span] = view
+
+    def describe_mismatches(digests: Mapping[Hashed, str]) -> list[str]:
+        names_by_source = defaultdict(list)
+        for span, key in watched.items():
+            if digests[key] != recorded[span].digest:
+                names_by_source[span.source.name].append(recorded[span].name)
+        return [
+            f"{source}: {quote(names, 400)} differ from their digests; "
+            "damaged or edited, and used as they are"
+            for source, names in names_by_source.items()
+        ]
+
+    file.review = describe_mismatches

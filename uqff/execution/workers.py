@@ -1,4 +1,9 @@
-"""Running numbered tasks on threads. The kernels, hashing and file I/O all release the GIL."""
+"""Runs a stream of tasks on several threads.
+
+Threads are enough to use every core, because the kernels, hashing and file I/O release the GIL.
+The thread that starts the work does none of it, and stays free to report progress and to react
+to Ctrl-C.
+"""
 
 import os
 import threading
@@ -11,80 +16,62 @@ from uqff.errors import ArgumentError
 T = TypeVar("T")
 
 Progress: TypeAlias = Callable[[int, int], object]
-"""Is told the bytes done and the bytes in all, on the thread that started the job."""
+"""A callback that is told the bytes done and the bytes in all, on the thread that began the job."""
 
 _TICK_SECONDS = 0.1
-_PATIENCE_SECONDS = 2  # after an interrupt, for a task that is stuck on the network
+_PATIENCE_SECONDS = 2  # How long an interrupt waits for a task, which may be stuck on the network.
 
 
 def choose_thread_count(threads: int | None) -> int:
-    if threads is None:
-        return (
-            len(os.sched_getaffinity(0))
-            if hasattr(os, "sched_getaffinity")
-            else os.cpu_count() or 1
-        )
-    if threads < 1:
-        raise ArgumentError(f"threads must be at least 1, not {threads}")
-    return threads
+    """Check a caller's thread count, or for None return how many cores this process may use."""
+    if threads is not None:
+        if threads < 1:
+            raise ArgumentError(f"threads must be at least 1, not {threads}")
+        return threads
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 class Crew(Generic[T]):
-    """Threads that draw from one stream of tasks, so that no queue grows with the job."""
+    """Threads that each take the next task when they are free, so no queue grows with the job.
+
+    Args:
+        tasks: The tasks, which are drawn lazily and by one thread at a time.
+        work: Does one task, and returns how much work that was, usually in bytes.
+
+    Attributes:
+        amount: The sum of what `work` has returned so far.
+    """
 
     def __init__(self, tasks: Iterable[T], work: Callable[[T], int]) -> None:
-        self.amount = 0  # the sum of what `work` has returned
-        self._tasks, self._work = enumerate(tasks), work
+        self.amount = 0
+        self._numbered_tasks = enumerate(tasks)
+        self._work = work
         self._lock = threading.Lock()
-        self._errors: dict[int, BaseException] = {}
+        self._errors: dict[int, BaseException] = {}  # By the number of the task that failed.
         self._stopping = False
-        self._running = 0
-        self._afterwards: list[Callable[[], object]] = []
+        self._running_count = 0
+        self._final_actions: list[Callable[[], object]] = []
 
     @property
     def stopping(self) -> bool:
         """Whether the job has failed or was interrupted, so that a long task may as well return."""
         return self._stopping
 
-    def _loop(self, ended: threading.Event) -> None:
-        number = 0
-        with self._lock:
-            self._running += 1
-        try:
-            while not self._stopping:
-                with self._lock:
-                    if (drawn := next(self._tasks, None)) is None:
-                        return
-                    number, task = drawn
-                amount = self._work(task)
-                with self._lock:
-                    self.amount += amount
-        except BaseException as error:
-            self._errors[number] = error
-            self._stopping = True
-        finally:
-            with self._lock:
-                self._running -= 1
-                while self._afterwards and not self._running:
-                    self._afterwards.pop()()
-            ended.set()
-
-    def when_ended(self, action: Callable[[], object]) -> None:
-        """After `run`: act once no task is running. That is now, unless an interrupt has left some behind."""
-        with self._lock:
-            if self._running:
-                self._afterwards.append(action)
-            else:
-                action()
-
     def run(self, threads: int, tick: Callable[[], object] = lambda: None) -> None:
-        """Do all tasks, calling `tick` now and then. Of several failures the earliest task's is raised."""
-        # Waiting on events, since an interrupt within `Thread.join` can mark a running thread as ended.
-        endings, deadline = [], None
+        """Do all tasks, and call `tick` on this thread about ten times a second meanwhile.
+
+        A failure stops the crew. If several tasks fail, the error of the earliest is raised.
+        """
+        # Each thread sets an event as it ends. `Thread.join` will not do, because an interrupt
+        # within it can mark a running thread as ended.
+        endings = []
+        deadline = None
         try:
             for _ in range(threads):
                 ended = threading.Event()
-                threading.Thread(target=self._loop, args=(ended,), daemon=True).start()
+                threading.Thread(target=self._run_thread, args=(ended,), daemon=True).start()
                 endings.append(ended)
             for ended in endings:
                 while not ended.wait(_TICK_SECONDS):
@@ -95,6 +82,42 @@ class Crew(Generic[T]):
         finally:
             self._stopping = True
             for ended in endings:
-                ended.wait(deadline and max(0, deadline - time.monotonic()))
+                timeout = None if deadline is None else max(0, deadline - time.monotonic())
+                ended.wait(timeout)
         if self._errors:
             raise self._errors[min(self._errors)]
+
+    def call_when_ended(self, action: Callable[[], object]) -> None:
+        """Call `action` as soon as no task is running. Use this after `run`.
+
+        That is at once, unless an interrupt has left some tasks behind.
+        """
+        with self._lock:
+            if self._running_count:
+                self._final_actions.append(action)
+            else:
+                action()
+
+    def _run_thread(self, ended: threading.Event) -> None:
+        number = 0
+        with self._lock:
+            self._running_count += 1
+        try:
+            while not self._stopping:
+                with self._lock:
+                    drawn = next(self._numbered_tasks, None)
+                if drawn is None:
+                    return
+                number, task = drawn
+                amount = self._work(task)
+                with self._lock:
+                    self.amount += amount
+        except BaseException as error:
+            self._errors[number] = error
+            self._stopping = True
+        finally:
+            with self._lock:
+                self._running_count -= 1
+                while self._final_actions and not self._running_count:
+                    self._final_actions.pop()()
+            ended.set()

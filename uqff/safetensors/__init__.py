@@ -1,6 +1,11 @@
-"""A drop-in for the `safetensors` package: the same calls, arguments and bytes."""
+"""A drop-in replacement for the `safetensors` package, with the same calls, arguments and bytes.
+
+Put `uqff.` before the name in an import, as in `from uqff.safetensors.torch import load_file`.
+torch is imported only when a torch tensor is asked for.
+"""
 
 from uqff.safetensors import numpy, torch
-from uqff.safetensors._reading import SafetensorError, safe_open
+from uqff.safetensors._errors import SafetensorError
+from uqff.safetensors._reading import safe_open
 
 __all__ = ["SafetensorError", "numpy", "safe_open", "torch"]

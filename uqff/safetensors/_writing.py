@@ -1,5 +1,10 @@
-"""The saving that both frameworks share."""
+"""The saving that the numpy and torch modules share.
 
+The bytes are exactly those that the `safetensors` package writes, with no digests or other keys
+of ours. Like that package, this renames a whole file into place and does not sync it.
+"""
+
+import contextlib
 import errno
 import io
 import os
@@ -10,68 +15,72 @@ from typing import Any
 
 from uqff.core.plan import OutputFile, stream_pieces
 from uqff.errors import ArgumentError
-from uqff.execution.destinations import checked_metadata, dense_entry, fill_all, named_view, staged
+from uqff.execution.arguments import check_metadata, make_dense_entry, make_named_view
+from uqff.execution.one_pass import open_empty_staging, stage_files
 from uqff.formats.safetensors.writing import Entry, lay_out, sort_like_safetensors
-from uqff.safetensors._reading import SafetensorError, translated
+from uqff.safetensors._errors import SafetensorError, translate_errors
+from uqff.storage.staging import Staging
 
 _RETRY_SECONDS = 0.02
 
 
 class _DiskError(SafetensorError, OSError):
-    """The reference reports a failed write as a `SafetensorError`. This one also keeps the `errno`."""
-
-
-def _plan(
-    name: str, tensors: Mapping[str, Any], metadata: Mapping[str, str] | None
-) -> tuple[OutputFile, list[Entry]]:
-    if not isinstance(tensors, Mapping):
-        raise ArgumentError(
-            f"expected a dict from names to tensors, not a {type(tensors).__name__}"
-        )
-    entries = sort_like_safetensors(
-        [dense_entry(key, named_view(value, key)) for key, value in tensors.items()]
-    )
-    with translated():
-        return lay_out(name, entries, checked_metadata(metadata)), entries
+    """A failed write: a `SafetensorError` as in the `safetensors` package, with its `errno`."""
 
 
 def save_bytes(tensors: Mapping[str, Any], metadata: Mapping[str, str] | None) -> bytes:
-    file, entries = _plan("<bytes>", tensors, metadata)
+    """Return the bytes of a file that holds the tensors."""
+    file, entries = _plan_file("<bytes>", tensors, metadata)
     content = io.BytesIO()
     content.write(file.header({}))
-    content.writelines(
-        data.data for data in stream_pieces(piece for entry in entries for piece in entry.pieces)
-    )
+    for entry in entries:
+        content.writelines(run.data for run in stream_pieces(entry.pieces))
     return content.getvalue()
-
-
-def _replace(path: Path, file: OutputFile) -> None:
-    """Like the reference, this renames a whole file into place, and does not sync it."""
-    if not path.parent.exists():
-        raise FileNotFoundError(errno.ENOENT, "no such folder", str(path.parent))
-    while True:
-        entered = False
-        try:
-            with staged(path, sync=False) as stage:
-                entered = True
-                return stage.publish(fill_all([file], stage, sync=False))
-        except OSError as error:
-            if entered or error.errno != errno.EBUSY:
-                raise
-        time.sleep(
-            _RETRY_SECONDS
-        )  # often every rank of a job saves the same file, so writers take turns
 
 
 def save_path(
     tensors: Mapping[str, Any], filename: str | os.PathLike[str], metadata: Mapping[str, str] | None
 ) -> None:
+    """Write the tensors to a file, which replaces any other of that name in one step."""
     path = Path(filename)
-    file, _ = _plan(path.name, tensors, metadata)
+    file, _ = _plan_file(path.name, tensors, metadata)
     try:
-        with translated():
-            _replace(path, file)
+        if not path.parent.exists():  # Staging would make it, and `safetensors` does not.
+            raise FileNotFoundError(errno.ENOENT, "no such folder", str(path.parent))
+        with translate_errors(), contextlib.ExitStack() as stack:
+            stage = _wait_for_staging(path, stack)
+            stage.publish(stage_files([file], stage, sync=False))
     except OSError as cause:
         error = _DiskError(f"it cannot be written: {cause.strerror or cause}", file=str(path))
-        error.errno, error.strerror, error.filename = cause.errno, cause.strerror, str(path)
+        error.errno = cause.errno
+        error.strerror = cause.strerror
+        error.filename = str(path)
         raise error from cause
+
+
+def _plan_file(
+    file_name: str, tensors: Mapping[str, Any], metadata: Mapping[str, str] | None
+) -> tuple[OutputFile, list[Entry]]:
+    """Check the caller's arguments, and return the file's plan and its entries in order."""
+    if not isinstance(tensors, Mapping):
+        kind = type(tensors).__name__
+        raise ArgumentError(f"expected a dict from names to tensors, not a {kind}")
+    entries = sort_like_safetensors(
+        [make_dense_entry(name, make_named_view(value, name)) for name, value in tensors.items()]
+    )
+    with translate_errors():
+        return lay_out(file_name, entries, check_metadata(metadata)), entries
+
+
+def _wait_for_staging(path: Path, stack: contextlib.ExitStack) -> Staging:
+    """Enter the staging folder of `path` on `stack`, as soon as no other writer holds it.
+
+    Often every rank of a training job saves the same file, so writers have to take turns.
+    """
+    while True:
+        try:
+            return stack.enter_context(open_empty_staging(path, sync=False))
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                raise
+        time.sleep(_RETRY_SECONDS)

@@ -1,4 +1,4 @@
-"""Byte buffers and their alignment."""
+"""The array types in which bytes travel through the package, and aligned memory for them."""
 
 from typing import Any, TypeAlias
 
@@ -8,28 +8,31 @@ from numpy.typing import NDArray
 Array: TypeAlias = NDArray[Any]
 
 Bytes: TypeAlias = NDArray[np.uint8]
-"""Flat, contiguous bytes in the order that files hold them: little-endian on every host, at any alignment."""
+"""Flat, contiguous bytes as files hold them: little-endian on every host, at any alignment."""
 
 ALIGNMENT = 64
-"""A cache line, and the widest vector that any kernel or framework loads."""
+"""The size of a cache line, and of the widest vector that any kernel or framework loads."""
 
 
 def allocate(nbytes: int) -> Bytes:
     """Return uninitialized, writable memory that starts on a multiple of `ALIGNMENT`."""
-    spare = np.empty(nbytes + ALIGNMENT, np.uint8)
-    return spare[-spare.ctypes.data % ALIGNMENT :][:nbytes]
+    memory = np.empty(nbytes + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    return memory[start : start + nbytes]
 
 
 def aligned_copy(data: Bytes) -> Bytes:
+    """Copy bytes into new memory that starts on a multiple of `ALIGNMENT`."""
     copy = allocate(data.size)
     copy[:] = data
     return copy
 
 
 def as_bytes(buffer: Any) -> Bytes:
-    """View any contiguous bytes-like object without copying it."""
+    """View any contiguous bytes-like object as an array, without copying it."""
     return np.frombuffer(buffer, np.uint8)
 
 
 def padded(nbytes: int, alignment: int) -> int:
+    """Round a size up to a multiple of `alignment`."""
     return nbytes + -nbytes % alignment

@@ -1,4 +1,8 @@
-"""The few system calls that move bytes to and from local files, with what differs between platforms."""
+"""The system calls that move bytes to and from local files, made to work alike on all platforms.
+
+Every read and write names its own offset, so many threads can share one file descriptor. Nothing
+is synced to the disk unless a function says so.
+"""
 
 import errno
 import os
@@ -6,28 +10,36 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from uqff.errors import ArgumentError
 from uqff.storage.buffers import Bytes, allocate
 
 BINARY: int = getattr(os, "O_BINARY", 0)
-_MOST_AT_ONCE = 1 << 30  # macOS refuses a single transfer of 2 GiB
-_RUN_NBYTES = 4 << 20
-_INSERT_RANGE = 0x20  # ext4 and XFS can put blocks before a file's first without moving any
+"""The flag for `os.open` that keeps Windows from translating line ends."""
+
+_MAX_TRANSFER_NBYTES = 1 << 30  # macOS refuses a single transfer of 2 GiB.
+_RUN_NBYTES = 4 << 20  # How much of a file is in memory at once while it is copied.
+
+# Modes of Linux's `fallocate`. With the second, ext4 and XFS put new blocks before a file's
+# first block without moving any data.
+_ALLOCATE = 0
+_INSERT_RANGE = 0x20
 
 if sys.platform == "win32":
     import msvcrt
     import threading
 
-    _position = threading.Lock()
+    # Windows has no `pread`, so a seek and the transfer after it must not be separated.
+    _seek_lock = threading.Lock()
 
     def _pread(fd: int, out: memoryview, offset: int) -> int:
-        with _position:
+        with _seek_lock:
             os.lseek(fd, offset, os.SEEK_SET)
             chunk = os.read(fd, min(len(out), 1 << 24))
         out[: len(chunk)] = chunk
         return len(chunk)
 
     def _pwrite(fd: int, data: memoryview, offset: int) -> int:
-        with _position:
+        with _seek_lock:
             os.lseek(fd, offset, os.SEEK_SET)
             return os.write(fd, data)
 
@@ -47,24 +59,38 @@ else:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
+def check_path(path: str | os.PathLike[str]) -> None:
+    """Raise an `ArgumentError` for a path that no system call would accept."""
+    text = os.fsdecode(path)
+    if "\0" in text:
+        raise ArgumentError(f"the path {text!r} holds a NUL character, which no file name can")
+
+
 def read_at(fd: int, out: Bytes, offset: int) -> int:
-    """Fill `out` and return the count of bytes read, which is short only at the end of the file."""
-    done, target = 0, out.data
-    while done < len(target) and (
-        count := _pread(fd, target[done : done + _MOST_AT_ONCE], offset + done)
-    ):
+    """Fill `out` and return how many bytes were read, which is fewer only if the file ends."""
+    target = out.data
+    done = 0
+    while done < len(target):
+        count = _pread(fd, target[done : done + _MAX_TRANSFER_NBYTES], offset + done)
+        if count == 0:
+            break
         done += count
     return done
 
 
 def write_at(fd: int, data: Bytes | bytes, offset: int) -> None:
-    done, content = 0, memoryview(data) if isinstance(data, bytes) else data.data
+    """Write all of `data` at an offset."""
+    content = memoryview(data) if isinstance(data, bytes) else data.data
+    done = 0
     while done < len(content):
-        done += _pwrite(fd, content[done : done + _MOST_AT_ONCE], offset + done)
+        done += _pwrite(fd, content[done : done + _MAX_TRANSFER_NBYTES], offset + done)
 
 
 def create(path: Path) -> int:
-    """Open a file for reading and writing, keeping its content. A new one gets 0666 less the umask."""
+    """Open a file for reading and writing, and return its descriptor.
+
+    An existing file keeps its content. A new one gets the usual mode: 0666 less the umask.
+    """
     return os.open(path, os.O_RDWR | os.O_CREAT | BINARY, 0o666)
 
 
@@ -80,7 +106,7 @@ def write_file(path: Path, data: bytes) -> None:
 
 
 def sync_folder(path: Path) -> None:
-    """Make renames within a folder durable, where the platform and the file system can."""
+    """Make the renames within a folder durable, where the platform and the file system can."""
     if sys.platform == "win32":
         return
     fd = os.open(path, os.O_RDONLY)
@@ -94,59 +120,67 @@ def sync_folder(path: Path) -> None:
 
 
 def try_lock(fd: int) -> bool:
-    """Take an exclusive lock that ends with the process. A file system without locks counts as unlocked."""
+    """Take an exclusive lock that ends with the process. Return False if another holds it.
+
+    On a file system without locks, this succeeds.
+    """
     try:
         _lock(fd)
     except OSError as error:
-        return error.errno not in (
-            errno.EAGAIN,
-            errno.EACCES,
-        )  # they say so with all manner of codes
+        # File systems without locks say so with all manner of codes, so only these two count.
+        is_held_by_another = error.errno in (errno.EAGAIN, errno.EACCES)
+        return not is_held_by_another
     return True
 
 
 def write_runs(path: Path, base: int, runs: Iterable[tuple[int, Bytes]]) -> None:
-    """Write bytes at offsets that count from `base`, keeping the rest of the file."""
+    """Write runs of bytes, each at its offset from `base`, and keep the rest of the file."""
     fd = create(path)
     try:
         for offset, data in runs:
             write_at(fd, data, base + offset)
-            del data  # it may be a view of a large array, and the next run may make another
+            del data  # It may be a view of a large array, and the next run may make another.
     finally:
         os.close(fd)
 
 
 def read_runs(path: Path, base: int, nbytes: int) -> Iterator[tuple[int, Bytes]]:
-    """A range of one of our own files, a little at a time, with offsets that count from `base`."""
+    """Read a range of a file that we are writing, as runs of bytes with offsets from `base`."""
     with path.open("rb", buffering=0) as file:
-        for at in range(0, nbytes, _RUN_NBYTES):
-            data = allocate(min(_RUN_NBYTES, nbytes - at))
-            if read_at(file.fileno(), data, base + at) < data.size:
+        for offset in range(0, nbytes, _RUN_NBYTES):
+            data = allocate(min(_RUN_NBYTES, nbytes - offset))
+            if read_at(file.fileno(), data, base + offset) < data.size:
                 raise OSError(errno.EIO, "it was cut short while it was being written", str(path))
-            yield at, data
+            yield offset, data
 
 
 def _fallocate(path: Path, mode: int, nbytes: int) -> bool:
-    """Linux's call, at the start of a file. `os.posix_fallocate` has no modes, and may fall back on writing zeros."""
-    if sys.platform != "linux" or sys.maxsize < 2**32:
+    """Call Linux's `fallocate` on the first bytes of a file, and return whether that worked.
+
+    `os.posix_fallocate` will not do: it has no modes, and may fall back on writing zeros.
+    """
+    is_64_bit = sys.maxsize > 2**32
+    if sys.platform != "linux" or not is_64_bit:
         return False
     import ctypes
 
     fd = create(path)
     try:
-        return not ctypes.CDLL(None).fallocate(fd, mode, ctypes.c_int64(0), ctypes.c_int64(nbytes))
+        libc = ctypes.CDLL(None)
+        status: int = libc.fallocate(fd, mode, ctypes.c_int64(0), ctypes.c_int64(nbytes))
+        return status == 0
     finally:
         os.close(fd)
 
 
 def reserve(path: Path, nbytes: int) -> None:
-    """Claim a large file's blocks at once, where that can be done. Writing to them is then faster."""
+    """Claim a large file's blocks all at once where possible, which makes writing it faster."""
     if nbytes > _RUN_NBYTES:
-        _fallocate(path, 0, nbytes)
+        _fallocate(path, _ALLOCATE, nbytes)
 
 
 def insert_front(path: Path, nbytes: int) -> None:
-    """Put zeros before the content of a staged file. Where the file system cannot do that, the file is copied."""
+    """Put zeros before the content of a staged file, copying it if there is no other way."""
     if not _fallocate(path, _INSERT_RANGE, nbytes):
         moved = path.with_suffix(".moved")
         write_runs(moved, nbytes, read_runs(path, 0, path.stat().st_size))

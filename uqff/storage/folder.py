@@ -1,4 +1,9 @@
-"""Folders: where a file's siblings are found. A folder owns the sources that it opens."""
+"""Folders, in which the files of a model are found by name.
+
+Every file is opened through a folder, since a model's shards and config lie beside each other. A
+folder opens each file once, and closes them all when it is closed. A name that comes from inside
+a file, such as a shard's name in an index, must pass `check_inside` before it is used.
+"""
 
 import os
 import re
@@ -12,14 +17,28 @@ from uqff.errors import InvalidError, quote
 from uqff.storage.source import FileSource, Source
 
 Location: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO
+"""What a caller may give for an input: a path, a URL, the bytes of a file, or a file object."""
 
-_URL = re.compile(r"(\w+::)*[A-Za-z][A-Za-z0-9+.-]+://")  # one letter would be a drive
-_CONTROL = re.compile(
-    "[\x00-\x1f\x7f-\x9f\ud800-\udfff]"
-)  # wide spaces and joiners are part of many scripts
+LONE = "<file>"
+"""The name of the one file in a `LoneFolder`."""
+
+# A scheme has at least two characters, as one letter would be a Windows drive. fsspec allows
+# more schemes in front, as in "simplecache::s3://".
+_URL = re.compile(r"(\w+::)*[A-Za-z][A-Za-z0-9+.-]+://")
+
+# Control characters and lone surrogates. `str.isprintable` would also refuse wide spaces and
+# joiners, which are part of many scripts.
+_FORBIDDEN_CHARACTER = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class Folder(ABC):
+    """A place that holds files, on this machine or behind a network.
+
+    Attributes:
+        name: The folder's path or URL, for messages.
+        sources: The files that have been opened so far, by name.
+    """
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.sources: dict[str, Source] = {}
@@ -27,46 +46,59 @@ class Folder(ABC):
 
     @abstractmethod
     def names(self) -> list[str]:
-        """What lies directly in the folder, sorted. Few web servers can list, so ask `has` for a known name."""
+        """List what lies directly in the folder, sorted.
+
+        The list is empty if the folder cannot be listed, as on most web servers. So look for a
+        known name with `has`.
+        """
 
     @abstractmethod
     def has(self, name: str) -> bool:
-        """Whether `name` is a file. It may lead into a subfolder, with forward slashes."""
+        """Return whether `name` is a file. It may lead into a subfolder, with forward slashes."""
 
     @abstractmethod
     def path(self, name: str) -> str:
-        """How messages name one of the folder's files."""
+        """Return the path or URL by which messages name one of the folder's files."""
 
     @abstractmethod
-    def _open(self, name: str) -> Source: ...
+    def _open(self, name: str) -> Source:
+        """Open a file that has not been opened yet."""
 
     def open(self, name: str) -> Source:
+        """Return the source of a file, opening it on first use. The folder closes it."""
         with self._lock:
             if name not in self.sources:
                 self.sources[name] = self._open(name)
             return self.sources[name]
 
     def prefetch(self, names: Sequence[str]) -> None:  # noqa: B027
-        """Announce files whose headers are about to be read, so that a slow folder can fetch them side by side."""
+        """Announce whose headers will be read next, so a remote folder can fetch them together."""
 
     def pinned(self, location: str) -> str:
-        """Spell the location that led here so that it leads another process to the very same files."""
+        """Respell the location that led here, so that it leads another process to the same files.
+
+        On the Hub this adds the commit, since a branch may move on in the meantime.
+        """
         return location
 
     def close(self) -> None:
+        """Close every file that was opened."""
         for source in self.sources.values():
             source.close()
 
 
 class LocalFolder(Folder):
+    """A folder on this machine. With `mapped`, its files may be mapped into memory."""
+
     def __init__(self, name: str, *, mapped: bool = True) -> None:
         super().__init__(name or os.curdir)
-        self._prefix, self._mapped = name, mapped
+        self._prefix = name  # It stays empty for a bare file name, which messages show as given.
+        self._mapped = mapped
 
     def names(self) -> list[str]:
         try:
             return sorted(os.listdir(self.name))
-        except PermissionError:  # files may be readable in a folder that cannot be listed
+        except PermissionError:  # Files may be readable in a folder that cannot be listed.
             return []
 
     def has(self, name: str) -> bool:
@@ -80,7 +112,7 @@ class LocalFolder(Folder):
 
 
 class LoneFolder(Folder):
-    """The surroundings of bytes or a file object: nothing but that one file, under the name `LONE`."""
+    """Stands in for the folder of bytes or a file object. It holds that one file, as `LONE`."""
 
     def __init__(self, source: Source) -> None:
         super().__init__(source.name)
@@ -99,27 +131,25 @@ class LoneFolder(Folder):
         return self._source
 
 
-LONE = "<file>"
-
-
 def is_inside(name: str) -> bool:
-    """Whether a file name stays in its folder on every platform. Links are not resolved: Hub caches are links."""
-    windows = PureWindowsPath(name)
-    return bool(PurePosixPath(name).parts) and not (
-        _CONTROL.search(name) or windows.anchor or ".." in windows.parts
-    )
+    """Return whether a file name stays within its folder on every platform.
+
+    Links are not resolved, because the Hub's cache consists of links that lead elsewhere.
+    """
+    if not PurePosixPath(name).parts or _FORBIDDEN_CHARACTER.search(name):
+        return False
+    path = PureWindowsPath(name)  # It knows drives, and both kinds of slash.
+    return not path.anchor and ".." not in path.parts
 
 
 def check_inside(name: object, file: str) -> str:
-    """Return a file name that `file` gives, if it stays in the folder."""
+    """Return a name that was read from `file`, or raise if it is no file within the folder."""
     if not isinstance(name, str) or not is_inside(name):
-        raise InvalidError(
-            "name-in-folder",
-            f"it names {quote(name)}, which is no file inside its folder",
-            file=file,
-        )
+        message = f"it names {quote(name)}, which is no file inside its folder"
+        raise InvalidError("name-in-folder", message, file=file)
     return name
 
 
 def is_url(location: str) -> bool:
+    """Return whether a location is a URL rather than a path."""
     return _URL.match(location) is not None

@@ -1,4 +1,9 @@
-"""Sources: a size and byte ranges, whatever lies behind them. Every source serves many threads at once."""
+"""Sources, which give the size and any byte range of one file, wherever that file is.
+
+The readers of all formats work on a `Source`, so they need not know whether the bytes are in
+memory, on a disk or behind a network. Every source serves many threads at once. Callers check
+their ranges against `size`, so a read that comes up short means that the file has changed.
+"""
 
 import errno
 import io
@@ -15,32 +20,45 @@ from uqff.errors import ArgumentError, InvalidError
 from uqff.storage import disk
 from uqff.storage.buffers import Bytes, allocate, as_bytes
 
+_STREAM_READ_NBYTES = 4 << 20  # A stream's `read` makes a copy, so it is asked for little at once.
+
 
 class Source(ABC):
-    name: str  # a path or URL, for messages
+    """One file's bytes. A subclass sets `name` and `size`, and implements `read_into`.
+
+    The other ways to read return the same bytes. They tell the source what is being read, so
+    that it can avoid a copy or a request.
+
+    Attributes:
+        name: The file's path or URL, for messages.
+        size: The file's length in bytes.
+        is_remote: Whether a read may go over a network.
+    """
+
+    name: str
     size: int
     is_remote = False
 
     @abstractmethod
     def read_into(self, offset: int, out: Bytes) -> None:
-        """Fill all of `out`, or raise."""
+        """Fill all of `out` with the bytes at an offset, or raise."""
 
     def read_within(self, span: "Span", offset: int, out: Bytes) -> None:
-        """Read from `offset` within a payload. A slow source may fetch ahead, up to that payload's end."""
+        """Read from an offset within a span. A remote source may fetch ahead, up to its end."""
         self.read_into(span.offset + offset, out)
 
     def read(self, offset: int, nbytes: int) -> Bytes:
-        """Return aligned, writable memory of the caller's own."""
+        """Read a range into aligned, writable memory that belongs to the caller."""
         out = allocate(nbytes)
         self.read_into(offset, out)
         return out
 
     def read_bytes(self, offset: int, nbytes: int) -> bytes:
-        """Read a header or a small field. A slow source may fetch what lies around it as well."""
+        """Read a header or a small field. A remote source may fetch what lies around it too."""
         return self.read(offset, nbytes).tobytes()
 
     def view(self, offset: int, nbytes: int) -> Bytes:
-        """Like `read`, but a read-only view where that saves a copy. It stays valid after `close`."""
+        """Read a range, as a read-only view if that saves a copy. It stays valid after `close`."""
         return self.read(offset, nbytes)
 
     def prefetch(self, ranges: Iterable[tuple[int, int]]) -> None:  # noqa: B027
@@ -48,7 +66,7 @@ class Source(ABC):
 
     @property
     def identity(self) -> str | None:
-        """A text that changes when the content does, or None if there is no telling."""
+        """A text that changes when the content does, or None if there is no way to tell."""
         return None
 
     @property
@@ -57,29 +75,35 @@ class Source(ABC):
         return self.identity
 
     def check_unchanged(self) -> None:  # noqa: B027
-        """Raise if the content is known to have changed since it was opened."""
+        """Raise if the content is known to have changed since the file was opened."""
 
     def close(self) -> None:  # noqa: B027
-        """Release what is held. Closing twice is harmless."""
+        """Release what the source holds. Closing twice is harmless."""
 
     def changed(self) -> InvalidError:
-        return InvalidError(
-            "source-stable", "the file changed while it was being read; try again", file=self.name
-        )
+        """Return the error that says that this file changed while it was being read."""
+        message = "the file changed while it was being read; try again"
+        return InvalidError("source-stable", message, file=self.name)
 
 
 class Span(NamedTuple):
+    """A range of a source that has not been read yet, such as the payload of one tensor."""
+
     source: Source
     offset: int
     nbytes: int
 
     def read_bytes(self) -> bytes:
+        """Read the whole span, which should be small."""
         return self.source.read_bytes(self.offset, self.nbytes)
 
 
 class MemorySource(Source):
+    """Bytes that are in memory already. They are neither copied nor written to."""
+
     def __init__(self, data: Bytes, name: str = "<bytes>") -> None:
-        self.name, self.size = name, data.size
+        self.name = name
+        self.size = data.size
         self._data = data.view()
         self._data.flags.writeable = False
 
@@ -94,65 +118,82 @@ class MemorySource(Source):
 
 
 class StreamSource(Source):
-    """A seekable file object from `start` on. It stays the caller's to close."""
+    """A seekable file object, from the position `start` on. The caller still has to close it."""
 
     def __init__(self, stream: BinaryIO, start: int = 0) -> None:
         self.name = name_stream(stream)
         stream.seek(0, io.SEEK_END)
         self.size = stream.tell() - start
-        self._stream, self._start, self._lock = stream, start, threading.Lock()
+        self._stream = stream
+        self._start = start
+        self._lock = threading.Lock()
 
     def read_into(self, offset: int, out: Bytes) -> None:
         with self._lock:
             self._stream.seek(self._start + offset)
             done = 0
             while done < out.size:
-                chunk = self._stream.read(min(out.size - done, 1 << 22))
-                if not chunk:
+                data = self._stream.read(min(out.size - done, _STREAM_READ_NBYTES))
+                if not data:
                     raise self.changed()
-                out[done : done + len(chunk)] = as_bytes(chunk)
-                done += len(chunk)
+                out[done : done + len(data)] = as_bytes(data)
+                done += len(data)
 
 
 def name_stream(stream: object) -> str:
+    """Return what messages call a file object. Raise a `TypeError` if it is in text mode."""
     if isinstance(stream, io.TextIOBase):
         raise TypeError("the file is open in text mode; open it with 'rb'")
     name = getattr(stream, "name", None)
     return name if isinstance(name, str) and name else "<stream>"
 
 
+def is_seekable(stream: object) -> bool:
+    """Return whether a file object can seek, even if it has no `seekable` method to ask."""
+    if hasattr(stream, "seekable"):
+        return bool(stream.seekable())
+    return hasattr(stream, "seek")
+
+
 class FileSource(Source):
-    """A local file, held open so that replacing it on disk does not disturb its readers."""
+    """A local file. It is held open, so replacing it on the disk does not disturb its readers.
+
+    With `mapped`, `view` maps the file into memory. All other reads are plain system calls.
+    """
 
     def __init__(self, path: str, *, mapped: bool = True) -> None:
         self.name = path
         # Without O_NONBLOCK, opening a named pipe would wait for ever for a writer.
         self._fd = os.open(path, os.O_RDONLY | disk.BINARY | getattr(os, "O_NONBLOCK", 0))
-        self._release = weakref.finalize(self, os.close, self._fd)
-        self._stat = os.fstat(self._fd)
-        if not stat.S_ISREG(self._stat.st_mode):
-            self._release()
+        self._close_fd = weakref.finalize(self, os.close, self._fd)
+        self._status = os.fstat(self._fd)
+        if not stat.S_ISREG(self._status.st_mode):
+            self._close_fd()
             raise OSError(errno.EINVAL, "not a regular file", path)
-        self.size = self._stat.st_size
-        self._mapped = mapped and self.size > 0
+        self.size = self._status.st_size
+        self._may_map = mapped and self.size > 0
         self._mapping: Bytes | None = None
         self._lock = threading.Lock()
-        self._readers = 0
+        self._borrower_count = 0
         self._closed = False
 
     def __enter__(self) -> int:
-        """Borrow the descriptor. It is not closed while borrowed, or its number might come to mean another file."""
+        """Borrow the file descriptor for the length of a `with` block.
+
+        `close` leaves a borrowed descriptor open until the block ends. Otherwise its number might
+        come to mean another file in the middle of a read.
+        """
         with self._lock:
             if self._closed:
                 raise ArgumentError(f"{self.name} is closed")
-            self._readers += 1
+            self._borrower_count += 1
             return self._fd
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
-            self._readers -= 1
-            if self._closed and not self._readers:
-                self._release()
+            self._borrower_count -= 1
+            if self._closed and not self._borrower_count:
+                self._close_fd()
 
     def read_into(self, offset: int, out: Bytes) -> None:
         with self as fd:
@@ -161,43 +202,42 @@ class FileSource(Source):
 
     def view(self, offset: int, nbytes: int) -> Bytes:
         with self as fd:
-            mapping = self._mapping
-            if self._mapped and mapping is None:
-                try:
-                    mapping = self._mapping = as_bytes(
-                        mmap.mmap(fd, self.size, access=mmap.ACCESS_READ)
-                    )
-                except (OSError, ValueError):  # some file systems cannot map
-                    self._mapped = False
+            mapping = self._map(fd)
             if mapping is None:
                 return self.read(offset, nbytes)
-            if (
-                os.fstat(fd).st_size < offset + nbytes
-            ):  # touching the lost pages would be a bus fault
+            # If the file has shrunk, touching the pages that it lost would be a bus fault.
+            if os.fstat(fd).st_size < offset + nbytes:
                 raise self.changed()
             return mapping[offset : offset + nbytes]
 
+    def _map(self, fd: int) -> Bytes | None:
+        """Return the whole file as mapped memory, or None if it is not to be mapped."""
+        if self._may_map and self._mapping is None:
+            try:
+                self._mapping = as_bytes(mmap.mmap(fd, self.size, access=mmap.ACCESS_READ))
+            except (OSError, ValueError):  # Some file systems cannot map.
+                self._may_map = False
+        return self._mapping
+
     @property
     def identity(self) -> str:
-        return f"{self._stat.st_ino} {self.size} {self._stat.st_mtime_ns} {self._stat.st_ctime_ns}"
+        status = self._status
+        return f"{status.st_ino} {self.size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
     @property
     def shared_identity(self) -> str:
-        return f"{self.size} {self._stat.st_mtime_ns}"  # many network file systems number inodes for each mount
+        # Many network file systems number their inodes anew for each mount.
+        return f"{self.size} {self._status.st_mtime_ns}"
 
     def check_unchanged(self) -> None:
         with self as fd:
             now = os.fstat(fd)
-        if (now.st_size, now.st_mtime_ns) != (self.size, self._stat.st_mtime_ns):
+        if now.st_size != self.size or now.st_mtime_ns != self._status.st_mtime_ns:
             raise self.changed()
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            self._mapping = None  # unmapped when the last array over it goes
-            if not self._readers:
-                self._release()
-
-
-def is_seekable(stream: object) -> bool:
-    return bool(getattr(stream, "seekable", lambda: hasattr(stream, "seek"))())
+            self._mapping = None  # The file is unmapped when the last array over it goes.
+            if not self._borrower_count:
+                self._close_fd()

@@ -1,7 +1,15 @@
-"""All-or-nothing output: files are written in a hidden folder beside their place, and renamed when all are whole.
+"""Makes a set of output files appear all together or not at all.
 
-Several renames cannot be atomic together. So their list is synced first, as the *commit*. From then on the new data
-counts as written, and whoever next takes the staging folder finishes the renames.
+The files are written into a hidden *staging folder* beside their final place, and are renamed
+when all of them are whole. A writer enters a `Staging`, calls `adopt`, writes and syncs its files
+under `path`, and calls `publish`.
+
+Several renames cannot be atomic together. So their list is synced first, as the *commit*. From
+then on the new data counts as written, and whoever next takes the staging folder finishes the
+renames.
+
+A *fingerprint* is a text that is equal for two runs that write the same bytes. It is stored with
+the staged files, so that a later run knows whether it can go on from them.
 """
 
 import contextlib
@@ -19,56 +27,74 @@ from uqff.storage import disk
 from uqff.storage.folder import check_inside
 
 SUFFIX = ".uqff-staging"
+
+# The staging folder's own files. All others in it are staged work.
 COMMIT = "commit.json"
-_LOCK, _FINGERPRINT = "lock", "fingerprint"
+_LOCK = "lock"
+_FINGERPRINT = "fingerprint"
+
+_LONG_NAME_NBYTES = 200  # File systems allow 255, and the suffix must still fit.
+
+# Copying a mode fails if there is no old file, and on mounted buckets and the like, which have
+# no modes.
+_NO_MODE_ERRNOS = (errno.ENOENT, errno.EPERM, errno.EACCES, errno.ENOSYS, errno.ENOTSUP)
 
 
 def name_staging_folder(file: str | None) -> str:
-    """The staging folder's name, for one file with its shards, or for a whole folder."""
+    """Name the staging folder of one file with its shards, or with None that of a whole folder."""
     if file is None:
         return SUFFIX
-    short = file if len(os.fsencode(file)) < 200 else hashlib.sha256(os.fsencode(file)).hexdigest()
-    return f".{short}{SUFFIX}"
+    encoded = os.fsencode(file)
+    stem = file if len(encoded) < _LONG_NAME_NBYTES else hashlib.sha256(encoded).hexdigest()
+    return f".{stem}{SUFFIX}"
 
 
-def _keep_mode(old: Path, new: Path) -> None:
-    try:
-        shutil.copymode(old, new)
-    except OSError as error:  # mounted buckets and the like have no modes
-        if error.errno not in (
-            errno.ENOENT,
-            errno.EPERM,
-            errno.EACCES,
-            errno.ENOSYS,
-            errno.ENOTSUP,
-        ):
-            raise
+def list_affected_names(commit: Mapping[str, object]) -> list[object]:
+    """List the files that a commit replaces or removes. The commit may be damaged."""
+    moves, stale = commit.get("moves"), commit.get("stale")
+    names: list[object] = []
+    if isinstance(moves, dict):
+        names += moves.values()
+    if isinstance(stale, list):
+        names += stale
+    return names
 
 
 class Staging:
-    """A locked staging folder. Leaving it drops what was not published, unless `keep` is set."""
+    """A staging folder, which is locked against other writers for the length of a `with` block.
+
+    Args:
+        folder: The folder that the files go to. It is made if need be.
+        file: The output's name if it is one file with its shards, or None if it is the folder.
+        sync: Whether to sync the renames.
+
+    Attributes:
+        path: The staging folder.
+        keep: Whether work that was not published stays when the block ends, for a later run.
+        finished: The fingerprint of an interrupted run whose renames were finished on entering.
+    """
 
     def __init__(self, folder: Path, file: str | None = None, *, sync: bool = True) -> None:
+        self._output = folder / (file or "")
+        disk.check_path(self._output)
         self.folder = folder
         self.path = folder / name_staging_folder(file)
         self.keep = False
-        self.finished: str | None = (
-            None  # the fingerprint of an interrupted publication that entering completed
-        )
-        self._output = folder / (file or "")
+        self.finished: str | None = None
         self._sync = sync
-        self._made: list[Path] = []
+        self._new_folders: list[Path] = []  # Those that entering makes, the innermost first.
         self._lock_fd: int | None = None
 
     def __enter__(self) -> Self:
-        self._made = [path for path in (self.folder, *self.folder.parents) if not path.exists()]
-        if not self._made and not self.folder.is_dir():
-            raise NotADirectoryError(
-                errno.ENOTDIR, "this is a file, and the output needs a folder", str(self.folder)
-            )
+        ancestry = (self.folder, *self.folder.parents)
+        self._new_folders = [path for path in ancestry if not path.exists()]
+        if not self._new_folders and not self.folder.is_dir():
+            message = "this is a file, and the output needs a folder"
+            raise NotADirectoryError(errno.ENOTDIR, message, str(self.folder))
         try:
-            self._take_lock()
-            if (self.path / COMMIT).exists():
+            while self._lock_fd is None:
+                self._try_to_lock()
+            if self.has_commit:
                 self.finished = self._finish_commit()
         except BaseException:
             self.close()
@@ -78,124 +104,147 @@ class Staging:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _take_lock(self) -> None:
-        while self._lock_fd is None:
-            self.path.mkdir(parents=True, exist_ok=True)
-            if self.path.is_symlink():  # its content gets deleted, so it must be ours
-                raise OSError(
-                    errno.ELOOP, "the staging folder is a link; remove it", str(self.path)
-                )
-            with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as undo:
-                fd = disk.create(self.path / _LOCK)
-                undo.callback(os.close, fd)
-                if not disk.try_lock(fd):
-                    raise OSError(
-                        errno.EBUSY,
-                        "another job is writing here; wait for it to end",
-                        str(self._output),
-                    )
-                # The last holder removes the lock file, and a lock on a removed file excludes nobody.
-                if os.path.samestat(os.fstat(fd), os.stat(self.path / _LOCK)):
-                    self._lock_fd = fd
-                    undo.pop_all()
-
     @property
     def has_work(self) -> bool:
+        """Whether any file is staged."""
         return any(name not in (_LOCK, _FINGERPRINT) for name in os.listdir(self.path))
 
+    @property
+    def has_commit(self) -> bool:
+        """Whether a list of renames has been synced, and not yet carried out to its end."""
+        return (self.path / COMMIT).exists()
+
     def adopt(self, fingerprint: str | None) -> bool:
-        """Keep the files of an earlier run if it had this fingerprint, and say so. Otherwise start empty."""
-        mark = self.path / _FINGERPRINT
-        if fingerprint is not None and mark.is_file() and mark.read_bytes() == fingerprint.encode():
+        """Keep an earlier run's files and return True if it had this fingerprint, or start empty.
+
+        A run without a fingerprint always starts empty, and cannot be resumed.
+        """
+        if fingerprint is None:
+            self._empty()
+            return False
+        stored = self.path / _FINGERPRINT
+        if stored.is_file() and stored.read_bytes() == fingerprint.encode():
             return True
         self._empty()
-        if fingerprint is not None:
-            disk.sync_folder(
-                self.path
-            )  # old journals must be gone for good before the new fingerprint covers them
-            disk.write_file(mark, fingerprint.encode())
+        # The old journals must be gone for good before the new fingerprint vouches for them.
+        disk.sync_folder(self.path)
+        disk.write_file(stored, fingerprint.encode())
         return False
 
     def publish(
         self, moves: Mapping[str, str], stale: Iterable[str] = (), fingerprint: str | None = None
     ) -> None:
-        """Rename staged files, which the caller has synced, to their final names in order. Then remove `stale`."""
+        """Put the staged files in their places. A file that is replaced passes on its mode.
+
+        Args:
+            moves: The final name of each staged file, in the order in which they are to appear.
+                The caller has synced these files.
+            stale: The names of files from an earlier output, which are removed afterwards.
+            fingerprint: This run's, so that a run which finishes the renames knows whose they are.
+        """
         stale = sorted(set(stale) - set(moves.values()))
-        for staged, name in moves.items():
-            if (self.folder / name).is_dir():
-                raise IsADirectoryError(
-                    errno.EISDIR, "a folder is in the way", str(self.folder / name)
-                )
-            _keep_mode(self.folder / name, self.path / staged)
-        if len(moves) + len(stale) > 1 or fingerprint is not None:
-            draft = self.path / "commit.draft"
-            disk.write_file(
-                draft,
-                json.dumps({"moves": moves, "stale": stale, "fingerprint": fingerprint}).encode(),
-            )
-            os.replace(draft, self.path / COMMIT)
-            disk.sync_folder(self.path)
-        self._move(moves, stale)
+        for staged_name, final_name in moves.items():
+            target = self.folder / final_name
+            if target.is_dir():
+                raise IsADirectoryError(errno.EISDIR, "a folder is in the way", str(target))
+            _copy_mode(target, self.path / staged_name)
+        is_atomic = len(moves) + len(stale) <= 1
+        if not is_atomic or fingerprint is not None:
+            self._write_commit({"moves": moves, "stale": stale, "fingerprint": fingerprint})
+        self._move_into_place(moves, stale)
         self.keep = False
 
+    def close(self) -> None:
+        """Release the lock, and remove the staging folder unless it holds something to keep.
+
+        This never raises, so that it hides no earlier error. It may be called twice.
+        """
+        lock_fd, self._lock_fd = self._lock_fd, None
+        if lock_fd is None:
+            return
+        is_needed = True
+        with contextlib.suppress(OSError):
+            is_needed = (self.keep and self.has_work) or self.has_commit
+            if not is_needed:
+                self._empty()
+                (self.path / _LOCK).unlink()
+        os.close(lock_fd)
+        if not is_needed:
+            with contextlib.suppress(OSError):  # It stops at the first folder that is not empty.
+                for path in (self.path, *self._new_folders):
+                    path.rmdir()
+
+    def _try_to_lock(self) -> None:
+        """Set `_lock_fd`, unless the lock's last holder removes the folder at the same moment."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        if self.path.is_symlink():  # Its content gets deleted, so it must be our own folder.
+            raise OSError(errno.ELOOP, "the staging folder is a link; remove it", str(self.path))
+        with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as cleanup:
+            fd = disk.create(self.path / _LOCK)
+            cleanup.callback(os.close, fd)
+            if not disk.try_lock(fd):
+                message = "another job is writing here; wait for it to end"
+                raise OSError(errno.EBUSY, message, str(self._output))
+            # The last holder removes the lock file, and a lock on a removed file excludes nobody.
+            if os.path.samestat(os.fstat(fd), os.stat(self.path / _LOCK)):
+                self._lock_fd = fd
+                cleanup.pop_all()
+
+    def _write_commit(self, commit: Mapping[str, object]) -> None:
+        draft = self.path / "commit.draft"
+        disk.write_file(draft, json.dumps(commit).encode())
+        os.replace(draft, self.path / COMMIT)
+        disk.sync_folder(self.path)
+
     def _finish_commit(self) -> str | None:
-        file = str(self.path / COMMIT)
+        """Do the renames that an interrupted run has left undone, and return its fingerprint."""
+        commit_path = self.path / COMMIT
+        file = str(commit_path)
         try:
-            commit = json.loads((self.path / COMMIT).read_bytes())
+            commit = json.loads(commit_path.read_bytes())
             moves = {
-                check_inside(old, file): check_inside(new, file)
-                for old, new in commit["moves"].items()
+                check_inside(staged_name, file): check_inside(final_name, file)
+                for staged_name, final_name in commit["moves"].items()
             }
             stale = [check_inside(name, file) for name in commit["stale"]]
             fingerprint: str | None = commit["fingerprint"]
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            raise InvalidError(
-                "publish-complete", "it is damaged; remove its folder", file=file
-            ) from None
-        self._move({old: new for old, new in moves.items() if (self.path / old).exists()}, stale)
+            message = "it is damaged; remove its folder"
+            raise InvalidError("publish-complete", message, file=file) from None
+        remaining = {name: moves[name] for name in moves if (self.path / name).exists()}
+        self._move_into_place(remaining, stale)
         return fingerprint
 
-    def _move(self, moves: Mapping[str, str], stale: Iterable[str]) -> None:
-        for staged, name in moves.items():
-            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-            os.replace(self.path / staged, self.folder / name)
+    def _move_into_place(self, moves: Mapping[str, str], stale: Iterable[str]) -> None:
+        changed_folders = {self.folder}
+        for staged_name, final_name in moves.items():
+            target = self.folder / final_name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            os.replace(self.path / staged_name, target)
+            changed_folders.add(target.parent)
         for name in stale:
             (self.folder / name).unlink(missing_ok=True)
         if self._sync:
-            for parent in {(self.folder / name).parent for name in moves.values()} | {self.folder}:
-                disk.sync_folder(parent)
+            for folder in changed_folders:
+                disk.sync_folder(folder)
         self._empty()
 
     def _empty(self) -> None:
-        # Without the fingerprint no journal is believed, so it goes first. The commit goes last.
-        names = sorted(
-            os.listdir(self.path), key=lambda name: (name != _FINGERPRINT, name == COMMIT)
-        )
-        for name in names:
-            if name != _LOCK:
-                (self.path / name).unlink()
+        """Delete everything but the lock, in an order that is safe to interrupt.
 
-    def close(self) -> None:
-        """Release the lock. This never raises, so that it hides no earlier error, and may be called twice."""
-        fd, self._lock_fd = self._lock_fd, None
-        if fd is None:
-            return
-        drop = False
-        with contextlib.suppress(OSError):
-            if drop := not (self.keep and self.has_work) and not (self.path / COMMIT).exists():
-                self._empty()
-                (self.path / _LOCK).unlink()
-        os.close(fd)
-        if drop:
-            with contextlib.suppress(OSError):
-                for path in (self.path, *self._made):
-                    path.rmdir()
+        The fingerprint goes first, since no journal is trusted without it. The commit goes last.
+        """
+        names = os.listdir(self.path)
+        work = [name for name in names if name not in (_FINGERPRINT, COMMIT, _LOCK)]
+        first = [_FINGERPRINT] if _FINGERPRINT in names else []
+        last = [COMMIT] if COMMIT in names else []
+        for name in first + work + last:
+            (self.path / name).unlink()
 
 
-def list_affected_names(commit: Mapping[str, object]) -> list[object]:
-    """The files that a commit replaces or removes."""
-    moves, stale = commit.get("moves"), commit.get("stale")
-    return [
-        *(moves.values() if isinstance(moves, dict) else ()),
-        *(stale if isinstance(stale, list) else ()),
-    ]
+def _copy_mode(old: Path, new: Path) -> None:
+    try:
+        shutil.copymode(old, new)
+    except OSError as error:
+        if error.errno not in _NO_MODE_ERRNOS:
+            raise

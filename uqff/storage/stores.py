@@ -1,20 +1,25 @@
-"""s3://, gs:// and every other scheme that fsspec knows. Credentials are found as its file systems find them."""
+"""Reads from s3://, gs:// and every other scheme that fsspec knows.
+
+Credentials are found in whatever way the scheme's own fsspec file system finds them. Each file
+system has errors of its own, and all of them leave this module as an `OSError`.
+"""
 
 import errno
-import functools
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 from uqff.extras import require
 from uqff.storage.buffers import Bytes, as_bytes
-from uqff.storage.fetching import PassingError, redacted
+from uqff.storage.fetching import TransientError, redact
 from uqff.storage.folder import Folder
 from uqff.storage.remote import HEAD_NBYTES, RemoteFolder, RemoteSource
 from uqff.storage.source import Source
 
 T = TypeVar("T")
 
-# fsspec has no common key for a file's version, and its `ukey` hashes fields that change without the content.
+# Where file systems put a file's version, best first. fsspec has no common key for it, and its
+# `ukey` hashes fields that change while the content does not.
 _VERSION_KEYS = (
     "ETag",
     "etag",
@@ -26,24 +31,41 @@ _VERSION_KEYS = (
     "CRC",
     "created",
 )
+_MAX_CAUSE_LENGTH = 300
 
 
-def _version(info: Mapping[str, Any]) -> str | None:
-    return next((str(info[key]) for key in _VERSION_KEYS if info.get(key) is not None), None)
+def locate(url: str) -> tuple[Folder, str | None]:
+    """Return the folder of a URL, and the file's name in it unless the URL is the folder."""
+    fsspec = require("fsspec.core", "remote", "reading from a URL")
+    shown_url = redact(url)
+    try:
+        file_system, path = fsspec.url_to_fs(url)
+    except ImportError as error:  # Its message names the package that the scheme needs.
+        raise ModuleNotFoundError(f"{shown_url}: {error}") from None
+    except Exception as error:
+        raise OSError(errno.EIO, _describe_error(error), shown_url) from None
 
-
-def _described(error: Exception) -> str:
-    return redacted(" ".join(f"{type(error).__name__}: {error}".split()))[:300]
+    folder = StoreFolder(shown_url, file_system, path)
+    if not path or folder.fetch_info(path, shown_url)["type"] == "directory":
+        return folder, None
+    # The URL names a file, so the folder moves one level up.
+    parent, slash, name = path.rpartition("/")
+    folder.name = shown_url.removesuffix(f"/{name}")
+    folder.root = parent or slash
+    return folder, name
 
 
 class StoreFolder(RemoteFolder):
-    def __init__(self, name: str, system: Any, root: str) -> None:
+    """The folder at the path `root` of an fsspec file system."""
+
+    def __init__(self, name: str, file_system: Any, root: str) -> None:
         super().__init__(name)
-        self.system, self.root = system, root
-        self._names: list[str] | None = None
+        self.file_system = file_system
+        self.root = root
+        self._listing: list[str] | None = None  # None until `names` is first called.
 
     def call(self, name: str, action: Callable[[], T]) -> T:
-        """Each file system has errors of its own, so all that are not plainly final get another try."""
+        """Make a call to the file system, and retry on every error that is not plainly final."""
 
         def attempt() -> T:
             try:
@@ -51,108 +73,100 @@ class StoreFolder(RemoteFolder):
             except (FileNotFoundError, NotADirectoryError):
                 raise FileNotFoundError(errno.ENOENT, "no such file or folder", name) from None
             except PermissionError:
-                raise PermissionError(
-                    errno.EACCES, "access is denied; check your credentials", name
-                ) from None
-            except (PassingError, MemoryError):
+                message = "access is denied; check your credentials"
+                raise PermissionError(errno.EACCES, message, name) from None
+            except (TransientError, MemoryError):
                 raise
             except Exception as error:
-                raise PassingError(_described(error)) from None
-            self.fetcher.answered = True
+                raise TransientError(_describe_error(error)) from None
+            self.fetcher.has_answered = True
             return result
 
-        return self.fetcher.retrying(name, attempt)
+        return self.fetcher.call_with_retries(name, attempt)
 
-    def info(self, path: str, name: str) -> Mapping[str, Any]:
-        self.system.invalidate_cache(
-            path
-        )  # file systems are shared within a process, and remember listings
-        return dict(self.call(name, functools.partial(self.system.info, path)))
+    def fetch_info(self, path: str, name: str) -> Mapping[str, Any]:
+        """Ask for the present size, type and version of `path`, which messages call `name`."""
+        # File systems are shared within a process, and remember what they have listed.
+        self.file_system.invalidate_cache(path)
+        return dict(self.call(name, partial(self.file_system.info, path)))
 
     def names(self) -> list[str]:
-        if self._names is None:
-            self.system.invalidate_cache(self.root)
+        if self._listing is None:
+            self.file_system.invalidate_cache(self.root)
             try:
-                paths = self.call(
-                    self.name, functools.partial(self.system.ls, self.root, detail=False)
-                )
-            except (
-                PermissionError,
-                FileNotFoundError,
-            ):  # files may be readable in a folder that cannot be listed
-                paths = []
-            self._names = sorted({path.rstrip("/").rpartition("/")[2] for path in paths})
-        return self._names
+                paths = self.call(self.name, partial(self.file_system.ls, self.root, detail=False))
+            except (PermissionError, FileNotFoundError):
+                paths = []  # Files may be readable in a folder that cannot be listed.
+            self._listing = sorted({path.rstrip("/").rpartition("/")[2] for path in paths})
+        return self._listing
 
     def _connect(self, name: str) -> Source:
-        if self._names and name.partition("/")[0] not in self._names:
-            raise self.missing(name)
+        first_component = name.partition("/")[0]
+        if self._listing and first_component not in self._listing:
+            raise self.make_missing_error(name)
         path = f"{self.root.removesuffix('/')}/{name}" if self.root else name
         try:
-            info = self.info(path, self.path(name))
+            info = self.fetch_info(path, self.path(name))
         except PermissionError:
-            if self._names == []:  # who may not list is not told what is absent either
-                raise self.missing(name) from None
+            # To someone who may not list a folder, a store also denies the files that are absent.
+            if self._listing == []:
+                raise self.make_missing_error(name) from None
             raise
         if info["type"] == "directory":
-            raise self.missing(name)
+            raise self.make_missing_error(name)
         return StoreSource(self, path, self.path(name), info)
 
 
 class StoreSource(RemoteSource):
+    """The file at `path` of a folder's file system, in the version that `info` describes."""
+
     def __init__(self, folder: StoreFolder, path: str, name: str, info: Mapping[str, Any]) -> None:
         super().__init__(name, folder.fetcher)
         if info.get("size") is None:
-            raise OSError(
-                errno.EIO, "the store does not tell the file's size; download it first", name
-            )
-        self._folder, self._path, self.size, self._version = (
-            folder,
-            path,
-            int(info["size"]),
-            _version(info),
-        )
+            message = "the store does not tell the file's size; download it first"
+            raise OSError(errno.EIO, message, name)
+        self.size = int(info["size"])
+        self._folder = folder
+        self._path = path
+        self._version = _find_version(info)
         self.prefetch([(0, HEAD_NBYTES)])
 
     def fetch(self, offset: int, out: Bytes) -> None:
-        def read() -> bytes:
-            content: bytes = self._folder.system.cat_file(
-                self._path, start=offset, end=offset + out.size
-            )
-            if len(content) != out.size:
-                raise PassingError(
-                    f"the store sends {len(content):,} bytes for a range of {out.size:,}"
-                )
-            return content
-
         try:
-            out[:] = as_bytes(self._folder.call(self.name, read))
+            content = self._folder.call(self.name, partial(self._download, offset, out.size))
         except ConnectionError:
-            self.check_unchanged()  # a file that has shrunk explains it better
+            self.check_unchanged()  # If the file has shrunk, that is the better explanation.
             raise
-        self.check_unchanged()  # the bytes come without a version, so it is asked for after them
+        out[:] = as_bytes(content)
+        del content  # The next request takes a while, and this copy need not wait for it.
+        self.check_unchanged()  # The bytes come without a version, so it is asked for afterwards.
+
+    def _download(self, offset: int, nbytes: int) -> bytes:
+        file_system = self._folder.file_system
+        content: bytes = file_system.cat_file(self._path, start=offset, end=offset + nbytes)
+        if len(content) != nbytes:
+            message = f"the store sends {len(content):,} bytes for a range of {nbytes:,}"
+            raise TransientError(message)
+        return content
 
     @property
     def identity(self) -> str | None:
         return self._version and f"{self.name} {self.size} {self._version}"
 
     def check_unchanged(self) -> None:
-        info = self._folder.info(self._path, self.name)
-        if (info.get("size"), _version(info)) != (self.size, self._version):
+        info = self._folder.fetch_info(self._path, self.name)
+        if info.get("size") != self.size or _find_version(info) != self._version:
             raise self.changed()
 
 
-def locate(url: str) -> tuple[Folder, str | None]:
-    fsspec, shown = require("fsspec.core", "remote", "reading from a URL"), redacted(url)
-    try:
-        system, path = fsspec.url_to_fs(url)
-    except ImportError as error:  # it names the package that the scheme needs
-        raise ModuleNotFoundError(f"{shown}: {error}") from None
-    except Exception as error:
-        raise OSError(errno.EIO, _described(error), shown) from None
-    folder = StoreFolder(shown, system, path)
-    if not path or folder.info(path, shown)["type"] == "directory":
-        return folder, None
-    parent, slash, name = path.rpartition("/")
-    folder.name, folder.root = shown.removesuffix(f"/{name}"), parent or slash
-    return folder, name
+def _find_version(info: Mapping[str, Any]) -> str | None:
+    for key in _VERSION_KEYS:
+        if info.get(key) is not None:
+            return str(info[key])
+    return None
+
+
+def _describe_error(error: Exception) -> str:
+    """Put a file system's error on one short line that shows no secret."""
+    one_line = " ".join(f"{type(error).__name__}: {error}".split())
+    return redact(one_line)[:_MAX_CAUSE_LENGTH]
