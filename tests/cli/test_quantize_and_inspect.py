@@ -52,11 +52,8 @@ def test_a_dry_run_prints_each_layer_and_the_exact_size(cli, tmp_path):
         (["convert", TINY, "-o", "out"], 2, "--to"),
         (["convert", TINY, "-o", "x.safetensors", "--dtype", "wide"], 2, "no dtype"),
         (["convert", TINY, "-o", "x.safetensors", "--dtype", "i8"], 2, "must be a float"),
-        (
-            ["convert", TINY, "-o", "x.safetensors", "--dtype", "f8"],
-            2,
-            "no dtype",
-        ),  # not numpy's float64
+        # To numpy this would be float64.
+        (["convert", TINY, "-o", "x.safetensors", "--dtype", "f8"], 2, "no dtype"),
         (["quantize", TINY, "-t", "q4k", "-o", ""], 2, "empty"),
         (["nonsense"], 2, "No such command"),
     ],

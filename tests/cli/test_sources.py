@@ -6,16 +6,16 @@ import sys
 import pytest
 
 from tests.support import TINY
-from uqff.cli.options import source
+from uqff.cli.options import resolve_source
 
 
 @pytest.mark.parametrize("name", ["org/name", "Org-1/name.v2@refs/pr/3"])
 def test_a_bare_name_is_on_the_hub_unless_its_folder_exists(tmp_path, monkeypatch, capsys, name):
     monkeypatch.chdir(tmp_path)
-    assert source(name) == f"hf://{name}"
+    assert resolve_source(name) == f"hf://{name}"
     assert "Hugging Face Hub" in capsys.readouterr().err
     (tmp_path / name.partition("/")[0]).mkdir()
-    assert source(name) == name
+    assert resolve_source(name) == name
     assert not capsys.readouterr().err
 
 
@@ -49,8 +49,10 @@ import sys
 events = []
 sys.addaudithook(lambda event, _: event.startswith("socket.") and events.append(event))
 from uqff.cli import run
-assert run(["quantize", sys.argv[1], "-t", "q8_0", "-o", sys.argv[2]]) == run(["inspect", sys.argv[2]]) == 0
-assert not events and not {"fsspec", "huggingface_hub", "requests", "ray"} & set(sys.modules), events
+assert run(["quantize", sys.argv[1], "-t", "q8_0", "-o", sys.argv[2]]) == 0
+assert run(["inspect", sys.argv[2]]) == 0
+assert not events, events
+assert not {"fsspec", "huggingface_hub", "requests", "ray"} & set(sys.modules)
 import socket
 socket.socket().close()
 assert events

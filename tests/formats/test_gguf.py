@@ -12,7 +12,7 @@ import uqff
 from tests.support import REAL
 from uqff.conformance.cases.gguf_packing import GgufTensor, draw_tensor, pack_gguf, swap_bytes
 from uqff.formats.gguf.header import read_header
-from uqff.formats.gguf.schemas import schemas
+from uqff.formats.gguf.schemas import make_schemas
 from uqff.storage.buffers import as_bytes
 from uqff.storage.source import MemorySource
 
@@ -53,7 +53,7 @@ def test_a_whole_file_and_parts_of_the_same_stem_are_two_models(tmp_path):
 @pytest.mark.parametrize("order", "<>")
 def test_strings_in_bulk_are_those_of_the_schema(order):
     content = pack_gguf({"k": ("array", ("str", TOKENS))}, order=order)
-    by_schema = cs.Array(len(TOKENS), schemas(order).scalars["str"]).parse(content[49:])
+    by_schema = cs.Array(len(TOKENS), make_schemas(order).scalars["str"]).parse(content[49:])
     found = read_header(MemorySource(as_bytes(content))).metadata["k"]
     assert [text.encode(errors="surrogateescape") for text in found] == list(by_schema) == TOKENS
 

@@ -28,7 +28,7 @@ def crowd(*_):
 def again():
     return subprocess.run([sys.executable, "-m", "uqff", *job], capture_output=True, text=True).stderr
 
-with mock.patch.object(uqff.cli.quantize, "progress_bar", lambda _: contextlib.nullcontext(crowd)):
+with mock.patch.object(uqff.cli.quantize, "show_progress", lambda _: contextlib.nullcontext(crowd)):
     status = uqff.cli.run(job)
 free, still_full = shutil.disk_usage(disk).free, again()
 os.truncate(f"{disk}/other", os.path.getsize(f"{disk}/other") - 8_000_000)

@@ -11,7 +11,7 @@ from tests.support import REAL, TINY, copy, f32, pack, relative_rmse, unpack, we
 Q4K = REAL / "mistralrs-0.9.5/q4k"
 OLD = REAL / "mistralrs-0.6.0/afq3"
 UP = "model.layers.0.mlp.up_proj.weight"
-# The relative error that each type has on tiny-llama's weights when the engine quantizes them.
+# The relative error that each type has on tiny-llama's weights when mistral.rs quantizes them.
 ERRORS = {"q4k": 0.086, "q6k": 0.0219, "hqq4": 0.106, "afq3": 0.236, "fp8": 0.0268}
 
 
@@ -41,7 +41,7 @@ def u32(value):
         ("mistralrs-0.9.5/q4k", (1, 2, 0)),
     ],
 )
-def test_the_engines_exports_open_under_the_checkpoints_names(folder, version):
+def test_exports_of_mistralrs_open_under_the_checkpoints_names(folder, version):
     source = weights()
     with uqff.open(REAL / folder) as model:
         assert (model.format, model.version, model.config["model_type"]) == (

@@ -24,7 +24,8 @@ def word(major, minor, patch):
 
 
 RAMP = list(range(32))
-# For each kind: its type, its lowest version, the fields before and after has_bias, and the one row that they mean.
+# For each kind: its type, its lowest version, the fields before and after has_bias, and the one
+# row that they mean.
 KINDS = {
     0: (
         "q8_0",
@@ -119,7 +120,7 @@ def test_every_truncation_is_malformed(kind):
 @pytest.mark.parametrize(
     "path", sorted(REAL.glob("mistralrs-0.[36].*/*/*.uqff")), ids=lambda path: path.parent.name
 )
-def test_the_engines_records_rebuild_to_the_same_bytes(path):
+def test_records_of_mistralrs_rebuild_to_the_same_bytes(path):
     contents = [content for _, _, content in unpack(path)[0].values()]
     stream = Watched(b"".join(contents))
     for content in contents:

@@ -148,11 +148,8 @@ def test_every_truncation_is_malformed(take):
     ("content", "error", "rule"),
     [
         (record(6, [3], bytes(8)), uqff.InvalidError, "payload-length"),
-        (
-            record(0, [2**16, 2**16], b""),
-            uqff.InvalidError,
-            "payload-length",
-        ),  # a length that wrapped
+        # The length of this payload has wrapped around to 0.
+        (record(0, [2**16, 2**16], b""), uqff.InvalidError, "payload-length"),
         (record(12, [2], b"\0"), uqff.UnsupportedError, "type-known"),
         (record(99, [1], b"\0"), uqff.UnsupportedError, "type-known"),
         (struct.pack("<III", 0, 0, 2**32 - 1), uqff.LimitError, "limit-rank"),

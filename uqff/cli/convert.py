@@ -1,54 +1,77 @@
-"""uqff convert"""
+"""`uqff convert`, which moves a model to another format without quantizing it again."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from uqff.cli import options
-from uqff.cli.output import print_json, progress_bar, say
-from uqff.cli.written import say_dropped, say_groups, written
+from uqff.cli.options import (
+    add_json_option,
+    add_output_option,
+    add_reading_options,
+    add_writing_options,
+    resolve_source,
+)
+from uqff.cli.output import print_json, say, show_progress
+from uqff.cli.written import describe_written, print_dropped, print_groups
+
+if TYPE_CHECKING:
+    from uqff.jobs.convert import ConvertResult
 
 _DTYPE_ALIASES = {"fp16": "f16", "fp32": "f32", "fp64": "f64"}
 
 
-def _dtype(context: click.Context, parameter: click.Parameter, value: str | None) -> Any:
+def _parse_dtype(context: click.Context, parameter: click.Parameter, value: str | None) -> Any:
     if value is None:
         return None
     from uqff.quant.dtypes import find_dtype
 
     try:
         return find_dtype(_DTYPE_ALIASES.get(value.lower(), value))
-    except TypeError:
-        raise click.BadParameter(
-            f"{value!r} is no dtype; the usual ones are bf16, f16 and f32"
-        ) from None
+    except (TypeError, ValueError, SyntaxError):  # numpy raises all three for text it cannot parse
+        message = f"{value!r} is no dtype; the usual ones are bf16, f16 and f32"
+        raise click.BadParameter(message) from None
+
+
+def _print_result(result: "ConvertResult", dry_run: bool) -> None:
+    recoded = [
+        (f"Stored {{}} as {tensor.type}, not {tensor.source_type} ({tensor.reason})", tensor.name)
+        for tensor in result.recoded
+    ]
+    print_groups(recoded, "tensor")
+    print_groups([("Took {} from the original", name) for name in result.restored], "tensor")
+    print_dropped(result.dropped)
+    say(f"{describe_written(result.files, result.output, dry_run)}.")
 
 
 @click.command("convert", short_help="Move a model between UQFF, safetensors and GGUF.")
-@click.argument("source", type=options.source)
-@options.output("A folder, or a .gguf or .safetensors file.")
+@click.argument("source", type=resolve_source)
+@add_output_option("A folder, or a .gguf or .safetensors file.")
 @click.option(
     "--to",
     type=click.Choice(["uqff", "uqff-0", "safetensors", "gguf"]),
     help="The format.  [default: by OUT]",
 )
 @click.option(
-    "--dtype", metavar="DTYPE", callback=_dtype, help="Store dense floats as bf16, f16 or f32."
+    "--dtype",
+    metavar="DTYPE",
+    callback=_parse_dtype,
+    help="Store dense floats as bf16, f16 or f32.",
 )
 @click.option(
     "--fallback", metavar="TYPE", help="Re-encode to this type what the format cannot hold or run."
 )
 @click.option(
     "--original",
-    type=options.source,
+    type=resolve_source,
     metavar="CHECKPOINT",
     help="Take missing tensors from this model.",
 )
-@options.writing
-@options.reading
-@options.as_json
+@add_writing_options
+@add_reading_options
+@add_json_option
 def command(source: str, output: str, as_json: bool, **keywords: Any) -> None:
-    """Move a model to another format, copying quantized blocks as they are wherever the format can hold them.
+    """Move a model to another format, copying quantized blocks as they are wherever the format can
+    hold them.
 
     \b
     --to uqff         UQFF 1.2, for mistral.rs; this upgrades 0.x files
@@ -58,16 +81,9 @@ def command(source: str, output: str, as_json: bool, **keywords: Any) -> None:
     """
     from uqff.jobs.convert import convert
 
-    with progress_bar("Converting") as progress:
+    with show_progress("Converting") as progress:
         result = convert(source, output, progress=progress, **keywords)
     if as_json:
         print_json(result)
-        return
-    changes = (
-        (f"Stored {{}} as {x.type}, not {x.source_type} ({x.reason})", x.name)
-        for x in result.recoded
-    )
-    say_groups(changes, "tensor")
-    say_groups((("Took {} from the original", name) for name in result.restored), "tensor")
-    say_dropped(result.dropped)
-    say(f"{written(result.files, result.output, keywords['dry_run'])}.")
+    else:
+        _print_result(result, keywords["dry_run"])

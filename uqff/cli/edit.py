@@ -1,9 +1,32 @@
-"""uqff edit"""
+"""`uqff edit`, which changes the metadata of one file."""
+
+from typing import TYPE_CHECKING
 
 import click
 
-from uqff.cli import options
-from uqff.cli.output import print_json, progress_bar, say, size
+from uqff.cli.options import (
+    add_json_option,
+)
+from uqff.cli.output import format_size, print_json, say, show_progress
+
+if TYPE_CHECKING:
+    from uqff.jobs.edit import EditResult
+
+
+def _warn_if_hub_refuses(file: str, result: "EditResult") -> None:
+    is_safetensors = file.lower().endswith(".safetensors")
+    if is_safetensors and result.metadata and "format" not in result.metadata:
+        problem = "huggingface_hub refuses metadata without the key format"
+        say(f"warning: {problem}; add --set format=pt", err=True)
+
+
+def _describe_result(file: str, result: "EditResult") -> str:
+    if not result.changed:
+        return f"{file} has this metadata already."
+    spare = format_size(result.spare_nbytes)
+    if result.in_place:
+        return f"Changed {file} in place; its header has {spare} to spare."
+    return f"The header had no room, so {file} was rewritten; it now has {spare} to spare."
 
 
 @click.command("edit", short_help="Change the metadata of a safetensors or UQFF file.")
@@ -16,34 +39,21 @@ from uqff.cli.output import print_json, progress_bar, say, size
     help="Add or change a key. May be repeated.",
 )
 @click.option("--unset", multiple=True, metavar="KEY", help="Remove a key. May be repeated.")
-@options.as_json
+@add_json_option
 def command(file: str, settings: tuple[str, ...], unset: tuple[str, ...], as_json: bool) -> None:
     """Change the metadata of one safetensors or UQFF file.
 
-    The header is changed in place if it has room. Otherwise the file is rewritten, with room for later edits.
+    The header is changed in place if it has room. Otherwise the file is rewritten, with room for
+    later edits.
     """
     if not settings and not unset:
         raise click.UsageError("give --set or --unset; `uqff inspect` shows the metadata")
     from uqff.jobs.edit import edit
 
-    with progress_bar("Rewriting") as progress:
+    with show_progress("Rewriting") as progress:
         result = edit(file, set=settings, unset=unset, progress=progress)
-    if (
-        result.metadata
-        and "format" not in result.metadata
-        and file.lower().endswith(".safetensors")
-    ):
-        say(
-            "warning: huggingface_hub refuses metadata without the key format; add --set format=pt",
-            err=True,
-        )
+    _warn_if_hub_refuses(file, result)
     if as_json:
         print_json(result)
-    elif not result.changed:
-        say(f"{file} has this metadata already.")
-    elif result.in_place:
-        say(f"Changed {file} in place; its header has {size(result.spare_nbytes)} to spare.")
     else:
-        say(
-            f"The header had no room, so {file} was rewritten; it now has {size(result.spare_nbytes)} to spare."
-        )
+        say(_describe_result(file, result))

@@ -1,15 +1,21 @@
-"""uqff fixtures"""
+"""`uqff fixtures`, whose subcommands write a random model or the conformance cases."""
 
 from pathlib import Path
 from typing import Any
 
 import click
 
-from uqff.cli import options
-from uqff.cli.output import count, print_json, progress_bar, say, size
-from uqff.cli.written import written
+from uqff.cli.options import (
+    add_force_option,
+    add_json_option,
+    add_output_option,
+    add_shard_size_option,
+    add_threads_option,
+)
+from uqff.cli.output import format_count, format_size, print_json, say, show_progress
+from uqff.cli.written import describe_written
 
-_SIZE = click.IntRange(1)
+_POSITIVE = click.IntRange(1)
 
 
 @click.group(
@@ -20,7 +26,7 @@ def command() -> None:
 
 
 @command.command("model", short_help="Write a model with seeded random weights.")
-@options.output("A folder.")
+@add_output_option("A folder.")
 @click.option(
     "-a",
     "--architecture",
@@ -36,39 +42,39 @@ def command() -> None:
     "-t", "--type", metavar="TYPE", help="The weights' type.  [default: q8_0 for UQFF, else bf16]"
 )
 @click.option("--seed", type=int, metavar="N", help="[default: 0]")
-@click.option("--hidden-size", type=_SIZE, metavar="N", help="[default: 256]")
+@click.option("--hidden-size", type=_POSITIVE, metavar="N", help="[default: 256]")
 @click.option(
-    "--intermediate-size", type=_SIZE, metavar="N", help="[default: twice the hidden size]"
+    "--intermediate-size", type=_POSITIVE, metavar="N", help="[default: twice the hidden size]"
 )
-@click.option("--layers", type=_SIZE, metavar="N", help="Transformer blocks.  [default: 2]")
-@click.option("--vocab-size", type=_SIZE, metavar="N", help="[default: 288]")
-@click.option("--heads", type=_SIZE, metavar="N", help="Attention heads.  [default: 4]")
+@click.option("--layers", type=_POSITIVE, metavar="N", help="Transformer blocks.  [default: 2]")
+@click.option("--vocab-size", type=_POSITIVE, metavar="N", help="[default: 288]")
+@click.option("--heads", type=_POSITIVE, metavar="N", help="Attention heads.  [default: 4]")
 @click.option(
-    "--kv-heads", type=_SIZE, metavar="N", help="Key-value heads.  [default: half as many]"
-)
-@click.option(
-    "--experts", type=_SIZE, metavar="N", help="In each block that has any.  [default: 4]"
+    "--kv-heads", type=_POSITIVE, metavar="N", help="Key-value heads.  [default: half as many]"
 )
 @click.option(
-    "--max-shard-size", metavar="SIZE", help="Start a new shard above this size, such as 5GB."
+    "--experts", type=_POSITIVE, metavar="N", help="In each block that has any.  [default: 4]"
 )
-@click.option("--threads", type=_SIZE, metavar="N", help="Threads to use.  [default: all cores]")
-@click.option("--force", is_flag=True, help="Replace files that exist.")
-@options.as_json
-def model(as_json: bool, **keywords: Any) -> None:
-    """Write a model with seeded random weights, with its config and tokenizer. By default it is tiny."""
+@add_shard_size_option
+@add_threads_option
+@add_force_option
+@add_json_option
+def write_model(as_json: bool, **keywords: Any) -> None:
+    """Write a model with seeded random weights, with its config and tokenizer. By default it is
+    tiny.
+    """
     from uqff.testing.model import make_model
 
-    with progress_bar("Generating") as progress:
-        result = make_model(
-            progress=progress,
-            **{key: value for key, value in keywords.items() if value is not None},
-        )
+    # An option that was not given is left out, so that the library's default applies.
+    given = {key: value for key, value in keywords.items() if value is not None}
+    with show_progress("Generating") as progress:
+        result = make_model(progress=progress, **given)
     if as_json:
         print_json(result)
     else:
-        what = f"{result.architecture} with {result.parameters:,} parameters in {result.type}"
-        say(f"{written(result.files, result.output, dry_run=False)}: {what}.")
+        written = describe_written(result.files, result.output, dry_run=False)
+        model = f"{result.architecture} with {result.parameters:,} parameters in {result.type}"
+        say(f"{written}: {model}.")
 
 
 @command.command("cases", short_help="Write the conformance cases.")
@@ -85,10 +91,13 @@ def model(as_json: bool, **keywords: Any) -> None:
     is_flag=True,
     help="Replace cases that differ, and remove those that the suite no longer has.",
 )
-def cases(output: Path, force: bool) -> None:
-    """Write the conformance cases: a folder for each, with its input files and its expected result in case.json."""
+def write_cases(output: Path, force: bool) -> None:
+    """Write the conformance cases: a folder for each, with its input files and its expected result
+    in case.json.
+    """
     from uqff.conformance.suite import write_suite
 
     files = write_suite(output, force=force)
-    total = sum(name.endswith("/case.json") for name in files)
-    say(f"Wrote {count(total, 'case')}, {size(sum(map(len, files.values())))}, to {output}.")
+    case_count = sum(name.endswith("/case.json") for name in files)
+    nbytes = sum(map(len, files.values()))
+    say(f"Wrote {format_count(case_count, 'case')}, {format_size(nbytes)}, to {output}.")

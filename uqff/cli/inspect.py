@@ -1,79 +1,115 @@
-"""uqff inspect"""
+"""`uqff inspect`, which shows what a model holds without reading its weights."""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from uqff.cli import options
-from uqff.cli.output import print_json, say, size, table
+from uqff.cli.options import (
+    add_json_option,
+    add_reading_options,
+    resolve_source,
+)
+from uqff.cli.output import format_size, print_json, print_table, say
 
 if TYPE_CHECKING:
     from uqff.jobs.summary import Share, Summary
 
-_FORMATS = {"uqff": "UQFF", "gguf": "GGUF", "dcp": "PyTorch distributed checkpoint (safetensors)"}
+_FORMAT_NAMES = {
+    "uqff": "UQFF",
+    "gguf": "GGUF",
+    "dcp": "PyTorch distributed checkpoint (safetensors)",
+}
+_MAX_VALUE_LENGTH = 70  # of a metadata value in the table
 
 
-def _shares(title: str, shares: Iterable["Share"], summary: "Summary") -> None:
-    def row(name: str, tensors: int, parameters: int, nbytes: int) -> list[str]:
-        held = [f"{tensors:,}", f"{parameters:,}"] if tensors else ["", ""]
-        bits = f"{8 * nbytes / parameters:.2f}" if parameters and title != "File" else ""
-        return [name, *held, bits, f"{nbytes:,}", f"{nbytes / max(summary.nbytes, 1):.1%}"]
-
-    rows = [row(share.name, share.tensors, share.parameters, share.nbytes) for share in shares]
-    total = row("total", len(summary.tensors), summary.parameters, summary.nbytes)
-    say()
-    header = [title, "Tensors", "Parameters", "" if title == "File" else "Bits", "Bytes", "Share"]
-    table(header, [*rows, [*total[:3], "", *total[4:]]], "<>>>>>")
-
-
-def _show(summary: "Summary", with_tensors: bool) -> None:
-    version = "" if summary.version is None else " " + ".".join(map(str, summary.version))
+def _print_facts(summary: "Summary") -> None:
+    """Print a line for each fact that is known of the whole model."""
+    format_name = _FORMAT_NAMES.get(summary.format, summary.format)
+    if summary.version is not None:
+        format_name += " " + ".".join(map(str, summary.version))
     facts = {
         "Source": summary.source,
-        "Format": _FORMATS.get(summary.format, summary.format) + version,
+        "Format": format_name,
         "Variant": summary.variant,
         "Producer": summary.producer,
         "Architecture": summary.architecture,
         "Parameters": f"{summary.parameters:,}",
-        "Bits per weight": summary.bits_per_weight and f"{summary.bits_per_weight:.2f}",
-        "Size": size(summary.nbytes),
+        "Bits per weight": f"{summary.bits_per_weight:.2f}" if summary.bits_per_weight else None,
+        "Size": format_size(summary.nbytes),
     }
     for name, value in facts.items():
         if value:
             say(f"{name:<17}{value}")
-    for title, shares in (
-        ("File", summary.files),
-        ("Component", summary.components),
-        ("Type", summary.types),
-    ):
-        _shares(title, shares, summary)
-    if metadata := {
-        key: str(value) for key, value in summary.metadata.items() if not key.startswith("uqff.")
-    }:
+
+
+def _print_shares(
+    title: str, shares: Iterable["Share"], summary: "Summary", *, with_bits: bool
+) -> None:
+    """Print how the model's bytes divide among its files, its components or its types."""
+
+    def format_row(name: str, tensors: int, parameters: int, nbytes: int, bits: str) -> list[str]:
+        counts = [f"{tensors:,}", f"{parameters:,}"] if tensors else ["", ""]
+        fraction = nbytes / max(summary.nbytes, 1)
+        return [name, *counts, bits, f"{nbytes:,}", f"{fraction:.1%}"]
+
+    rows = []
+    for share in shares:
+        has_bits = with_bits and share.parameters
+        bits = f"{8 * share.nbytes / share.parameters:.2f}" if has_bits else ""
+        rows.append(format_row(share.name, share.tensors, share.parameters, share.nbytes, bits))
+    rows.append(format_row("total", len(summary.tensors), summary.parameters, summary.nbytes, ""))
+    header = [title, "Tensors", "Parameters", "Bits" if with_bits else "", "Bytes", "Share"]
+    say()
+    print_table(header, rows, "<>>>>>")
+
+
+def _truncate(text: str) -> str:
+    if len(text) <= _MAX_VALUE_LENGTH:
+        return text
+    return text[: _MAX_VALUE_LENGTH - len("...")] + "..."
+
+
+def _print_metadata(summary: "Summary") -> None:
+    rows = [
+        [key, _truncate(str(value))]
+        for key, value in summary.metadata.items()
+        if not key.startswith("uqff.")
+    ]
+    if rows:
         say()
-        rows = [
-            [key, value if len(value) <= 70 else f"{value[:67]}..."]
-            for key, value in metadata.items()
-        ]
-        table(["Metadata", "Value"], rows, "<<")
+        print_table(["Metadata", "Value"], rows, "<<")
+
+
+def _print_tensors(summary: "Summary") -> None:
+    rows = [
+        [tensor.name, str(list(tensor.shape)), tensor.type, f"{tensor.nbytes:,}"]
+        for tensor in summary.tensors
+    ]
+    say()
+    print_table(["Tensor", "Shape", "Type", "Bytes"], rows, "<<<>")
+
+
+def _print_summary(summary: "Summary", with_tensors: bool) -> None:
+    _print_facts(summary)
+    _print_shares("File", summary.files, summary, with_bits=False)
+    _print_shares("Component", summary.components, summary, with_bits=True)
+    _print_shares("Type", summary.types, summary, with_bits=True)
+    _print_metadata(summary)
     if with_tensors:
-        say()
-        rows = [
-            [row.name, str(list(row.shape)), row.type, f"{row.nbytes:,}"] for row in summary.tensors
-        ]
-        table(["Tensor", "Shape", "Type", "Bytes"], rows, "<<<>")
+        _print_tensors(summary)
 
 
 @click.command("inspect", short_help="Show what a model holds, from its headers alone.")
-@click.argument("source", type=options.source)
+@click.argument("source", type=resolve_source)
 @click.option("--tensors", is_flag=True, help="List every tensor.")
-@options.as_json
-@options.reading
+@add_json_option
+@add_reading_options
 def command(source: str, tensors: bool, as_json: bool, **reading: Any) -> None:
     """Show a model's format, version and producer, and its bytes by file, component and type.
 
-    SOURCE is a file, a folder, any one shard, a URL, or org/name on the Hugging Face Hub. Only headers are read.
+    SOURCE is a file, a folder, any one shard, a URL, or org/name on the Hugging Face Hub. Only
+    headers are read.
     """
     from uqff.jobs.summary import summarize
     from uqff.opening.models import Reading, open_model
@@ -83,4 +119,4 @@ def command(source: str, tensors: bool, as_json: bool, **reading: Any) -> None:
     if as_json:
         print_json(summary)
     else:
-        _show(summary, tensors)
+        _print_summary(summary, with_tensors=tensors)

@@ -1,4 +1,7 @@
-"""The options that several commands share. Their names are the library's keywords."""
+"""The options that several commands share, as decorators.
+
+Each option has the name of the library's keyword, so that a command can pass its value straight on.
+"""
 
 import os
 import re
@@ -9,59 +12,63 @@ import click
 
 from uqff.cli.output import say
 
-F = TypeVar("F", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., Any])
 
-_HUB_NAME = re.compile(r"(?P<org>\w[\w.-]*)/(?P<name>\w[\w.-]*)(@\S+)?", re.A)
+_HUB_NAME = re.compile(r"(?P<org>\w[\w.-]*)/(?P<name>\w[\w.-]*)(@\S+)?", re.ASCII)
 _FILE_SUFFIXES = (".safetensors", ".uqff", ".gguf", ".json", ".bin", ".pt", ".pth", ".ckpt")
 
 
-def source(text: str) -> str:
-    """A model's path or URL, or org/name on the Hub where that can be no path."""
+def resolve_source(text: str) -> str:
+    """Turn `org/name` into a URL on the Hugging Face Hub, unless it could be a local path.
+
+    Any other path or URL is returned as it is. Commands use this as the type of an argument.
+    """
     match = _HUB_NAME.fullmatch(text)
-    if (
-        match is None
-        or os.path.lexists(match["org"])
-        or match["name"].lower().endswith(_FILE_SUFFIXES)
-    ):
+    if match is None:
         return text
-    say(
-        f"There is no folder {match['org']}, so {text} is taken for a model on the Hugging Face Hub.",
-        err=True,
-    )
+    org = match["org"]
+    if os.path.lexists(org) or match["name"].lower().endswith(_FILE_SUFFIXES):
+        return text
+    notice = f"There is no folder {org}, so {text} is taken for a model on the Hugging Face Hub."
+    say(notice, err=True)
     return f"hf://{text}"
 
 
-def _all(*options: Callable[[F], F]) -> Callable[[F], F]:
-    def apply(function: F) -> F:
-        for option in reversed(options):
-            function = option(function)
-        return function
-
-    return apply
+def _refuse_empty(context: click.Context, parameter: click.Parameter, value: str) -> str:
+    """Keep an unset shell variable from meaning the current folder."""
+    if not value:
+        raise click.BadParameter("it is empty")
+    return value
 
 
-def output(help: str) -> Callable[[F], F]:
-    def named(context: click.Context, parameter: click.Parameter, value: str) -> str:
-        if not value:  # as from an unset variable, which must not mean the current folder
-            raise click.BadParameter("it is empty")
-        return value
-
-    return click.option("-o", "--output", required=True, metavar="OUT", callback=named, help=help)
-
-
-def as_json(function: F) -> F:
-    return click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")(
-        function
+def add_output_option(help: str) -> Callable[[Function], Function]:
+    """Return a decorator that adds `-o`, with this help text."""
+    return click.option(
+        "-o", "--output", required=True, metavar="OUT", callback=_refuse_empty, help=help
     )
 
 
-def threads(function: F) -> F:
-    text = "Threads to use.  [default: all cores]"
-    return click.option("--threads", type=click.IntRange(1), metavar="N", help=text)(function)
+add_json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+add_force_option = click.option("--force", is_flag=True, help="Replace files that exist.")
+add_threads_option = click.option(
+    "--threads", type=click.IntRange(1), metavar="N", help="Threads to use.  [default: all cores]"
+)
+add_shard_size_option = click.option(
+    "--max-shard-size", metavar="SIZE", help="Start a new shard above this size, such as 5GB."
+)
 
 
-def reading(function: F) -> F:
-    return _all(
+def _add_options(function: Function, *decorators: Callable[[Function], Function]) -> Function:
+    """Apply decorators as if they stood above the function in this order."""
+    for decorate in reversed(decorators):
+        function = decorate(function)
+    return function
+
+
+def add_reading_options(function: Function) -> Function:
+    """Add the options of every command that opens a model."""
+    return _add_options(
+        function,
         click.option(
             "--variant",
             metavar="NAME",
@@ -76,26 +83,24 @@ def reading(function: F) -> F:
             metavar="N",
             help="How many ranks wrote a distributed checkpoint.",
         ),
-    )(function)
+    )
 
 
-def writing(function: F) -> F:
-    return _all(
+def add_writing_options(function: Function) -> Function:
+    """Add the options that `quantize` and `convert` share."""
+    return _add_options(
+        function,
         click.option(
             "--dry-run",
             is_flag=True,
             help="Show what would be written, with exact sizes, and write nothing.",
         ),
-        click.option("--force", is_flag=True, help="Replace files that exist."),
-        click.option(
-            "--max-shard-size",
-            metavar="SIZE",
-            help="Start a new shard above this size, such as 5GB.",
-        ),
-        threads,
+        add_force_option,
+        add_shard_size_option,
+        add_threads_option,
         click.option(
             "--ray",
             metavar="ADDRESS",
             help="Run on this existing Ray cluster, over shared storage.",
         ),
-    )(function)
+    )

@@ -1,4 +1,8 @@
-"""Printing. Everything goes through `shown`, so that text from a file can never act on the terminal."""
+"""Printing lines, tables, JSON and progress bars.
+
+Names and metadata come from files that anyone may have made. So control characters are spelled out
+before anything is printed, and text from a file can never act on the terminal.
+"""
 
 import contextlib
 import dataclasses
@@ -12,70 +16,84 @@ import click
 
 from uqff.errors import escape_unprintable
 
+_SIZE_UNITS = (("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10))
+_MAX_COLUMN_WIDTH = 100  # a longer cell sticks out, and does not widen the other rows
+
 
 def say(line: object = "", *, err: bool = False) -> None:
+    """Print one line to stdout, or with `err` to stderr."""
     click.echo(escape_unprintable(line), file=sys.stderr if err else sys.stdout)
 
 
-def size(nbytes: float) -> str:
-    power = min(max(int(nbytes).bit_length() - 1, 0) // 10, 4)
-    return f"{nbytes / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{nbytes:.0f} B"
+def format_size(nbytes: int) -> str:
+    """Write a number of bytes in the largest binary unit that fits, such as "1.5 MiB"."""
+    for unit, unit_nbytes in _SIZE_UNITS:
+        if nbytes >= unit_nbytes:
+            return f"{nbytes / unit_nbytes:.1f} {unit}"
+    return f"{nbytes} B"
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+def format_count(number: int, noun: str) -> str:
+    """Write a number with its noun, such as "1 file" or "1,024 files"."""
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]], align: str) -> None:
-    """Print columns, each aligned by its "<" or ">". Nothing is cut or wrapped, so that names can be searched."""
-    lines = [[escape_unprintable(cell) for cell in row] for row in (header, *rows)]
-    widths = [min(max(map(len, column)), 100) for column in zip(*lines, strict=True)]
-    texts = [
-        "  ".join(f"{c:{side}{w}}" for c, side, w in zip(line, align, widths, strict=True)).rstrip()
-        for line in lines
-    ]
-    click.echo("\n".join([click.style(texts[0], bold=True), *texts[1:]]))
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], align: str) -> None:
+    """Print a table. Nothing is cut or wrapped, so that the output can be searched for a name.
+
+    Args:
+        header: The title of each column.
+        rows: The cells of each row.
+        align: One character for each column: "<" to align it left, or ">" to align it right.
+    """
+    table = [[escape_unprintable(cell) for cell in row] for row in (header, *rows)]
+    columns = zip(*table, strict=True)
+    widths = [min(max(map(len, column)), _MAX_COLUMN_WIDTH) for column in columns]
+    cell_formats = [f"{side}{width}" for side, width in zip(align, widths, strict=True)]
+    heading, *lines = ("  ".join(map(format, row, cell_formats)).rstrip() for row in table)
+    click.echo("\n".join([click.style(heading, bold=True), *lines]))
 
 
-def _plain(value: Any) -> Any:
+def _convert_for_json(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        return {
-            field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)
-        }
+        names = [field.name for field in dataclasses.fields(value)]
+        return {name: _convert_for_json(getattr(value, name)) for name in names}
     if isinstance(value, dict):
-        return {key: _plain(inner) for key, inner in value.items()}
+        return {key: _convert_for_json(member) for key, member in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    return (
-        None if isinstance(value, float) and not math.isfinite(value) else value
-    )  # JSON has no NaN
+        return list(map(_convert_for_json, value))
+    if isinstance(value, float) and not math.isfinite(value):
+        return None  # JSON has neither NaN nor infinity
+    return value
 
 
 def print_json(result: Any) -> None:
-    click.echo(json.dumps(_plain(result), indent=2))
+    """Print one of the library's results, with each dataclass as a JSON object."""
+    click.echo(json.dumps(_convert_for_json(result), indent=2))
 
 
 @contextlib.contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
-    """A progress callback that draws a bar on a terminal, or None elsewhere."""
+def show_progress(label: str) -> Iterator[Callable[[int, int], None] | None]:
+    """Give a job's `progress` callback, which draws a bar, or None if stderr is no terminal."""
     if not sys.stderr.isatty():
         yield None
         return
     from rich import progress
     from rich.console import Console
 
-    columns = (
+    bar = progress.Progress(
+        label,
         progress.BarColumn(),
         progress.DownloadColumn(binary_units=True),
         progress.TimeRemainingColumn(),
-    )
-    bar = progress.Progress(
-        label, *columns, console=Console(stderr=True), transient=True, auto_refresh=False
+        console=Console(stderr=True),
+        transient=True,
+        auto_refresh=False,
     )
     task = bar.add_task(label)
 
     def update(done: int, total: int) -> None:
-        bar.start()  # only now, so that the warnings of planning come first
+        bar.start()  # not before now, so that the warnings from planning are printed first
         bar.update(task, completed=done, total=total, refresh=True)
 
     try:

@@ -1,4 +1,4 @@
-"""uqff quantize"""
+"""`uqff quantize`, which quantizes a checkpoint and tells which type each layer got."""
 
 import time
 from collections import Counter
@@ -6,50 +6,72 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from uqff.cli import options
-from uqff.cli.output import count, print_json, progress_bar, say, size, table
-from uqff.cli.written import say_dropped, say_groups, written
+from uqff.cli.options import (
+    add_json_option,
+    add_output_option,
+    add_reading_options,
+    add_writing_options,
+    resolve_source,
+)
+from uqff.cli.output import format_count, format_size, print_json, print_table, say, show_progress
+from uqff.cli.written import describe_written, print_dropped, print_groups
 
 if TYPE_CHECKING:
     from uqff.jobs.quantize import QuantizeResult
 
-_SLOW_PATH = "warning: this is the slow numpy path; for the C kernels, reinstall with gcc or clang on the PATH"
+_SLOW_PATH_WARNING = (
+    "warning: this is the slow numpy path; "
+    "for the C kernels, reinstall with gcc or clang on the PATH"
+)
 
 
-def _show(result: "QuantizeResult", dry_run: bool, seconds: float) -> None:
-    if dry_run:
-        rows = [
-            [layer.name, list(layer.shape), layer.type, f"{layer.nbytes:,}"]
-            for layer in result.layers
-        ]
-        table(["Layer", "Shape", "Type", "Bytes"], rows, "<<<>")
-        say()
-        table(["File", "Bytes"], [[file.name, f"{file.nbytes:,}"] for file in result.files], "<>")
-        say()
-    fallbacks = [layer for layer in result.layers if layer.reason]
-    say_groups(
-        (
-            (f"{{}} fell back from {x.requested} to {x.type} ({x.reason})", x.name)
-            for x in fallbacks
-        ),
-        "layer",
-    )
+def _print_plan(result: "QuantizeResult") -> None:
+    """Print every layer and every file that a dry run would write."""
+    layers = [
+        [layer.name, list(layer.shape), layer.type, f"{layer.nbytes:,}"] for layer in result.layers
+    ]
+    print_table(["Layer", "Shape", "Type", "Bytes"], layers, "<<<>")
+    say()
+    files = [[file.name, f"{file.nbytes:,}"] for file in result.files]
+    print_table(["File", "Bytes"], files, "<>")
+    say()
+
+
+def _print_deviations(result: "QuantizeResult") -> None:
+    """Print the layers and tensors that were not treated as the call asked."""
+    fallbacks = [
+        (f"{{}} fell back from {layer.requested} to {layer.type} ({layer.reason})", layer.name)
+        for layer in result.layers
+        if layer.reason
+    ]
+    print_groups(fallbacks, "layer")
+    # A layer is listed once for each variant. Its importance is None if no matrix was given.
     unguided = dict.fromkeys(layer.name for layer in result.layers if layer.importance is False)
-    say_groups((("{} had no entry in the importance matrix", name) for name in unguided), "layer")
-    say_dropped(result.dropped)
+    print_groups([("{} had no entry in the importance matrix", name) for name in unguided], "layer")
+    print_dropped(result.dropped)
+
+
+def _print_type_counts(result: "QuantizeResult") -> None:
     for variant in dict.fromkeys(layer.variant for layer in result.layers):
-        types = Counter(layer.type for layer in result.layers if layer.variant == variant)
-        listed = ", ".join(f"{number} {name}" for name, number in types.most_common())
-        say(f"{variant}: {count(types.total(), 'layer')} ({listed})")
-    kernels = "numpy" if result.kernels == "numpy" else f"the C kernels ({result.kernels})"
-    took = "" if dry_run else f" in {seconds:.1f} s on {kernels}"
-    say(
-        f"{written(result.files, result.output, dry_run)}{took}; the source has {size(result.source_nbytes)}."
-    )
+        counts = Counter(layer.type for layer in result.layers if layer.variant == variant)
+        tallies = ", ".join(f"{count} {type}" for type, count in counts.most_common())
+        say(f"{variant}: {format_count(counts.total(), 'layer')} ({tallies})")
+
+
+def _print_result(result: "QuantizeResult", dry_run: bool, seconds: float) -> None:
+    if dry_run:
+        _print_plan(result)
+    _print_deviations(result)
+    _print_type_counts(result)
+    written = describe_written(result.files, result.output, dry_run)
+    if not dry_run:
+        kernels = "numpy" if result.kernels == "numpy" else f"the C kernels ({result.kernels})"
+        written += f" in {seconds:.1f} s on {kernels}"
+    say(f"{written}; the source has {format_size(result.source_nbytes)}.")
 
 
 @click.command("quantize", short_help="Quantize a checkpoint to UQFF or GGUF.")
-@click.argument("source", type=options.source)
+@click.argument("source", type=resolve_source)
 @click.option(
     "-t",
     "--type",
@@ -60,7 +82,7 @@ def _show(result: "QuantizeResult", dry_run: bool, seconds: float) -> None:
     metavar="TYPE[,TYPE]",
     help="See above.",
 )
-@options.output("A folder, or a file that ends in .gguf.")
+@add_output_option("A folder, or a file that ends in .gguf.")
 @click.option("--to", type=click.Choice(["uqff", "gguf"]), help="The format.  [default: by OUT]")
 @click.option(
     "--imatrix", metavar="FILE", help="An importance matrix from llama.cpp or mistral.rs."
@@ -76,16 +98,16 @@ def _show(result: "QuantizeResult", dry_run: bool, seconds: float) -> None:
     metavar="FILE",
     help="A mistral.rs topology file, with types for blocks or layers.",
 )
-@options.writing
-@options.reading
-@options.as_json
+@add_writing_options
+@add_reading_options
+@add_json_option
 def command(
     source: str, types: tuple[str, ...], output: str, as_json: bool, **keywords: Any
 ) -> None:
     """Quantize a checkpoint to a UQFF 1.2 folder for mistral.rs, or to a GGUF file for llama.cpp.
 
-    SOURCE is a file, a folder, a URL, or org/name on the Hugging Face Hub. An interrupted run resumes when the same
-    command is run again.
+    SOURCE is a file, a folder, a URL, or org/name on the Hugging Face Hub. An interrupted run
+    resumes when the same command is run again.
 
     \b
     Types, in any case; q4k is a good start:
@@ -98,10 +120,10 @@ def command(
     from uqff.quant import kernels
 
     if kernels.choose_variant() == "numpy" and not keywords["dry_run"]:
-        say(_SLOW_PATH, err=True)
-    with progress_bar("Quantizing") as progress:
+        say(_SLOW_PATH_WARNING, err=True)
+    with show_progress("Quantizing") as progress:
         result = quantize(source, output, ",".join(types), progress=progress, **keywords)
     if as_json:
         print_json(result)
     else:
-        _show(result, keywords["dry_run"], time.perf_counter() - start)
+        _print_result(result, keywords["dry_run"], time.perf_counter() - start)

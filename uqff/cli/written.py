@@ -1,43 +1,54 @@
-"""How `quantize` and `convert` tell what they wrote."""
+"""Telling the user what a command wrote, and what happened to its tensors on the way."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from uqff.cli.output import count, say, size
+from uqff.cli.output import format_count, format_size, say
 
 if TYPE_CHECKING:
     from uqff.core.plan import Dropped, WrittenFile
 
+_NUMBER_IN_NAME = re.compile(r"(?<=\.)\d+(?=\.|$)")
 
-def brief_names(names: Iterable[str]) -> list[str]:
-    """Join names that differ only in their numbers, as `model.layers.*.mlp.up_proj (30)`."""
-    groups = defaultdict(list)
+
+def _abbreviate_names(names: Iterable[str]) -> Iterator[str]:
+    """Merge names that differ only in their numbers, as in `model.layers.*.mlp.up_proj (30)`."""
+    names_by_pattern = defaultdict(list)
     for name in names:
-        groups[re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)].append(name)
-    return [
-        group[0] if len(group) == 1 else f"{pattern} ({len(group)})"
-        for pattern, group in groups.items()
-    ]
+        names_by_pattern[_NUMBER_IN_NAME.sub("*", name)].append(name)
+    for pattern, matching in names_by_pattern.items():
+        yield matching[0] if len(matching) == 1 else f"{pattern} ({len(matching)})"
 
 
-def say_groups(items: Iterable[tuple[str, str]], noun: str) -> None:
-    """Print names under the sentences that apply to them. A sentence has `{}` for their count."""
-    groups = defaultdict(list)
+def print_groups(items: Iterable[tuple[str, str]], noun: str) -> None:
+    """Print each distinct sentence once, followed by the names that it applies to.
+
+    Args:
+        items: Pairs of a sentence and a name. The sentence has `{}` where the count goes.
+        noun: What is counted, such as "layer".
+    """
+    names_by_sentence = defaultdict(list)
     for sentence, name in items:
-        groups[sentence].append(name)
-    for sentence, names in groups.items():
-        say(sentence.replace("{}", count(len(names), noun), 1) + ":")
-        for line in brief_names(names):
+        names_by_sentence[sentence].append(name)
+    for sentence, names in names_by_sentence.items():
+        # `str.format` would trip over any braces that the sentence quotes from a file.
+        say(sentence.replace("{}", format_count(len(names), noun), 1) + ":")
+        for line in _abbreviate_names(names):
             say(f"  {line}")
 
 
-def say_dropped(dropped: Iterable["Dropped"]) -> None:
-    say_groups(((f"Dropped {{}} ({entry.reason})", entry.name) for entry in dropped), "tensor")
+def print_dropped(dropped: Iterable["Dropped"]) -> None:
+    """Print the tensors that a job left out, grouped by the reason."""
+    items = [(f"Dropped {{}} ({tensor.reason})", tensor.name) for tensor in dropped]
+    print_groups(items, "tensor")
 
 
-def written(files: tuple["WrittenFile", ...], output: str, dry_run: bool) -> str:
+def describe_written(files: tuple["WrittenFile", ...], output: str, dry_run: bool) -> str:
+    """Return the start of a command's last sentence, such as "Wrote 2 files, 1.5 MiB, to out"."""
     nbytes = sum(file.nbytes for file in files)
-    amount = f"{size(nbytes)} ({nbytes:,} bytes)" if dry_run else size(nbytes)
-    return f"{'Would write' if dry_run else 'Wrote'} {count(len(files), 'file')}, {amount}, to {output}"
+    amount = f"{format_count(len(files), 'file')}, {format_size(nbytes)}"
+    if dry_run:
+        return f"Would write {amount} ({nbytes:,} bytes), to {output}"
+    return f"Wrote {amount}, to {output}"

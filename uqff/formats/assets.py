@@ -1,4 +1,8 @@
-"""The side files of a model folder: its config, tokenizer and the like. Templates among them are never rendered."""
+"""A model's config, and its assets: the side files that are copied along with its weights.
+
+Assets are the tokenizer, the chat template and the like. They are read only when they are asked
+for, and a template among them is never rendered.
+"""
 
 import functools
 import json
@@ -8,11 +12,14 @@ from uqff.core.model import Assets, Config
 from uqff.errors import MalformedError
 from uqff.formats.impostors import diagnose_impostor
 from uqff.formats.jsontext import read_object
-from uqff.formats.side_files import read_side_file
+from uqff.formats.side_files import decode_text, explain_failure, read_side_file
 from uqff.storage.folder import Folder, check_inside
 
 CONFIG = "config.json"
-_MODULES = "modules.json"
+_MODULES = "modules.json"  # lists the subfolders of a sentence-transformers model
+_TEXT_SUFFIXES = (".json", ".jinja", ".txt")
+_LFS_POINTER = b"version https://git-lfs"
+
 NAMES = (
     "added_tokens.json",
     "chat_template.jinja",
@@ -36,49 +43,58 @@ NAMES = (
     "vocab.json",
     "vocab.txt",
 )
+"""The files in a model's folder that count as its assets."""
 
 
 def read_config(folder: Folder) -> Config | None:
+    """Read the folder's config.json, or return None if it has none."""
     return read_object(folder.open(CONFIG)) if folder.has(CONFIG) else None
 
 
-def _read(folder: Folder, name: str) -> bytes:
-    """A side file as it is, except that text becomes UTF-8 without a byte-order mark: engines take no other."""
+def _check_json(text: str) -> None:
+    """Check the syntax only. An asset is copied, so it need not meet our stricter rules."""
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise MalformedError("json-valid", f"the file is not valid JSON ({error})") from None
+
+
+def _read_asset(folder: Folder, name: str) -> bytes:
+    """Read an asset. Text becomes UTF-8 without a byte-order mark, as the runtimes require."""
     source = folder.open(name)
     content = read_side_file(source)
-    if content.startswith(b"version https://git-lfs") and (
-        error := diagnose_impostor(content[:64], source.name)
-    ):
+    # A Git LFS pointer would pass for plain text or for a binary file, so it is looked for first.
+    if content.startswith(_LFS_POINTER) and (error := diagnose_impostor(content, source.name)):
         raise error
-    if not name.endswith((".json", ".jinja", ".txt")):
+    if not name.endswith(_TEXT_SUFFIXES):
         return content
-    try:
-        text = content.decode(json.detect_encoding(content))
+    with explain_failure(content, source.name):
+        text = decode_text(content, "the file")
         if name.endswith(".json"):
-            json.loads(text)
-        return text.encode()
-    except (ValueError, RecursionError) as error:
-        cause = (
-            "is not UTF-8 text; save it as UTF-8"
-            if isinstance(error, UnicodeError)
-            else "is not valid JSON"
-        )
-        fallback = MalformedError("json-valid", f"the file {cause} ({error})", file=source.name)
-        raise diagnose_impostor(content[:64], source.name) or fallback from None
+            _check_json(text)
+    return text.encode()
 
 
-def _module_files(folder: Folder) -> Iterator[str]:
-    """The files of an embedding model's pooling and dense modules."""
-    modules = json.loads(_read(folder, _MODULES))
-    for module in modules if isinstance(modules, list) else ():
+def _list_module_files(folder: Folder) -> Iterator[str]:
+    """Yield the files that the pooling and dense modules of an embedding model may have."""
+    if not folder.has(_MODULES):
+        return
+    modules = json.loads(_read_asset(folder, _MODULES))
+    if not isinstance(modules, list):
+        return
+    for module in modules:
         if isinstance(module, dict) and module.get("path"):
-            path = check_inside(module["path"], folder.path(_MODULES))
-            yield from (f"{path}/{name}" for name in (CONFIG, "model.safetensors"))
+            subfolder = check_inside(module["path"], folder.path(_MODULES))
+            yield f"{subfolder}/{CONFIG}"
+            yield f"{subfolder}/model.safetensors"
 
 
 def make_asset_lister(folder: Folder) -> Callable[[], Assets]:
-    def listing() -> Assets:
-        names = [*NAMES, *(_module_files(folder) if folder.has(_MODULES) else ())]
-        return {name: functools.partial(_read, folder, name) for name in names if folder.has(name)}
+    """Return a function that lists the folder's assets, each with a function that reads it."""
 
-    return listing
+    def list_assets() -> Assets:
+        candidates = [*NAMES, *_list_module_files(folder)]
+        present = filter(folder.has, candidates)
+        return {name: functools.partial(_read_asset, folder, name) for name in present}
+
+    return list_assets

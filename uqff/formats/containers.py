@@ -1,4 +1,7 @@
-"""What every set of safetensors containers needs: all files present, and no name twice."""
+"""Reading the shards of a model whose files are safetensors containers, as UQFF's are too.
+
+Two rules hold for every such set of shards: all of them are present, and no name is in two.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -11,6 +14,7 @@ from uqff.storage.folder import Folder
 
 
 def make_missing_shard_error(folder: Folder, name: str, count: int) -> InvalidError:
+    """Return the error for the absent file `name`, which is one of `count` shards."""
     message = (
         f"this shard of the model's {count} shards is missing; download all of them into one folder"
     )
@@ -18,7 +22,7 @@ def make_missing_shard_error(folder: Folder, name: str, count: int) -> InvalidEr
 
 
 def read_containers(folder: Folder, names: Sequence[str], findings: Findings) -> list[Container]:
-    """Read the headers of shards. While findings are collected, the result leaves out those that fail."""
+    """Read the headers of these shards. If `findings` collects, faulty shards are left out."""
     limits.SHARD_COUNT.check(len(names), file=folder.name)
     folder.prefetch(names)
     containers = []
@@ -33,15 +37,15 @@ def read_containers(folder: Folder, names: Sequence[str], findings: Findings) ->
 def merge_entries(
     containers: Sequence[Container], findings: Findings, repeatable: Collection[str] = ()
 ) -> Mapping[str, Slot]:
+    """Return the entries of all shards. Only the names in `repeatable` may be in more than one."""
     if len(containers) == 1:
         return containers[0].entries
     holders: dict[str, Container] = {}
     for container in containers:
+        file = container.source.name
         for name in sorted(holders.keys() & container.entries):
             if name not in repeatable:
                 message = f"it is also in {holders[name].source.name}"
-                findings.fail(
-                    InvalidError("names-unique", message, file=container.source.name, tensor=name)
-                )
+                findings.fail(InvalidError("names-unique", message, file=file, tensor=name))
         holders.update(dict.fromkeys(container.entries, container))
     return Lazy(holders, lambda name, container: container.entries[name])

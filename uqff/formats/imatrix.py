@@ -1,122 +1,153 @@
-"""Importance matrices: llama.cpp's two forms and the engine's own, told apart by their content."""
+"""Reading importance matrices, which say how much each input column of a layer matters.
+
+There are three forms, and the content tells them apart: llama.cpp's GGUF form, its legacy binary
+form, and the binary `.cimatrix` of mistral.rs. All three give the same result: for each entry, a
+function that reads the mean square of the activations in each column.
+"""
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import construct as cs
 import numpy as np
 
 from uqff import limits
 from uqff.core.view import View
-from uqff.errors import InvalidError, MalformedError, locate_errors, quote
+from uqff.errors import InvalidError, MalformedError, quote
 from uqff.formats.gguf.reading import read_gguf
 from uqff.formats.gguf.schemas import MAGIC
-from uqff.formats.impostors import diagnose_impostor
+from uqff.formats.impostors import HEAD_NBYTES
+from uqff.formats.side_files import explain_failure
 from uqff.quant.codec import Importance
 from uqff.quant.dtypes import F32
 from uqff.storage.source import Source, Span
 
-Entries: TypeAlias = dict[str, Callable[[], Importance]]
-"""By the name that the file gives. Weights are read when asked for: those of a large model's experts take gigabytes."""
+_Reader: TypeAlias = Callable[[], Importance]
 
-# Both binary forms are a count of entries, and for each a name with its length, a head, and `length` F32 values.
-_LEGACY = cs.Int32ul, cs.Struct("calls" / cs.Int32ul, "length" / cs.Int32ul)
-_CIMATRIX = cs.Int64ul, cs.Struct("length" / cs.Int64ul)
-_SUMS, _COUNTS = ".in_sum2", ".counts"
+Entries: TypeAlias = dict[str, _Reader]
+"""A reader for each entry, by its name in the file.
+
+Values are read only when they are asked for, since those of a large model's experts take gigabytes.
+"""
 
 
-def _divided(span: Span, calls: int) -> Importance:
+class _BinaryForm(NamedTuple):
+    """The schemas of a binary form.
+
+    The file starts with the number of entries. Each entry is the length of its name, the name, the
+    `fields`, and then as many F32 values as the field `length` says.
+    """
+
+    integer: Any  # for the number of entries and the length of a name
+    fields: Any
+
+
+_LEGACY = _BinaryForm(cs.Int32ul, cs.Struct("calls" / cs.Int32ul, "length" / cs.Int32ul))
+_CIMATRIX = _BinaryForm(cs.Int64ul, cs.Struct("length" / cs.Int64ul))
+
+# In the GGUF form an entry is two tensors, whose names end in these.
+_SUMS = ".in_sum2"
+_COUNTS = ".counts"
+
+
+def _read_binary_means(span: Span, calls: int) -> Importance:
+    sums = span.source.read(span.offset, span.nbytes).view("<f4")
     with np.errstate(all="ignore"):
-        means: Importance = span.source.read(span.offset, span.nbytes).view("<f4") / np.float32(
-            calls or 1
-        )
+        means: Importance = sums / np.float32(calls or 1)
     return means
 
 
-def _binary(
-    source: Source, integer: Any, head: Any
-) -> Iterator[tuple[str, Callable[[], Importance]]]:
+def _list_binary_entries(source: Source, form: _BinaryForm) -> Iterator[tuple[str, _Reader]]:
     position = 0
 
     def take(nbytes: int) -> Span:
         nonlocal position
-        if (position := position + nbytes) > source.size:
-            message = f"it is no importance matrix, or is cut short: it has {source.size:,} bytes of {position:,}"
-            raise MalformedError("imatrix-complete", f"{message} or more")
-        return Span(source, position - nbytes, nbytes)
+        start = position
+        position += nbytes
+        if position > source.size:
+            message = (
+                "it is no importance matrix, or is cut short: "
+                f"it has {source.size:,} bytes of {position:,} or more"
+            )
+            raise MalformedError("imatrix-complete", message)
+        return Span(source, start, nbytes)
 
     def parse(schema: Any) -> Any:
         return schema.parse(take(schema.sizeof()).read_bytes())
 
-    for _ in range(
-        parse(integer)
-    ):  # each entry takes bytes, so a false count ends at the end of the file
-        name = take(parse(integer))
+    # Every entry takes some bytes, so the end of the file stops a count that is false.
+    entry_count = parse(form.integer)
+    for _ in range(entry_count):
+        name = take(parse(form.integer))
         limits.NAME_LENGTH.check(name.nbytes)
-        fields = parse(head)
-        values = take(4 * fields.length)
+        fields = parse(form.fields)
+        values = take(F32.nbytes(fields.length))
         if not name.nbytes or not values.nbytes:
-            raise MalformedError(
-                "imatrix-complete", "it is no importance matrix: an entry has no name or no values"
-            )
-        yield (
-            name.read_bytes().decode(errors="replace"),
-            functools.partial(_divided, values, fields.get("calls", 1)),
-        )
+            message = "it is no importance matrix: an entry has no name or no values"
+            raise MalformedError("imatrix-complete", message)
+        reader = functools.partial(_read_binary_means, values, fields.get("calls", 1))
+        yield name.read_bytes().decode(errors="replace"), reader
 
 
-def _mean(sums: View, counts: View) -> Importance:
-    """An expert that no token reached gets zeros, and with them is quantized as if there were no matrix."""
-    total, count = (
-        view.read_values(0, view.size, F32).view("<f4").reshape(counts.size, -1)
-        for view in (sums, counts)
-    )
+def _read_gguf_means(sums: View, counts: View) -> Importance:
+    """Divide each row of sums by its count of tokens. There is one row for each expert.
+
+    An expert that no token reached gets zeros, and is then quantized as if there were no matrix.
+    """
+
+    def read_rows(view: View) -> Any:
+        return view.read_values(0, view.size, F32).view("<f4").reshape(counts.size, -1)
+
+    sum_rows, count_rows = read_rows(sums), read_rows(counts)
     with np.errstate(all="ignore"):
-        return np.where(count == 0, 0, total / count).astype(np.float32).reshape(-1)
+        means = np.where(count_rows == 0, 0, sum_rows / count_rows)
+        return means.astype(np.float32).reshape(-1)
 
 
-def _gguf(source: Source) -> Iterator[tuple[str, Callable[[], Importance]]]:
+def _has_count_for_each_row(sums: View, counts: View) -> bool:
+    if not sums.shape or not sums.size:
+        return False
+    return counts.size * sums.shape[-1] == sums.size
+
+
+def _list_gguf_entries(source: Source) -> Iterator[tuple[str, _Reader]]:
     file = read_gguf(source)
-    if (kind := file.metadata.get("general.type")) != "imatrix":
-        raise InvalidError(
-            "imatrix-entries", f"it is no importance matrix: its general.type is {quote(kind)}"
-        )
-    for name in dict.fromkeys(
-        key.rpartition(".")[0] for key in file.views if key.endswith((_SUMS, _COUNTS))
-    ):
+    file_type = file.metadata.get("general.type")
+    if file_type != "imatrix":
+        message = f"it is no importance matrix: its general.type is {quote(file_type)}"
+        raise InvalidError("imatrix-entries", message)
+    names = [
+        tensor.rpartition(".")[0] for tensor in file.views if tensor.endswith((_SUMS, _COUNTS))
+    ]
+    for name in dict.fromkeys(names):
         sums, counts = file.views.get(name + _SUMS), file.views.get(name + _COUNTS)
-        if (
-            sums is None
-            or counts is None
-            or not sums.shape
-            or not sums.size
-            or counts.size * sums.shape[-1] != sums.size
-        ):
-            raise InvalidError(
-                "imatrix-entries",
-                f"it needs {_SUMS} and {_COUNTS}, with a count a row",
-                tensor=name,
-            )
-        yield name, functools.partial(_mean, sums, counts)
+        if sums is None or counts is None or not _has_count_for_each_row(sums, counts):
+            message = f"it needs {_SUMS} and {_COUNTS}, with a count a row"
+            raise InvalidError("imatrix-entries", message, tensor=name)
+        yield name, functools.partial(_read_gguf_means, sums, counts)
+
+
+def _list_entries(source: Source, head: bytes) -> Iterator[tuple[str, _Reader]]:
+    if head.startswith(MAGIC):
+        return _list_gguf_entries(source)
+    # In a .cimatrix these bytes are the upper half of the count of entries, and so are zero.
+    # In the legacy form they are the length of the first name, which is not.
+    form = _CIMATRIX if head[4:8] == bytes(4) else _LEGACY
+    return _list_binary_entries(source, form)
 
 
 def read_imatrix(source: Source) -> Entries:
-    start = source.read_bytes(0, min(source.size, 64))
-    # Where the engine's form has the upper half of its count, the legacy form has the length of a name.
-    form = _CIMATRIX if start[4:8] == bytes(4) else _LEGACY
+    """List the entries of an importance matrix in any of the three forms."""
+    head = source.read_bytes(0, min(source.size, HEAD_NBYTES))
     entries: Entries = {}
-    try:
-        with locate_errors(source.name):
-            for name, read in _gguf(source) if start.startswith(MAGIC) else _binary(source, *form):
-                if name in entries:
-                    raise InvalidError("names-unique", "it has more than one entry", tensor=name)
-                entries[name] = read
-                limits.TENSOR_COUNT.check(len(entries))
-            if not entries:
-                raise MalformedError(
-                    "imatrix-complete", "it is no importance matrix, or one without entries"
-                )
-    except MalformedError as error:
-        raise diagnose_impostor(start, source.name) or error from None
+    with explain_failure(head, source.name):
+        for name, reader in _list_entries(source, head):
+            if name in entries:
+                raise InvalidError("names-unique", "it has more than one entry", tensor=name)
+            entries[name] = reader
+            limits.TENSOR_COUNT.check(len(entries))
+        if not entries:
+            message = "it is no importance matrix, or one without entries"
+            raise MalformedError("imatrix-complete", message)
     return entries

@@ -1,14 +1,23 @@
-"""What people find in place of a model file, told by its first bytes."""
+"""Recognising an impostor: a file that has the name of a model file and is something else.
+
+Typical ones are a Git LFS pointer and the error page of a failed download. Readers ask here after
+a file has failed to parse, so that the user learns the remedy and not the first bad byte.
+"""
 
 import re
 
 from uqff.errors import MalformedError, UnsupportedError, UqffError
 
-_PICKLE = (
-    "it is a {} checkpoint, which can run code when loaded and is never opened here; get the model's safetensors "
-    "files, or load it with torch and store it with uqff.save"
+HEAD_NBYTES = 64
+"""How much of a file's start is needed to recognise an impostor."""
+
+_PICKLE_MESSAGE = (
+    "it is a {} checkpoint, which can run code when loaded and is never opened here; "
+    "get the model's safetensors files, or load it with torch and store it with uqff.save"
 )
-_DOWNLOADS = (
+
+# Each row of these two tables is a pattern for the first bytes, and the message for a match.
+_FAILED_DOWNLOADS = (
     (rb"\Z", "the file is empty; download it again"),
     (
         rb"(\xef\xbb\xbf)?version https://git-lfs",
@@ -16,20 +25,24 @@ _DOWNLOADS = (
     ),
     (
         rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|!--)",
-        "it is a web page, probably an error or log-in page; download the file again from its direct address",
+        "it is a web page, probably an error or log-in page; "
+        "download the file again from its direct address",
     ),
     (
-        rb'(?i)\{\s*"error"|(entry|repository) not found|invalid username|access to model|not found|40[134]\b',
-        "it is a server's error message; check the address and your access, and download the file again",
+        rb'(?i)\{\s*"error"|(entry|repository) not found|invalid username|access to model'
+        rb"|not found|40[134]\b",
+        "it is a server's error message; "
+        "check the address and your access, and download the file again",
     ),
     (
         rb"\0{16}",
-        "it starts with zeros, as a file does whose download or writing never finished; get it again",
+        "it starts with zeros, as a file does whose download or writing never finished; "
+        "get it again",
     ),
 )
 _OTHER_FORMATS = (
-    (rb"PK\x03\x04", _PICKLE.format("zip archive, such as a PyTorch")),
-    (rb"\x80[\x02-\x05]", _PICKLE.format("pickle")),
+    (rb"PK\x03\x04", _PICKLE_MESSAGE.format("zip archive, such as a PyTorch")),
+    (rb"\x80[\x02-\x05]", _PICKLE_MESSAGE.format("pickle")),
     (rb"\x93NUMPY", "it is a numpy .npy file; load it with numpy and store it with uqff.save"),
     (rb"\x89HDF", "it is an HDF5 file; get the model's safetensors files"),
     (rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ", "it is compressed; unpack it first"),
@@ -40,9 +53,13 @@ _OTHER_FORMATS = (
 )
 
 
-def diagnose_impostor(head: bytes, file: str) -> UqffError | None:
-    """Explain a file that failed to parse, if its start gives it away."""
-    for pattern, message in _DOWNLOADS:
+def diagnose_impostor(content: bytes, file: str) -> UqffError | None:
+    """Return an error that says what the file really is, or None if its start does not tell.
+
+    Only the first `HEAD_NBYTES` of `content` are looked at.
+    """
+    head = content[:HEAD_NBYTES]
+    for pattern, message in _FAILED_DOWNLOADS:
         if re.match(pattern, head):
             return MalformedError("file-is-model", message, file=file)
     for pattern, message in _OTHER_FORMATS:

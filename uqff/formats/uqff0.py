@@ -1,7 +1,12 @@
-"""UQFF 0.x: safetensors shards whose numbered entries each hold one layer record."""
+"""Reading the shards of UQFF 0.x.
+
+A shard is a safetensors container. Its entries are byte vectors named "0", "1" and so on, and each
+holds one layer record (see `uqff.records`). The files do not say which layer a number stands for,
+so the tensors keep their numbers here.
+"""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from uqff.core.model import Version
 from uqff.core.view import View
@@ -9,62 +14,82 @@ from uqff.errors import Findings, InvalidError
 from uqff.formats.containers import merge_entries
 from uqff.formats.safetensors.reading import Container
 from uqff.quant.dtypes import U8
-from uqff.records.parsing import Cursor, parse_layer
+from uqff.records.families import Slot
+from uqff.records.parsing import Cursor, ParsedLayer, parse_layer
 
-_INDEX = re.compile(r"0|[1-9][0-9]{0,8}")
+_RECORD_NUMBER = re.compile(r"0|[1-9][0-9]{0,8}")
+# A record starts with any patch number, a minor from 1 to 9, the major 0, and a known layer kind.
+_RECORD_START = re.compile(rb".[\x01-\x09]\0\0[\0-\x06]", re.DOTALL)
+_RECORD_START_NBYTES = 5
+_PREFETCH_NBYTES = 64  # enough for the fields at the front of a record
 
 
 def has_numbered_entries(container: Container) -> bool:
-    return bool(container.entries) and all(
-        name.isascii() and name.isdigit() for name in container.entries
-    )
+    """Tell whether the container has entries, and all of their names are numbers."""
+    names = container.entries
+    return bool(names) and all(name.isascii() and name.isdigit() for name in names)
 
 
 def starts_with_record(container: Container) -> bool:
-    """Tell records from other tensors that happen to have numbers for names."""
+    """Tell whether the first entry is a record, and not just a tensor with a number for a name."""
     dtype, shape, span = next(iter(container.entries.values()))
-    head = span.source.read_bytes(span.offset, min(span.nbytes, 5))
-    return (
-        dtype == U8
-        and len(shape) == 1
-        and re.fullmatch(rb"(?s).[\x01-\x09]\0\0[\0-\x06]", head) is not None
-    )
+    head = span.source.read_bytes(span.offset, min(span.nbytes, _RECORD_START_NBYTES))
+    return dtype == U8 and len(shape) == 1 and _RECORD_START.fullmatch(head) is not None
+
+
+def _read_record(name: str, slot: Slot, findings: Findings) -> ParsedLayer:
+    if not _RECORD_NUMBER.fullmatch(name) or slot.dtype != U8 or len(slot.shape) != 1:
+        message = "an entry of a 0.x file must be a U8 vector named by a plain number"
+        raise InvalidError("record-entry", message)
+    source, offset, nbytes = slot.span
+    cursor = Cursor(source, offset, offset + nbytes)
+    layer = parse_layer(cursor, findings, f"{name}.weight")
+    unread_nbytes = cursor.stop - cursor.position
+    if unread_nbytes:
+        message = f"{unread_nbytes:,} bytes follow the record"
+        findings.warn("record-fills-entry", message, file=source.name, tensor=name)
+    return layer
+
+
+def _check_no_number_missing(entries: Mapping[str, Slot], file: str, findings: Findings) -> None:
+    for number in range(len(entries)):
+        if str(number) not in entries:
+            message = (
+                f"record {number} is missing, so a shard is absent or the writer skipped a layer; "
+                "get all the shards"
+            )
+            findings.fail(InvalidError("records-contiguous", message, file=file))
+            return
 
 
 def read_records(
     containers: Sequence[Container], findings: Findings
 ) -> tuple[dict[str, View], Version | None]:
-    """Return the layers as `<index>.weight` and `<index>.bias`, and the highest version among them."""
+    """Read the records of a set of shards, without their payloads.
+
+    Returns:
+        The tensors, named `<number>.weight` and `<number>.bias`, and the highest version that any
+        record has.
+    """
     entries = merge_entries(containers, findings)
     for container in containers:
+        spans = (slot.span for slot in container.entries.values())
         container.source.prefetch(
-            (slot.span.offset, min(slot.span.nbytes, 64)) for slot in container.entries.values()
+            (span.offset, min(span.nbytes, _PREFETCH_NBYTES)) for span in spans
         )
+
     views: dict[str, View] = {}
     versions = []
-    for name in sorted(entries, key=lambda name: (len(name), name)):
-        dtype, shape, (source, offset, nbytes) = entries[name]
-        with findings.guard(source.name, name):
-            if not _INDEX.fullmatch(name) or dtype != U8 or len(shape) != 1:
-                raise InvalidError(
-                    "record-entry",
-                    "an entry of a 0.x file must be a U8 vector named by a plain number",
-                )
-            cursor = Cursor(source, offset, offset + nbytes)
-            version, weight, bias = parse_layer(cursor, findings, f"{name}.weight")
-            if spare := cursor.stop - cursor.position:
-                findings.warn(
-                    "record-fills-entry",
-                    f"{spare:,} bytes follow the record",
-                    file=source.name,
-                    tensor=name,
-                )
-            versions.append(version)
-            views[f"{name}.weight"] = weight
-            if bias is not None:
-                views[f"{name}.bias"] = bias.view(f"{name}.bias")
-    gap = next((number for number in range(len(entries)) if str(number) not in entries), None)
-    if gap is not None and not findings.errors:
-        message = f"record {gap} is missing, so a shard is absent or the writer skipped a layer; get all the shards"
-        findings.fail(InvalidError("records-contiguous", message, file=containers[0].source.name))
+    in_numeric_order = sorted(entries, key=lambda name: (len(name), name))
+    for name in in_numeric_order:
+        slot = entries[name]
+        with findings.guard(slot.span.source.name, name):
+            layer = _read_record(name, slot, findings)
+            versions.append(layer.version)
+            views[f"{name}.weight"] = layer.weight
+            if layer.bias is not None:
+                views[f"{name}.bias"] = layer.bias.view(f"{name}.bias")
+
+    if not findings.errors:  # after an earlier error, a gap would only be its echo
+        _check_no_number_missing(entries, containers[0].source.name, findings)
     return views, max(versions, default=None)

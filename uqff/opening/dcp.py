@@ -10,7 +10,8 @@ from uqff.errors import ArgumentError, Findings, InvalidError, UqffError, quote
 from uqff.formats.assets import CONFIG
 from uqff.formats.containers import read_containers
 from uqff.formats.safetensors import index_file
-from uqff.formats.safetensors.dcp import RANK_FILE, has_sharding, join_pieces, read_pieces
+from uqff.formats.safetensors.dcp import RANK_FILE, has_sharding, read_pieces
+from uqff.formats.safetensors.joining import join_pieces
 from uqff.formats.safetensors.reading import Container
 from uqff.formats.safetensors.tiling import format_box
 from uqff.models.blueprint import blueprint

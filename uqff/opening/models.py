@@ -1,4 +1,9 @@
-"""From a location to a `Model`: tell the format, find the siblings, read the headers."""
+"""Opening a location as a `Model`.
+
+`open_model` takes three steps: it finds the files of one model, tells their format from their
+content, and has that format's opener read the headers. Tensors keep the names and the layout that
+they are stored in, and their values are read later, on demand.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,23 +16,25 @@ from uqff.formats.assets import make_asset_lister, read_config
 from uqff.formats.containers import merge_entries, read_containers
 from uqff.formats.gguf.header import is_gguf
 from uqff.formats.safetensors.index_file import check_index, read_index
+from uqff.formats.safetensors.reading import Container
 from uqff.opening import dcp, uqff_export
 from uqff.opening.gguf import open_gguf
-from uqff.opening.siblings import (
-    ShardSet,
-    check_headers_whole,
-    check_published,
-    choose_set,
-    find_set_of_file,
-    resolve_sharded_name,
-)
+from uqff.opening.interrupted import check_headers_whole, check_published
+from uqff.opening.siblings import ShardSet, find_set_of_file, resolve_sharded_name
+from uqff.opening.variants import choose_set
 from uqff.storage.folder import Folder, Location
 from uqff.storage.locating import locate
 
 
 @dataclass(frozen=True, slots=True)
 class Reading:
-    """The options of every call that reads a model."""
+    """The options that every call that reads a model has.
+
+    Attributes:
+        variant: Which model to take from a folder that holds several.
+        allow_newer: Whether to try a UQFF 1.x file that is newer than 1.2.
+        world_size: How many ranks wrote a distributed checkpoint, if that is known.
+    """
 
     variant: str | None = None
     allow_newer: bool = False
@@ -35,70 +42,71 @@ class Reading:
 
 
 @dataclass(frozen=True, slots=True)
-class Opening:
-    """What a format's opener is given."""
+class _Request:
+    """All that a format's opener needs to know."""
 
-    name: str
+    name: str  # how messages refer to the model
     folder: Folder
-    given: str | None  # the file that was named, if it was not the folder
+    given_file: str | None  # the file that the caller named, or None if that was the folder
     files: ShardSet
     options: Reading
     findings: Findings
 
-    def empty_model(self, format: str) -> Model:
-        """A model with the folder's config and assets, and no tensors yet."""
-        config = None
-        with self.findings.guard():
-            config = read_config(self.folder)
-        assets = make_asset_lister(self.folder)
-        return Model(
-            self.name,
-            format,
-            self.folder,
-            (),
-            {},
-            variant=self.files.variant,
-            config=config,
-            assets=assets,
-        )
 
-
-def _open_dcp(opening: Opening) -> Model:
-    return dcp.complete(
-        opening.empty_model("dcp"),
-        opening.files.names,
-        opening.options.world_size,
-        opening.findings,
+def _make_empty_model(request: _Request, format: str) -> Model:
+    """Make a model that has the folder's config and assets, but no tensors yet."""
+    config = None
+    with request.findings.guard():
+        config = read_config(request.folder)
+    return Model(
+        request.name,
+        format,
+        request.folder,
+        files=(),
+        views={},
+        variant=request.files.variant,
+        config=config,
+        assets=make_asset_lister(request.folder),
     )
 
 
-def _open_safetensors(opening: Opening) -> Model:
-    folder, files, findings = opening.folder, opening.files, opening.findings
+def _open_dcp(request: _Request) -> Model:
+    model = _make_empty_model(request, "dcp")
+    return dcp.complete(model, request.files.names, request.options.world_size, request.findings)
+
+
+def _is_uqff_export(containers: list[Container], named_as_uqff: bool) -> bool:
+    """Tell whether these files are UQFF shards. Files named .uqff need less proof than others."""
+    if named_as_uqff and (len(containers) > 1 or any(map(uqff0.has_numbered_entries, containers))):
+        return True
+    return any(map(uqff_export.is_uqff, containers))
+
+
+def _open_containers(request: _Request) -> Model:
+    """Open safetensors files, which may hold UQFF, a distributed checkpoint or plain tensors."""
+    folder, files, findings = request.folder, request.files, request.findings
+    named_as_uqff = files.kind == "uqff"
     index = read_index(folder, files.index) if files.index else None
-    if files.kind == "uqff":
-        containers = uqff_export.read_shards(folder, files.names, opening.given, findings)
+    if named_as_uqff:
+        containers = uqff_export.read_shards(folder, files.names, request.given_file, findings)
     else:
         containers = read_containers(folder, index.shards if index else files.names, findings)
-    model = opening.empty_model(
-        "uqff" if files.kind == "uqff" and not containers else "safetensors"
-    )
-    named_so = files.kind == "uqff" and (
-        len(containers) > 1 or any(map(uqff0.has_numbered_entries, containers))
-    )
-    if containers and (named_so or any(map(uqff_export.is_uqff, containers))):
-        return uqff_export.complete(
-            model, containers, findings, allow_newer=opening.options.allow_newer
-        )
-    if files.kind == "uqff" and containers:
+
+    # If no shard could be read, only the names can tell the format.
+    format = "uqff" if named_as_uqff and not containers else "safetensors"
+    model = _make_empty_model(request, format)
+
+    if _is_uqff_export(containers, named_as_uqff):
+        allow_newer = request.options.allow_newer
+        return uqff_export.complete(model, containers, findings, allow_newer=allow_newer)
+    if named_as_uqff and containers:
         message = "it is a plain safetensors file, without UQFF's version entries and layers"
         findings.tolerate(InvalidError("version-entries", message, file=containers[0].source.name))
+
     if any(dcp.holds_pieces(container, indexed=index is not None) for container in containers):
-        return dcp.complete(
-            model,
-            [container.name for container in containers],
-            opening.options.world_size,
-            findings,
-        )
+        names = [container.name for container in containers]
+        return dcp.complete(model, names, request.options.world_size, findings)
+
     entries = merge_entries(containers, findings)
     if index is not None:
         check_index(index, containers, findings)
@@ -106,27 +114,30 @@ def _open_safetensors(opening: Opening) -> Model:
     return replace(model, views=views, files=tuple(container.file for container in containers))
 
 
-def _open_gguf(opening: Opening) -> Model:
-    return open_gguf(
-        opening.name, opening.folder, opening.given or opening.files.names[0], opening.findings
-    )
+def _open_gguf(request: _Request) -> Model:
+    file = request.given_file or request.files.names[0]
+    return open_gguf(request.name, request.folder, file, request.findings)
 
 
-_OPENERS: dict[str, Callable[[Opening], Model]] = {
-    "safetensors": _open_safetensors,
-    "uqff": _open_safetensors,
+_OPENERS: dict[str, Callable[[_Request], Model]] = {
+    "safetensors": _open_containers,
+    "uqff": _open_containers,
     "dcp": _open_dcp,
     "gguf": _open_gguf,
 }
 
 
-def _by_content(folder: Folder, files: ShardSet, given: str | None) -> ShardSet:
-    name = given or next(iter(files.names), None)
+def _correct_kind(folder: Folder, files: ShardSet, given_file: str | None) -> ShardSet:
+    """Let a file's first bytes decide whether it is GGUF, whatever its name suggests."""
+    name = given_file or next(iter(files.names), None)
     if files.index or name is None or not folder.has(name):
         return files
-    if is_gguf(folder.open(name)):
-        return files if files.kind == "gguf" else replace(files, kind="gguf", names=(name,))
-    return replace(files, kind="safetensors") if files.kind == "gguf" else files
+    named_as_gguf = files.kind == "gguf"
+    if is_gguf(folder.open(name)) == named_as_gguf:
+        return files
+    if named_as_gguf:
+        return replace(files, kind="safetensors")
+    return replace(files, kind="gguf", names=(name,))
 
 
 def open_model(
@@ -136,20 +147,30 @@ def open_model(
     *,
     mapped: bool = False,
 ) -> Model:
-    """Open a model in its stored layout. With collecting `findings`, it holds what could be read."""
-    options, findings = options or Reading(), findings or Findings()
-    folder, given = locate(resolve_sharded_name(location), mapped=mapped)
+    """Open a model in its stored layout. The caller must close it.
+
+    Args:
+        location: A folder or any one of the model's files, as a path or a URL, or the content of a
+            file, as bytes or a stream.
+        options: How to choose and read the model.
+        findings: Where faults are reported. By default the first error is raised. If it collects
+            them instead, the model holds whatever could be read.
+        mapped: Whether local files are mapped into memory.
+    """
+    options = options or Reading()
+    findings = findings or Findings()
+    folder, given_file = locate(resolve_sharded_name(location), mapped=mapped)
     try:
-        check_published(folder, given)
-        files = (
-            choose_set(folder, options.variant, findings)
-            if given is None
-            else find_set_of_file(folder, given, findings)
-        )
-        check_headers_whole(folder, given, files)
-        files = _by_content(folder, files, given)
-        name = folder.name if given is None else folder.path(given)
-        return _OPENERS[files.kind](Opening(name, folder, given, files, options, findings))
+        check_published(folder, given_file)
+        if given_file is None:
+            name = folder.name
+            files = choose_set(folder, options.variant, findings)
+        else:
+            name = folder.path(given_file)
+            files = find_set_of_file(folder, given_file, findings)
+        check_headers_whole(folder, given_file, files)
+        files = _correct_kind(folder, files, given_file)
+        return _OPENERS[files.kind](_Request(name, folder, given_file, files, options, findings))
     except BaseException:
         folder.close()
         raise

@@ -1,233 +1,185 @@
-"""Which files make up the model that a folder, or one file in it, stands for."""
+"""Finding the files that together make up one model.
 
-import errno
+A folder may hold several models, each in one file or in many. This module groups the files into
+*shard sets*, one for each model. It goes by their names, and by a shard index or UQFF report where
+there is one. It reads no header, so the format of a set is only a guess until the set is opened.
+"""
+
 import os
-import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
-from uqff.errors import Findings, InvalidError, UnsupportedError, UqffError, quote
-from uqff.formats.containers import read_containers
+from uqff.errors import Findings, InvalidError, UqffError
 from uqff.formats.gguf import splits
-from uqff.formats.jsontext import read_object
 from uqff.formats.safetensors import index_file
-from uqff.formats.safetensors.dcp import RANK_FILE, has_sharding
-from uqff.formats.safetensors.patching import check_whole
+from uqff.formats.safetensors.dcp import RANK_FILE
 from uqff.formats.uqff1 import folder as export
 from uqff.formats.uqff1.report import read_report
 from uqff.formats.uqff1.writing import RESIDUAL
-from uqff.quant.names import normalize_type_name
-from uqff.storage import staging
-from uqff.storage.folder import Folder, Location, is_url
+from uqff.storage.folder import Folder, Location
 
-_USUAL = ("model.safetensors", "model.safetensors.index.json")
-_UNREADABLE = {
-    r".*\.distcp": "a PyTorch distributed checkpoint in .distcp form, which is pickled; save it with "
-    "HuggingFaceStorageWriter, which writes safetensors",
-    r".*\.(bin|pt|pth|ckpt|pkl)": "a pickle checkpoint, which can run code when loaded and is never opened here; get "
-    "the model's safetensors files, or load it with torch and store it with uqff.save",
-}
+# These are tried in a folder that cannot be listed, such as one on a plain web server.
+_USUAL_NAMES = ("model.safetensors", "model.safetensors.index.json")
 
 
 @dataclass(frozen=True, slots=True)
 class ShardSet:
-    kind: str  # by the names; the content has the last word
+    """The files of one model.
+
+    Attributes:
+        kind: The format that the names suggest: "safetensors", "uqff", "dcp" or "gguf".
+        variant: What tells this model from others in its folder, such as "q4k".
+        names: The names of the files. This is empty if `index` lists them.
+        index: The name of the shard index, if there is one.
+    """
+
+    kind: str
     variant: str
-    names: tuple[str, ...]  # empty if an index gives them
+    names: tuple[str, ...]
     index: str | None = None
 
 
-def _uqff_sets(folder: Folder, names: list[str], findings: Findings) -> Iterator[ShardSet]:
+def _read_report_outputs(folder: Folder, findings: Findings) -> list[Any]:
+    """Return what the folder's UQFF report lists. Without a sound one, the names must serve."""
     try:
-        outputs = (read_report(folder) or {}).get("outputs", [])
+        report = read_report(folder)
     except UqffError as error:
         findings.tolerate(error)
-        outputs = []
-    yield from (ShardSet("uqff", output["quant"], tuple(output["shards"])) for output in outputs)
-    listed = {shard for output in outputs for shard in output["shards"]}
-    numbered: dict[str, dict[int, str]] = defaultdict(dict)
+        return []
+    return [] if report is None else list(report["outputs"])
+
+
+def _find_uqff_sets(folder: Folder, names: list[str], findings: Findings) -> Iterator[ShardSet]:
+    reported = set()
+    for output in _read_report_outputs(folder, findings):
+        reported.update(output["shards"])
+        yield ShardSet("uqff", output["quant"], tuple(output["shards"]))
+
+    shards_by_stem: dict[str, dict[int, str]] = defaultdict(dict)
     for name in names:
-        if name.lower().endswith(export.SUFFIX) and name not in listed:
-            if match := export.SHARD.fullmatch(name):
-                numbered[match["stem"]][int(match["number"])] = name
-            else:
-                yield ShardSet("uqff", export.parse_stem(name), (name,))
-    for stem, present in numbered.items():
-        yield ShardSet("uqff", stem, tuple(present[number] for number in sorted(present)))
+        if name in reported or not name.lower().endswith(export.SUFFIX):
+            continue
+        if match := export.SHARD.fullmatch(name):
+            shards_by_stem[match["stem"]][int(match["number"])] = name
+        else:
+            yield ShardSet("uqff", export.parse_stem(name), (name,))
+    for stem, shards in shards_by_stem.items():
+        yield ShardSet("uqff", stem, tuple(shards[number] for number in sorted(shards)))
 
 
-def _safetensors_sets(names: list[str]) -> Iterator[ShardSet]:
-    indexed = set()
+def _find_safetensors_sets(names: list[str]) -> Iterator[ShardSet]:
+    """Yield the sets that have an index, then any distributed checkpoint, and then the rest."""
+    sharded_variants = set()
     for name in names:
         if match := index_file.INDEX.fullmatch(name):
-            indexed.add(variant := match["stem"] + (match["variant"] or ""))
-            yield ShardSet("safetensors", variant, (), name)
-    if pieces := tuple(filter(RANK_FILE.fullmatch, names)):
-        yield ShardSet("dcp", "dcp", pieces)
+            variant = match["stem"] + (match["variant"] or "")
+            sharded_variants.add(variant)
+            yield ShardSet("safetensors", variant, (), index=name)
+
+    rank_files = tuple(filter(RANK_FILE.fullmatch, names))
+    if rank_files:
+        yield ShardSet("dcp", "dcp", rank_files)
+
+    suffix_length = len(index_file.SUFFIX)
     for name in names:
-        if not name.lower().endswith(index_file.SUFFIX) or name in pieces or name == RESIDUAL:
+        if not name.lower().endswith(index_file.SUFFIX) or name in rank_files or name == RESIDUAL:
             continue
         match = index_file.NUMBERED.fullmatch(name)
-        variant = (match["stem"] + match["suffix"] if match else name)[: -len(index_file.SUFFIX)]
         if match is None:
-            yield ShardSet("safetensors", variant, (name,))
-        elif variant not in indexed:
-            indexed.add(variant)
-            yield ShardSet(
-                "safetensors", variant, tuple(index_file.list_numbered_siblings(name) or [name])
-            )
+            yield ShardSet("safetensors", name[:-suffix_length], (name,))
+            continue
+        variant = match["stem"] + match["suffix"][:-suffix_length]
+        if variant not in sharded_variants:
+            sharded_variants.add(variant)
+            shards = index_file.list_numbered_siblings(name) or [name]
+            yield ShardSet("safetensors", variant, tuple(shards))
 
 
-def _gguf_sets(names: list[str]) -> Iterator[ShardSet]:
-    parts = defaultdict(list)
+def _find_gguf_sets(names: list[str]) -> Iterator[ShardSet]:
+    # The count of shards is a part of the key, since a whole file and a split may share a stem.
+    shards_by_model: dict[tuple[str, str | None], list[str]] = defaultdict(list)
     for name in names:
-        if name.lower().endswith(splits.SUFFIX):
-            match = splits.NUMBERED.fullmatch(name)
-            parts[
-                (match["stem"], match["count"]) if match else (name[: -len(splits.SUFFIX)], "")
-            ].append(name)
-    return (ShardSet("gguf", stem, tuple(found)) for (stem, _), found in parts.items())
+        if match := splits.NUMBERED.fullmatch(name):
+            shards_by_model[match["stem"], match["count"]].append(name)
+        elif name.lower().endswith(splits.SUFFIX):
+            shards_by_model[name[: -len(splits.SUFFIX)], None].append(name)
+    for (stem, _), shards in shards_by_model.items():
+        yield ShardSet("gguf", stem, tuple(shards))
 
 
 def list_shard_sets(folder: Folder, findings: Findings) -> list[ShardSet]:
-    names = [name for name in folder.names() if not name.startswith(".")] or list(
-        filter(folder.has, _USUAL)
-    )
-    return [*_uqff_sets(folder, names, findings), *_safetensors_sets(names), *_gguf_sets(names)]
-
-
-def _nothing_here(folder: Folder) -> Exception:
-    names = folder.names()
-    if not names and is_url(folder.name):
-        return FileNotFoundError(
-            errno.ENOENT, "the folder is absent or cannot be listed; name a file in it", folder.name
-        )
-    for pattern, cause in _UNREADABLE.items():
-        if name := next((name for name in names if re.fullmatch(pattern, name)), None):
-            return UnsupportedError("format-known", f"it is {cause}", file=folder.path(name))
-    if RESIDUAL in names:
-        message = f"it holds {RESIDUAL} and none of the .uqff shards that go with it; download them into it"
-        return InvalidError("shards-complete", message, file=folder.name)
-    return FileNotFoundError(
-        errno.ENOENT, "the folder holds no .uqff, .safetensors or .gguf file", folder.name
-    )
-
-
-def _matching(sets: list[ShardSet], variant: str) -> list[ShardSet]:
-    wanted = variant.lower()
-    exact = [
-        s
-        for s in sets
-        if s.variant.lower() in (wanted, normalize_type_name(wanted))
-        or variant in (*s.names, s.index)
-    ]
-    return exact or [s for s in sets if re.search(rf"[-._]{re.escape(wanted)}$", s.variant.lower())]
-
-
-def _labels(sets: list[ShardSet]) -> list[str]:
-    """What chooses each set: its variant, or one of its files where two share that."""
-    counts = Counter(s.variant.lower() for s in sets)
+    """Return one set for each model in the folder. Hidden files are left out."""
+    names = [name for name in folder.names() if not name.startswith(".")]
+    if not names:
+        names = list(filter(folder.has, _USUAL_NAMES))
     return [
-        s.variant if counts[s.variant.lower()] == 1 else s.index or next(iter(s.names), s.variant)
-        for s in sets
+        *_find_uqff_sets(folder, names, findings),
+        *_find_safetensors_sets(names),
+        *_find_gguf_sets(names),
     ]
 
 
-def _are_ranks(folder: Folder, sets: list[ShardSet]) -> bool:
-    """Whether what look like several models are the files of one distributed checkpoint, which may have any names."""
-    if any(s.index or s.kind not in ("safetensors", "dcp") for s in sets):
-        return False
-    containers = read_containers(
-        folder, [name for s in sets for name in s.names], Findings(collect=True)
-    )
-    return bool(containers) and all(map(has_sharding, containers))
+def _list_names_with(folder: Folder, name: str) -> list[str]:
+    """Return the folder's names, with `name` among them even if the folder cannot be listed."""
+    return sorted({name, *folder.names()})
 
 
-def choose_set(folder: Folder, variant: str | None, findings: Findings) -> ShardSet:
-    sets = list_shard_sets(folder, findings)
-    if not sets:
-        raise _nothing_here(folder)
-    if variant is not None:
-        chosen = _matching(sets, str(variant))  # a type may be given by its number
-    else:
-        usual = [s for s in sets if s.kind == "safetensors" and s.variant == "model"]
-        chosen = [s for s in sets if s.kind == "uqff"] or usual or sets
-    if (
-        len(chosen) == 2
-        and chosen[0].index
-        and chosen[0].variant == chosen[1].variant
-        and chosen[1].kind != "gguf"
-    ):
-        message = f"it is ignored, as transformers ignores it, because {chosen[1].names[0]} lies beside it"
-        findings.warn("index-shadowed", message, file=folder.path(chosen[0].index))
-        return chosen[1]
-    if len(chosen) > 1 and variant is None and _are_ranks(folder, chosen):
-        return ShardSet("dcp", "dcp", tuple(name for s in chosen for name in s.names))
-    if len(chosen) != 1:
-        cause = "several models" if chosen else f"no model {quote(variant)}"
-        offer = quote(_labels(chosen or sets), 400)
-        message = f"the folder holds {cause}; name a file in it, or choose with --variant (variant=) from {offer}"
-        raise InvalidError("folder-one-model", message, file=folder.name)
-    return chosen[0]
+def _find_rank_set(folder: Folder, name: str, findings: Findings) -> ShardSet:
+    if not folder.names():
+        message = (
+            "its folder cannot be listed, so the other ranks' files cannot be found; "
+            "download them all"
+        )
+        findings.fail(InvalidError("dcp-complete", message, file=folder.path(name)))
+    rank_files = filter(RANK_FILE.fullmatch, _list_names_with(folder, name))
+    return ShardSet("dcp", "dcp", tuple(rank_files))
+
+
+def _find_safetensors_set(folder: Folder, name: str) -> ShardSet:
+    match = index_file.NUMBERED.fullmatch(name)
+    shards = index_file.list_numbered_siblings(name)
+    if not match or not shards:
+        return ShardSet("safetensors", name.rpartition(".")[0], (name,))
+    stem = match["stem"]
+    variant_suffix = match["suffix"].removesuffix(index_file.SUFFIX)  # such as ".fp16"
+    index = f"{stem}.safetensors.index{variant_suffix}.json"
+    if folder.has(index) and name in index_file.read_index(folder, index).shards:
+        return ShardSet("safetensors", stem, (), index=index)
+    return ShardSet("safetensors", stem, tuple(shards))
 
 
 def find_set_of_file(folder: Folder, name: str, findings: Findings) -> ShardSet:
-    """The set that one file belongs to."""
+    """Return the set that one file belongs to.
+
+    A GGUF file comes back as a single safetensors file. It is told by its content afterwards, and
+    finds its own siblings through its keys.
+    """
     if index_file.INDEX.fullmatch(name):
-        return ShardSet("safetensors", name.partition(".")[0], (), name)
+        return ShardSet("safetensors", name.partition(".")[0], (), index=name)
     if name.lower().endswith(export.SUFFIX):
-        return next(
-            s
-            for s in _uqff_sets(folder, sorted({name, *folder.names()}), findings)
-            if name in s.names
-        )
+        sets = _find_uqff_sets(folder, _list_names_with(folder, name), findings)
+        return next(shard_set for shard_set in sets if name in shard_set.names)
     if RANK_FILE.fullmatch(name):
-        if not folder.names():
-            message = "its folder cannot be listed, so the other ranks' files cannot be found; download them all"
-            findings.fail(InvalidError("dcp-complete", message, file=folder.path(name)))
-        return ShardSet(
-            "dcp", "dcp", tuple(filter(RANK_FILE.fullmatch, sorted({name, *folder.names()})))
-        )
-    if (match := index_file.NUMBERED.fullmatch(name)) and (
-        siblings := index_file.list_numbered_siblings(name)
-    ):
-        index = f"{match['stem']}.safetensors.index{match['suffix'].removesuffix(index_file.SUFFIX)}.json"
-        if folder.has(index) and name in index_file.read_index(folder, index).shards:
-            return ShardSet("safetensors", match["stem"], (), index)
-        return ShardSet("safetensors", match["stem"], tuple(siblings))
-    return ShardSet("safetensors", name.rpartition(".")[0], (name,))
+        return _find_rank_set(folder, name, findings)
+    return _find_safetensors_set(folder, name)
 
 
 def resolve_sharded_name(location: Location) -> Location:
-    """A path that was saved to in shards names no file. It stands for their index, or for the first of them."""
+    """Let the path that a model was saved to stand for its shards.
+
+    After a sharded save no file has that name. So model.safetensors resolves to its index, and
+    model.uqff to model-0.uqff. Any other location is returned as it is.
+    """
     if not isinstance(location, str | os.PathLike) or os.path.lexists(location):
         return location
-    stem, suffix = os.path.splitext(os.fsdecode(location))
-    other = {
-        index_file.SUFFIX: index_file.name_index(stem + suffix),
-        export.SUFFIX: f"{stem}-0{suffix}",
-    }.get(suffix.lower())
-    return other if other is not None and os.path.isfile(other) else location
-
-
-def check_published(folder: Folder, name: str | None) -> None:
-    """Refuse a folder that is between the renames of one write: its files may be a mix of old and new."""
-    for stage in folder.names():
-        if stage.endswith(staging.SUFFIX) and folder.has(commit := f"{stage}/{staging.COMMIT}"):
-            listing = read_object(folder.open(commit))
-            if name is None or name in staging.list_affected_names(listing):
-                message = "a write was interrupted while its files were being renamed; run it again to finish"
-                raise InvalidError(
-                    "publish-complete", message, file=folder.path(name) if name else folder.name
-                )
-
-
-def check_headers_whole(folder: Folder, name: str | None, files: ShardSet) -> None:
-    """Refuse a model with a file whose header an edit has left half-written."""
-    present = set(folder.names())
-    if any(other.endswith(staging.SUFFIX) for other in present):
-        for other in sorted(
-            present if name is None or files.index else {*files.names, RESIDUAL} & present
-        ):
-            check_whole(folder, other)
+    path = os.fsdecode(location)
+    stem, suffix = os.path.splitext(path)
+    if suffix.lower() == index_file.SUFFIX:
+        substitute = index_file.name_index(path)
+    elif suffix.lower() == export.SUFFIX:
+        substitute = f"{stem}-0{suffix}"
+    else:
+        return location
+    return substitute if os.path.isfile(substitute) else location

@@ -1,16 +1,13 @@
-"""The records of UQFF 0.1.0 to 0.2.0: their construct schemas, and functions that read, skip and write them."""
+"""The records of UQFF 0.1.0 to 0.2.0, in which mistral.rs stored its layers before UQFF 1.0.
 
-from uqff.records.codec import (
-    Layer,
-    LayerHeader,
-    TensorHeader,
-    read_layer,
-    read_tensor,
-    skip_layer,
-    skip_tensor,
-    write_layer,
-    write_tensor,
-)
+A *tensor record* is a dtype, a shape and a payload. A *layer record* is a version, a kind, the
+arrays and fields of one weight, and an optional bias. Each kind is a family of quantization types.
+
+The functions here read, skip and write one record at a time. The names that end in `Record` or
+`Layer`, along with `VersionWord` and `DTypeCode`, are `construct` schemas of the bytes; the one
+exception is `Layer` itself, which `read_layer` returns. To open a whole file, use `uqff.open`.
+"""
+
 from uqff.records.schemas import (
     AfqLayer,
     DTypeCode,
@@ -23,6 +20,17 @@ from uqff.records.schemas import (
     TensorRecord,
     UnquantLayer,
     VersionWord,
+)
+from uqff.records.streams import (
+    Layer,
+    LayerHeader,
+    TensorHeader,
+    read_layer,
+    read_tensor,
+    skip_layer,
+    skip_tensor,
+    write_layer,
+    write_tensor,
 )
 
 __all__ = [

@@ -1,4 +1,8 @@
-"""From record bytes to views. Payloads are passed over and only their places kept."""
+"""Parsing records into views.
+
+The fields of a record are read and checked. Its payloads are passed over, and only their positions
+are kept, so that parsing costs the same for a layer of any size.
+"""
 
 import math
 from typing import Any, BinaryIO, NamedTuple
@@ -10,104 +14,137 @@ from uqff.core.model import Version
 from uqff.core.view import Stored
 from uqff.errors import Findings, InvalidError, MalformedError, UnsupportedError
 from uqff.quant.dtypes import DTYPES, F32, U8
-from uqff.records import schemas
-from uqff.records.families import LAYOUTS, WEIGHT, Slot, check_bias, family_of, resolve
+from uqff.records.families import (
+    LAYOUTS,
+    WEIGHT,
+    Layout,
+    Slot,
+    check_bias,
+    find_family,
+    make_weight,
+)
+from uqff.records.schemas import LAYER_BODIES, LayerRecord, TensorRecord
 from uqff.records.versions import DTYPE_SINCE, check_readable
 from uqff.storage.buffers import aligned_copy, as_bytes
 from uqff.storage.source import MemorySource, Source, Span
 
+_PIPE_READ_NBYTES = 1 << 22
 
-def _cut_short(wanted: int, left: int) -> MalformedError:
-    return MalformedError(
-        "record-complete",
-        f"the record is cut short: it needs {wanted:,} more bytes, and has {left:,}",
-    )
+
+def _make_cut_short_error(needed: int, available: int) -> MalformedError:
+    message = f"the record is cut short: it needs {needed:,} more bytes, and has {available:,}"
+    return MalformedError("record-complete", message)
 
 
 class Cursor:
-    """Reads the fields of records from a range of a source."""
+    """A position within a range of a source, as a stream that construct can parse."""
 
     def __init__(self, source: Source, start: int, stop: int) -> None:
-        self.source, self.position, self.stop = source, start, stop
-        self.error: Exception | None = None
+        self.source = source
+        self.position = start
+        self.stop = stop
+        self._read_error: Exception | None = None
 
     def take_payload(self, nbytes: int) -> Span:
-        if nbytes > self.stop - self.position:
-            raise _cut_short(nbytes, self.stop - self.position)
+        """Move past the next bytes without reading them, and return where they are."""
+        start = self.position
+        if nbytes > self.stop - start:
+            raise _make_cut_short_error(nbytes, self.stop - start)
         self.position += nbytes
-        return Span(self.source, self.position - nbytes, nbytes)
+        return Span(self.source, start, nbytes)
 
     def read(self, nbytes: int) -> bytes:
         try:
             return self.take_payload(nbytes).read_bytes()
-        except Exception as error:  # construct would turn it into its own error and lose the cause
-            self.error = error
+        except Exception as error:
+            # construct replaces any error of a stream with its own, so `parse` needs the cause.
+            self._read_error = error
             raise
+
+    def parse(self, schema: Any) -> Any:
+        """Parse the next bytes with a construct schema."""
+        try:
+            return schema.parse_stream(self)
+        except cs.ConstructError as error:
+            raise self._read_error or MalformedError("record-complete", str(error)) from None
 
 
 class PipeCursor(Cursor):
-    """The same over a stream that cannot seek, whose payloads have to be read on the way."""
+    """A cursor on a stream that cannot seek. It has to read each payload into memory."""
 
     def __init__(self, stream: BinaryIO, name: str) -> None:
-        self.stream, self.name, self.error = stream, name, None
+        self.stream = stream
+        self.name = name
+        self._read_error = None
 
     def take_payload(self, nbytes: int) -> Span:
-        data = bytearray()  # grown as bytes arrive, since the length is only a claim
+        data = bytearray()  # it grows as bytes arrive, since the length is only a claim
         while len(data) < nbytes:
-            if not (chunk := self.stream.read(min(nbytes - len(data), 1 << 22))):
-                raise _cut_short(nbytes, len(data))
+            chunk = self.stream.read(min(nbytes - len(data), _PIPE_READ_NBYTES))
+            if not chunk:
+                raise _make_cut_short_error(nbytes, len(data))
             data += chunk
         return Span(MemorySource(aligned_copy(as_bytes(data)), self.name), 0, nbytes)
 
 
-def _parse(schema: Any, cursor: Cursor) -> Any:
-    try:
-        return schema.parse_stream(cursor)
-    except cs.ConstructError as error:
-        raise cursor.error or MalformedError("record-complete", str(error)) from None
-
-
-def _slot(record: Any) -> Slot:
+def _make_slot(record: Any) -> Slot:
+    """Check the fields of a parsed tensor record against each other."""
     if record.dtype not in DTYPE_SINCE:
+        # construct gives a name for a code that the schema lists, and a number for any other.
         cause = f"is reserved for {record.dtype}" if isinstance(record.dtype, str) else "is unknown"
-        raise UnsupportedError(
-            "type-known", f"the dtype code {int(record.dtype)} {cause}; readable are 0 to 9"
-        )
+        message = f"the dtype code {int(record.dtype)} {cause}; readable are 0 to 9"
+        raise UnsupportedError("type-known", message)
     dtype, shape = DTYPES[record.dtype], tuple(record.shape)
     limits.check_shape(shape)
-    if (needed := dtype.nbytes(math.prod(shape))) != record.byte_length:
-        message = f"it declares {record.byte_length:,} bytes, and {dtype.name} of shape {list(shape)} needs {needed:,}"
+    needed = dtype.nbytes(math.prod(shape))
+    if record.byte_length != needed:
+        message = (
+            f"it declares {record.byte_length:,} bytes, "
+            f"and {dtype.name} of shape {list(shape)} needs {needed:,}"
+        )
         raise InvalidError("payload-length", message)
     return Slot(dtype, shape, record.data)
 
 
 def parse_tensor(cursor: Cursor) -> Slot:
-    return _slot(_parse(schemas.TensorRecord, cursor))
+    """Parse the tensor record at the cursor, and move past it."""
+    return _make_slot(cursor.parse(TensorRecord))
 
 
 class ParsedLayer(NamedTuple):
+    """A layer record whose payloads have not been read."""
+
     version: Version
     weight: Stored
     bias: Slot | None
 
 
+def _make_weight_slots(body: Any, layout: Layout) -> dict[str, Slot]:
+    if layout.flat:
+        return {WEIGHT: Slot(U8, (body.data.nbytes,), body.data)}
+    slots = {}
+    for name in layout.arrays:
+        array = body[name]
+        is_bare_float = isinstance(array, Span)  # as FP8's scales are
+        slots[name] = Slot(F32, (), array) if is_bare_float else _make_slot(array)
+    return slots
+
+
 def parse_layer(cursor: Cursor, findings: Findings, name: str | None = None) -> ParsedLayer:
-    # Taken in three steps, since what follows another version's word or an unknown kind cannot be judged.
-    word = _parse(schemas.LayerRecord.version, cursor)
+    """Parse the layer record at the cursor, and move past it. `name` is given to its weight."""
+    # The version and the kind are each checked before going on, because the bytes that follow an
+    # unknown one cannot be judged.
+    word = cursor.parse(LayerRecord.version)
     version = (word.major, word.minor, word.patch)
     check_readable(version, findings)
-    family = family_of(_parse(schemas.LayerRecord.kind, cursor))
-    body, layout = _parse(schemas.LAYER_BODIES[family], cursor), LAYOUTS[family]
-    if layout.flat:
-        slots = {WEIGHT: Slot(U8, (body.data.nbytes,), body.data)}
-    else:
-        arrays = {array: body[array] for array in layout.arrays}
-        slots = {
-            key: Slot(F32, (), got) if isinstance(got, Span) else _slot(got)
-            for key, got in arrays.items()
-        }
-    weight = resolve(family, {field: body[field] for field in layout.fields}, slots, name)
-    bias = _slot(body.bias) if body.has_bias else None
-    if bias is not None:
-        check_bias(weight, bias.shape)
+    family = find_family(cursor.parse(LayerRecord.kind))
+    body = cursor.parse(LAYER_BODIES[family])
+
+    layout = LAYOUTS[family]
+    fields = {field: body[field] for field in layout.fields}
+    weight = make_weight(family, fields, _make_weight_slots(body, layout), name)
+    if not body.has_bias:
+        return ParsedLayer(version, weight, None)
+    bias = _make_slot(body.bias)
+    check_bias(weight, bias.shape)
     return ParsedLayer(version, weight, bias)

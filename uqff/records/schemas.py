@@ -1,4 +1,8 @@
-"""Where the bytes of UQFF 0.1.0 to 0.2.0 are. Each schema both parses and builds; no field ever changed."""
+"""The byte layout of the records of UQFF 0.1.0 to 0.2.0, as `construct` schemas.
+
+Each schema both parses and builds. One set serves every version, because a new version only added
+kinds and dtypes, and never changed a field. What the fields mean is in `families`.
+"""
 
 from typing import Any
 
@@ -8,7 +12,11 @@ from uqff import limits
 
 
 class Payload(cs.Construct):  # type: ignore[misc]
-    """Bulk bytes. On a plain stream this is `Bytes`; our own streams handle payloads by reference instead."""
+    """A run of bytes that may be very long. `length` computes its length from the other fields.
+
+    On an ordinary stream this acts like `construct.Bytes`. Our own streams have `take_payload` or
+    `put_payload`, and then only a reference to the bytes is passed, so that none are read.
+    """
 
     def __init__(self, length: Any) -> None:
         super().__init__()
@@ -27,7 +35,8 @@ class Payload(cs.Construct):  # type: ignore[misc]
         return obj
 
 
-# The word is major << 16 | minor << 8 | patch, so its spare top byte counts as part of the major.
+# mistral.rs writes one u32: major << 16 | minor << 8 | patch. So its unused top byte is read as a
+# part of the major.
 VersionWord = cs.Struct(
     "patch" / cs.Int8ul,
     "minor" / cs.Int8ul,
@@ -97,9 +106,8 @@ HqqLayer = cs.Struct(
     _BIAS,
 )
 
-_F32 = Payload(
-    lambda _: 4
-)  # kept as bytes: a trip through a Python float would change a NaN's bits
+# This stays bytes, because a trip through a Python float would change the bits of a NaN.
+_F32 = Payload(lambda _: 4)
 
 Fp8Layer = cs.Struct(
     _HAS_BIAS,
@@ -125,7 +133,7 @@ F8q8Layer = cs.Struct(
     _HAS_BIAS,
     "num_blocks" / cs.Int32ul,
     "shape" / Shape,
-    "data" / Payload(cs.this.num_blocks * 33),
+    "data" / Payload(cs.this.num_blocks * 33),  # a block is a scale and 32 values, a byte each
     _BIAS,
 )
 
@@ -136,9 +144,16 @@ Mxfp4Layer = cs.Struct(
     _BIAS,
 )
 
-LAYER_BODIES = dict(
-    enumerate([GgmlLayer, UnquantLayer, HqqLayer, Fp8Layer, AfqLayer, F8q8Layer, Mxfp4Layer])
-)
+LAYER_BODIES = {
+    0: GgmlLayer,
+    1: UnquantLayer,
+    2: HqqLayer,
+    3: Fp8Layer,
+    4: AfqLayer,
+    5: F8q8Layer,
+    6: Mxfp4Layer,
+}
+"""The schema of a layer's body, by the layer's kind."""
 
 LayerRecord = cs.Struct(
     "version" / VersionWord,

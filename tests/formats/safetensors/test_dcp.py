@@ -125,7 +125,7 @@ def test_a_grid_takes_a_pass_for_each_axis_and_a_spiral_is_cut_off(monkeypatch):
     root = tile(
         (60, 60), [((r, r + 1), (c, c + 1)) for r, c in itertools.product(range(60), repeat=2)]
     )
-    assert [cell.holder for cell in root.touching(((7, 8), (9, 10)))] == [7 * 60 + 9]
+    assert [cell.holder for cell in root.find_leaves(((7, 8), (9, 10)))] == [7 * 60 + 9]
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,4 @@
-"""GGUF, the container of llama.cpp: keys with typed values, and tensors."""
+"""GGUF, the file format of llama.cpp: a header of typed keys and tensors, and then the payloads.
+
+This package knows only the container. What the keys and tensor names mean is decided above it.
+"""

@@ -1,4 +1,9 @@
-"""From the bytes of a GGUF header to its keys and its list of tensors."""
+"""Parsing a GGUF header into its keys and its list of tensors.
+
+Every count and length in a header is only a claim. Each is compared with the size of the file and
+with our limits before anything is looped over or allocated. Whether the tensors fit together is
+checked afterwards, in `reading`.
+"""
 
 import struct
 from typing import Any, NamedTuple
@@ -7,64 +12,93 @@ import construct as cs
 
 from uqff import limits
 from uqff.errors import InvalidError, MalformedError, UnsupportedError, locate_errors, quote
-from uqff.formats.gguf.schemas import FORMATS, MAGIC, VALUE_TYPES, Items, Metadata, Order, schemas
-from uqff.formats.impostors import diagnose_impostor
+from uqff.formats.gguf.schemas import (
+    MAGIC,
+    STRUCT_FORMATS,
+    VALUE_TYPES,
+    ByteOrder,
+    Items,
+    Metadata,
+    make_schemas,
+)
+from uqff.formats.impostors import HEAD_NBYTES, diagnose_impostor
 from uqff.quant.codec import Shape
 from uqff.storage.source import Source
 
 VERSIONS = (2, 3)
-_FIRST_READ, _LONG_READ = 1 << 16, 1 << 19
-_LEAST_NBYTES = {"str": 8, "array": 12} | {
-    name: struct.calcsize(f"<{letter}") for name, letter in FORMATS.items()
+
+_FIRST_READ_NBYTES = 1 << 16
+_MAX_DOUBLING_NBYTES = 1 << 19
+
+# The fewest bytes that a value of each type, a key with its value, and a tensor info can take.
+_MIN_VALUE_NBYTES = {"str": 8, "array": 12} | {
+    name: struct.calcsize(f"<{letter}") for name, letter in STRUCT_FORMATS.items()
 }
-_LEAST_KEY_NBYTES, _LEAST_INFO_NBYTES = 13, 24
+_MIN_KEY_NBYTES = 13
+_MIN_TENSOR_INFO_NBYTES = 24
 
 
 class TensorInfo(NamedTuple):
+    """What the header says of one tensor."""
+
     name: str
-    shape: Shape
-    type: int
-    offset: int
+    shape: Shape  # in numpy's order
+    type_code: int
+    offset: int  # from the start of the data section
 
 
 class Header(NamedTuple):
-    order: Order
+    """A parsed header."""
+
+    order: ByteOrder
     metadata: Metadata
     tensors: list[TensorInfo]
-    nbytes: int
+    nbytes: int  # without the padding that follows it
 
 
-class Prefix:
-    """The start of a file as a stream. Its length is unknown, so it is fetched in a few reads that grow."""
+class _HeaderStream:
+    """The start of a file, as a stream that construct can parse.
+
+    A GGUF header does not state its own length, so it is fetched in a few reads that grow.
+    """
 
     def __init__(self, source: Source) -> None:
-        self.source, self.data, self.position = source, b"", 0
-        self._error: Exception | None = None
+        self.source = source
+        self.data = b""  # all that has been fetched so far
+        self.position = 0
+        self._read_error: Exception | None = None
 
-    def claim(self, nbytes: int) -> None:
-        """Check that so many more bytes can follow."""
-        if (end := self.position + nbytes) > self.source.size:
-            message = f"the file is cut short or damaged: it has {self.source.size:,} bytes, and its header claims"
-            raise MalformedError(
-                "header-in-bounds", f"{message} at least {end:,}; download it again"
+    def check_room(self, nbytes: int) -> None:
+        """Check that the file and the limit on headers leave room for so many more bytes."""
+        end = self.position + nbytes
+        if end > self.source.size:
+            message = (
+                f"the file is cut short or damaged: it has {self.source.size:,} bytes, "
+                f"and its header claims at least {end:,}; download it again"
             )
+            raise MalformedError("header-in-bounds", message)
         limits.HEADER_NBYTES.check(end)
 
     def fetch(self, nbytes: int) -> None:
-        if (end := self.position + nbytes) > len(self.data):
-            self.claim(nbytes)
-            # What is read ahead may be weights. Doubling soon gives way to an eighth, which still bounds the copying.
-            ahead = max(min(len(self.data), _LONG_READ), len(self.data) // 8, _FIRST_READ)
-            stop = min(
-                max(end, len(self.data) + ahead), self.source.size, limits.HEADER_NBYTES.maximum
-            )
-            self.data += self.source.read_bytes(len(self.data), stop - len(self.data))
+        """Make sure that the next `nbytes` are in `data`."""
+        end = self.position + nbytes
+        if end <= len(self.data):
+            return
+        self.check_room(nbytes)
+        # What is read ahead may be weights, and so wasted. Therefore the buffer doubles only at
+        # first. Later it grows by an eighth, which still bounds the time spent on copying it.
+        fetched = len(self.data)
+        growth = max(_FIRST_READ_NBYTES, min(fetched, _MAX_DOUBLING_NBYTES), fetched // 8)
+        wanted = max(end, fetched + growth)
+        stop = min(wanted, self.source.size, limits.HEADER_NBYTES.maximum)
+        self.data += self.source.read_bytes(fetched, stop - fetched)
 
     def read(self, nbytes: int) -> bytes:
         try:
             self.fetch(nbytes)
-        except Exception as error:  # construct would turn it into its own error and lose the cause
-            self._error = error
+        except Exception as error:
+            # construct replaces any error of a stream with its own, so `parse` needs the cause.
+            self._read_error = error
             raise
         self.position += nbytes
         return self.data[self.position - nbytes : self.position]
@@ -73,18 +107,22 @@ class Prefix:
         return self.position
 
     def parse(self, schema: Any) -> Any:
+        """Parse the next bytes with a construct schema."""
         try:
             return schema.parse_stream(self)
         except cs.ConstructError as error:
-            raise self._error or MalformedError("header-in-bounds", str(error)) from None
+            raise self._read_error or MalformedError("header-in-bounds", str(error)) from None
 
 
-def text_of(data: bytes) -> str:
-    """Vocabularies hold pieces of characters. Such bytes become lone surrogates, and are written back as they were."""
+def _decode_string(data: bytes) -> str:
+    """Decode a string value, which need not be UTF-8: a token may be a part of a character.
+
+    Such bytes become lone surrogates, which the writer turns back into the same bytes.
+    """
     return data.decode("utf-8", "surrogateescape")
 
 
-def _name(data: bytes) -> str:
+def _decode_name(data: bytes) -> str:
     limits.NAME_LENGTH.check(len(data))
     try:
         return data.decode()
@@ -92,73 +130,91 @@ def _name(data: bytes) -> str:
         raise MalformedError("gguf-fields", f"the name {quote(data)} is not UTF-8") from None
 
 
-def _value_type(code: int) -> str:
+def _find_value_type(code: int) -> str:
     if code >= len(VALUE_TYPES):
-        raise MalformedError(
-            "gguf-fields",
-            f"a value has the type code {code}; known are 0 to {len(VALUE_TYPES) - 1}",
-        )
+        message = f"a value has the type code {code}; known are 0 to {len(VALUE_TYPES) - 1}"
+        raise MalformedError("gguf-fields", message)
     return VALUE_TYPES[code]
 
 
 class _Parser:
-    def __init__(self, stream: Prefix, order: Order) -> None:
-        self.stream, self.order, self.schemas = stream, order, schemas(order)
-        self._keys = self._items = 0
+    """Parses the keys and tensor infos of one header, and holds their totals to the limits."""
+
+    def __init__(self, stream: _HeaderStream, order: ByteOrder) -> None:
+        self._stream = stream
+        self._order = order
+        self._schemas = make_schemas(order)
+        self._key_count = 0
+        self._item_count = 0
 
     def _count_keys(self, count: int) -> None:
-        self._keys += count
-        limits.GGUF_KEYS.check(self._keys)
+        self._key_count += count
+        limits.GGUF_KEYS.check(self._key_count)
 
-    def _strings(self, count: int) -> list[str]:
-        """What parsing each with its schema gives, ten times sooner."""
-        stream, length_at, found = self.stream, struct.Struct(f"{self.order}Q").unpack_from, []
-        data, at = stream.data, stream.position
+    def _count_items(self, count: int) -> None:
+        self._item_count += count
+        limits.GGUF_ITEMS.check(self._item_count)
+
+    def _parse_strings(self, count: int) -> list[str]:
+        """Parse an array of strings, such as a vocabulary.
+
+        A string that is already fetched is sliced out directly, which is ten times as fast as its
+        schema. Any other goes through the schema, which fetches more or reports the fault.
+        """
+        stream = self._stream
+        unpack_length = struct.Struct(f"{self._order}Q").unpack_from
+        data, position = stream.data, stream.position
+        strings = []
         for _ in range(count):
-            start = at + 8
-            if start > len(data) or (end := start + length_at(data, at)[0]) > len(data):
-                stream.position = at
-                found.append(text_of(stream.parse(self.schemas.scalars["str"])))
-                data, at = stream.data, stream.position
-            else:
-                found.append(data[start:end].decode("utf-8", "surrogateescape"))
-                at = end
-        stream.position = at
-        return found
+            start = position + 8
+            if start <= len(data):
+                end = start + unpack_length(data, position)[0]
+                if end <= len(data):
+                    strings.append(data[start:end].decode("utf-8", "surrogateescape"))
+                    position = end
+                    continue
+            stream.position = position
+            strings.append(_decode_string(stream.parse(self._schemas.scalars["str"])))
+            data, position = stream.data, stream.position
+        stream.position = position
+        return strings
 
-    def _array(self, depth: int) -> Items:
+    def _parse_array(self, depth: int) -> Items:
         limits.NESTING.check(depth)
-        head = self.stream.parse(self.schemas.array)
-        type, count = _value_type(head.type), head.length
-        self.stream.claim(count * _LEAST_NBYTES[type])
-        self._items += count
-        limits.GGUF_ITEMS.check(self._items)
-        self.stream.fetch(count * _LEAST_NBYTES[type])  # so much is header for certain
-        if type == "array":
-            self._count_keys(count)
-            return Items(type, [self._array(depth + 1) for _ in range(count)])
-        if type == "str":
-            return Items(type, self._strings(count))
-        data = self.stream.read(count * _LEAST_NBYTES[type])
-        return Items(type, struct.unpack(f"{self.order}{count}{FORMATS[type]}", data))
+        array = self._stream.parse(self._schemas.array)
+        item_type, count = _find_value_type(array.type), array.length
+        min_nbytes = count * _MIN_VALUE_NBYTES[item_type]
+        self._stream.check_room(min_nbytes)
+        self._count_items(count)
+        self._stream.fetch(min_nbytes)  # this much is certain to be header, so one read may get it
+        if item_type == "array":
+            self._count_keys(count)  # an inner array is as much work as a key
+            return Items(item_type, [self._parse_array(depth + 1) for _ in range(count)])
+        if item_type == "str":
+            return Items(item_type, self._parse_strings(count))
+        array_format = f"{self._order}{count}{STRUCT_FORMATS[item_type]}"
+        return Items(item_type, struct.unpack(array_format, self._stream.read(min_nbytes)))
 
-    def metadata(self, count: int) -> Metadata:
-        self._count_keys(count)
+    def _parse_value(self, value_type: str) -> Any:
+        if value_type == "array":
+            return self._parse_array(depth=1)
+        value = self._stream.parse(self._schemas.scalars[value_type])
+        return _decode_string(value) if value_type == "str" else value
+
+    def parse_metadata(self, key_count: int) -> Metadata:
+        self._count_keys(key_count)
         metadata = Metadata()
-        for _ in range(count):
-            key = self.stream.parse(self.schemas.key)
-            name, type = _name(key.name), _value_type(key.type)
+        for _ in range(key_count):
+            key = self._stream.parse(self._schemas.key)
+            name, value_type = _decode_name(key.name), _find_value_type(key.type)
             if name in metadata:
                 raise InvalidError("names-unique", f"the key {quote(name)} appears more than once")
-            value: Any = (
-                self._array(1) if type == "array" else self.stream.parse(self.schemas.scalars[type])
-            )
-            metadata.put(name, type, text_of(value) if type == "str" else value)
+            metadata.put(name, value_type, self._parse_value(value_type))
         return metadata
 
-    def tensor(self) -> TensorInfo:
-        info = self.stream.parse(self.schemas.tensor_info)
-        name, shape = _name(info.name), tuple(info.dims[::-1])
+    def parse_tensor_info(self) -> TensorInfo:
+        info = self._stream.parse(self._schemas.tensor_info)
+        name, shape = _decode_name(info.name), tuple(info.dims[::-1])
         with locate_errors(tensor=name):
             limits.RANK.check(info.rank)
             limits.check_shape(shape)
@@ -166,28 +222,36 @@ class _Parser:
 
 
 def is_gguf(source: Source) -> bool:
+    """Tell whether a file starts with GGUF's magic bytes."""
     return source.read_bytes(0, min(source.size, len(MAGIC))) == MAGIC
 
 
-def read_header(source: Source) -> Header:
-    stream = Prefix(source)
-    stream.fetch(min(source.size, 64))
+def _identify_file(stream: _HeaderStream) -> ByteOrder:
+    """Check the magic bytes and the version, and return the byte order that the version shows."""
+    stream.fetch(min(stream.source.size, HEAD_NBYTES))
     if not stream.data.startswith(MAGIC):
-        raise diagnose_impostor(stream.data[:64], source.name) or MalformedError(
-            "file-is-model", "it is not a GGUF file"
-        )
-    order: Order = ">" if stream.data[4:6] == b"\0\0" else "<"  # no version is a multiple of 65,536
-    stream.claim(8)
-    if (version := schemas(order).scalars["u32"].parse(stream.data[4:8])) not in VERSIONS:
-        raise UnsupportedError(
-            "gguf-version", f"it is GGUF version {version}, and versions 2 and 3 can be read"
-        )
+        impostor = diagnose_impostor(stream.data, stream.source.name)
+        raise impostor or MalformedError("file-is-model", "it is not a GGUF file")
+    stream.check_room(8)
+    version_field = stream.data[4:8]
+    # A version is a small number, so its field starts with two zeros only in a big-endian file.
+    order: ByteOrder = ">" if version_field.startswith(b"\0\0") else "<"
+    version = make_schemas(order).scalars["u32"].parse(version_field)
+    if version not in VERSIONS:
+        message = f"it is GGUF version {version}, and versions 2 and 3 can be read"
+        raise UnsupportedError("gguf-version", message)
+    return order
+
+
+def read_header(source: Source) -> Header:
+    """Parse the header of a GGUF file, reading little beyond its end."""
+    stream = _HeaderStream(source)
+    order = _identify_file(stream)
+    preamble = stream.parse(make_schemas(order).preamble)
+    key_count, tensor_count = preamble.key_count, preamble.tensor_count
+    stream.check_room(key_count * _MIN_KEY_NBYTES + tensor_count * _MIN_TENSOR_INFO_NBYTES)
+    limits.TENSOR_COUNT.check(tensor_count)
     parser = _Parser(stream, order)
-    preamble = stream.parse(parser.schemas.preamble)
-    stream.claim(
-        preamble.key_count * _LEAST_KEY_NBYTES + preamble.tensor_count * _LEAST_INFO_NBYTES
-    )
-    limits.TENSOR_COUNT.check(preamble.tensor_count)
-    metadata = parser.metadata(preamble.key_count)
-    tensors = [parser.tensor() for _ in range(preamble.tensor_count)]
+    metadata = parser.parse_metadata(key_count)
+    tensors = [parser.parse_tensor_info() for _ in range(tensor_count)]
     return Header(order, metadata, tensors, stream.position)

@@ -1,8 +1,17 @@
-"""GGUF's tensor types, and the two cases in which its bytes are not ours: big-endian files, and MXFP4."""
+"""GGUF's tensor types, and the views of its payloads.
+
+Nearly always a payload holds exactly the bytes that our codec for its type expects. In two cases
+it does not, and the blocks are translated on the way:
+
+- A big-endian file has the bytes of every field swapped.
+- An MXFP4 block in GGUF is a scale and 16 bytes, where byte `i` holds values `i` and `i + 16`. Our
+  codec keeps the scales apart, and each of its bytes holds two neighbouring values.
+"""
 
 import functools
 import math
 from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 
@@ -17,125 +26,137 @@ from uqff.quant.mxfp4 import Mxfp4
 from uqff.storage.buffers import Array, Bytes, allocate
 from uqff.storage.source import Source, Span
 
-_MXFP4 = GgmlOnly(
-    39, "mxfp4", 32, 17
-)  # as GGUF stores it: the scale, then values 0 to 15 below values 16 to 31
-_OTHER_DENSE = {24: "i8", 25: "i16", 26: "i32", 27: "i64", 28: "f64"}
+_GGUF_MXFP4 = GgmlOnly(39, "mxfp4", 32, 17)  # MXFP4 in the form that GGUF stores
+_MXFP4_VALUES_NBYTES = 16  # of a block, without its scale
+_GGUF_ONLY_DTYPES = {24: "i8", 25: "i16", 26: "i32", 27: "i64", 28: "f64"}
+_TRANSLATION_NBYTES = 1 << 22  # how much of a file is translated at a time
 
-CODECS: dict[int, Codec] = {
+_CODECS_BY_CODE: dict[int, Codec] = {
     **{code: Dense(dtype) for code, dtype in GGML_DENSE.items()},
-    **{code: Dense(DTYPES[name]) for code, name in _OTHER_DENSE.items()},
+    **{code: Dense(DTYPES[name]) for code, name in _GGUF_ONLY_DTYPES.items()},
     **GGML_TYPES,
     **GGML_ONLY,
-    _MXFP4.code: Mxfp4(),
+    _GGUF_MXFP4.code: Mxfp4(),
 }
-_CODES = {codec.name: code for code, codec in CODECS.items()}
+_CODES_BY_NAME = {codec.name: code for code, codec in _CODECS_BY_CODE.items()}
+
+_Translation: TypeAlias = Callable[[Array], Array]
+"""Takes the bytes of stored blocks, one block in each row, and returns the translated blocks."""
 
 
-def type_code(codec: Codec) -> int | None:
-    """None for a type that GGUF cannot hold."""
-    return _CODES.get(codec.name)
+def find_type_code(codec: Codec) -> int | None:
+    """Return GGUF's code for a type, or None if GGUF cannot hold it."""
+    return _CODES_BY_NAME.get(codec.name)
 
 
-def block_nbytes(codec: Codec) -> int:
-    return sum(part.step for part in codec.parts((codec.block_size,)).values())
+class _TranslatedSource(Source):
+    """One payload of a file, with each block translated as it is read.
 
-
-class _Translated(Source):
-    """A tensor's bytes with each block rewritten as it is read. The first block stays at the offset `start`."""
+    A block of `stored_nbytes` becomes one of `translated_nbytes`. The first block keeps the offset
+    that it has in the file, so that a tensor can still say where it lies.
+    """
 
     def __init__(
-        self, span: Span, stored: int, shown: int, translate: Callable[[Array], Array]
+        self, span: Span, stored_nbytes: int, translated_nbytes: int, translate: _Translation
     ) -> None:
-        self.name, self.size = span.source.name, span.source.size
-        self._source, self._start = span.source, span.offset
-        self._stored, self._shown, self._translate = stored, shown, translate
+        self.name = span.source.name
+        self.size = span.source.size
+        self._span = span
+        self._stored_nbytes = stored_nbytes
+        self._translated_nbytes = translated_nbytes
+        self._translate = translate
+
+    def _read_blocks(self, first: int, count: int) -> Array:
+        file_offset = self._span.offset + first * self._stored_nbytes
+        stored = self._span.source.read(file_offset, count * self._stored_nbytes)
+        return self._translate(stored.reshape(count, -1)).reshape(-1)
 
     def read_into(self, offset: int, out: Bytes) -> None:
-        step = (1 << 22) // self._stored * self._shown
-        for done in range(0, out.size, step):
-            target = out[done : done + step]
-            first, skip = divmod(offset + done - self._start, self._shown)
-            count = -(-(skip + target.size) // self._shown)
-            blocks = self._source.read(self._start + first * self._stored, count * self._stored)
-            target[:] = self._translate(blocks.reshape(count, -1)).reshape(-1)[
-                skip : skip + target.size
-            ]
+        block_nbytes = self._translated_nbytes
+        chunk_nbytes = _TRANSLATION_NBYTES // self._stored_nbytes * block_nbytes
+        for done in range(0, out.size, chunk_nbytes):
+            chunk = out[done : done + chunk_nbytes]
+            # The chunk may begin and end in the middle of a block.
+            first_block, skipped = divmod(offset + done - self._span.offset, block_nbytes)
+            block_count = math.ceil((skipped + chunk.size) / block_nbytes)
+            blocks = self._read_blocks(first_block, block_count)
+            chunk[:] = blocks[skipped : skipped + chunk.size]
 
 
-def _translated(span: Span, stored: int, shown: int, translate: Callable[[Array], Array]) -> Span:
-    return Span(
-        _Translated(span, stored, shown, translate), span.offset, span.nbytes // stored * shown
-    )
+def _translate_span(
+    span: Span, stored_nbytes: int, translated_nbytes: int, translate: _Translation
+) -> Span:
+    source = _TranslatedSource(span, stored_nbytes, translated_nbytes, translate)
+    block_count = span.nbytes // stored_nbytes
+    return Span(source, span.offset, block_count * translated_nbytes)
 
 
-def _swapped(codec: Codec, blocks: Array) -> Array:
+def _swap_bytes(codec: Codec, blocks: Array) -> Array:
     if isinstance(codec, Dense):
         return blocks.view(f"u{codec.dtype.word_nbytes}").byteswap().view(np.uint8)
     if isinstance(codec, Ggml):
         return blocks.view(codec.block_dtype).byteswap().view(np.uint8)
     if codec.name == "nvfp4":  # it has no field wider than a byte
         return blocks
-    raise UnsupportedError(
-        "type-known", f"{codec.name} has no agreed big-endian form; get a little-endian file"
-    )
+    message = f"{codec.name} has no agreed big-endian form; get a little-endian file"
+    raise UnsupportedError("type-known", message)
 
 
-def _adjacent_nibbles(blocks: Array) -> Array:
+def _extract_mxfp4_scales(blocks: Array) -> Array:
+    return blocks[:, 0]
+
+
+def _extract_mxfp4_values(blocks: Array) -> Array:
     even, odd = blocks[:, 1::2], blocks[:, 2::2]
-    return np.hstack([even & 15 | odd << 4, even >> 4 | odd & 0xF0])
+    first_half = (even & 0x0F) | (odd << 4)
+    second_half = (even >> 4) | (odd & 0xF0)
+    return np.hstack([first_half, second_half])
 
 
-def stored_view(
-    name: str, shape: Shape, code: int, source: Source, offset: int, *, big_endian: bool
+def make_stored_view(
+    name: str, shape: Shape, type_code: int, source: Source, offset: int, *, big_endian: bool
 ) -> Stored:
-    """The tensor that starts at `offset`. Whether the file is long enough is not checked here."""
-    if (codec := CODECS.get(code)) is None:
-        raise UnsupportedError(
-            "type-known", f"its type code {code} is unknown or retired, and so is its size"
-        )
+    """Make the view of the payload at `offset`. The caller checks that it lies within the file."""
+    codec = _CODECS_BY_CODE.get(type_code)
+    if codec is None:
+        message = f"its type code {type_code} is unknown or retired, and so is its size"
+        raise UnsupportedError("type-known", message)
     if cause := codec.find_misfit(shape):
-        raise InvalidError(
-            "layer-shape", f"{codec.name} cannot hold the shape {list(shape)}: {cause}"
-        )
-    size = block_nbytes(codec)
-    span = Span(source, offset, math.prod(shape) // codec.block_size * size)
+        message = f"{codec.name} cannot hold the shape {list(shape)}: {cause}"
+        raise InvalidError("layer-shape", message)
+
+    block_nbytes = sum(part.step for part in codec.parts((codec.block_size,)).values())
+    block_count = math.prod(shape) // codec.block_size
+    span = Span(source, offset, block_count * block_nbytes)
     if isinstance(codec, Mxfp4):
-        scales = _translated(span, size, 1, lambda blocks: blocks[:, 0])
-        return Stored(
-            shape,
-            codec,
-            {MAIN: _translated(span, size, 16, _adjacent_nibbles), "scales": scales},
-            name,
-        )
+        values = _translate_span(span, block_nbytes, _MXFP4_VALUES_NBYTES, _extract_mxfp4_values)
+        scales = _translate_span(span, block_nbytes, 1, _extract_mxfp4_scales)
+        return Stored(shape, codec, {MAIN: values, "scales": scales}, name)
     if big_endian:
-        span = _translated(span, size, size, functools.partial(_swapped, codec))
+        swap = functools.partial(_swap_bytes, codec)
+        span = _translate_span(span, block_nbytes, block_nbytes, swap)
     return Stored(shape, codec, dict.fromkeys(codec.parts(shape), span), name)
 
 
 class _PackedMxfp4(Derived):
+    """One of our MXFP4 tensors, in the blocks that GGUF stores."""
+
     __slots__ = ()
 
     def __init__(self, base: View) -> None:
-        super().__init__(base, base.shape, _MXFP4)
+        super().__init__(base, base.shape, _GGUF_MXFP4)
 
     def read_blocks(self, start: int, stop: int) -> dict[str, Bytes]:
-        parts, out = (
-            self.base.read_blocks(start, stop),
-            allocate((stop - start) * _MXFP4.block_nbytes),
-        )
-        blocks, (low, high) = (
-            out.reshape(-1, _MXFP4.block_nbytes),
-            np.hsplit(parts[MAIN].reshape(-1, 16), 2),
-        )
-        blocks[:, 0], blocks[:, 1::2], blocks[:, 2::2] = (
-            parts["scales"],
-            low & 15 | high << 4,
-            low >> 4 | high & 0xF0,
-        )
+        parts = self.base.read_blocks(start, stop)
+        first_half, second_half = np.hsplit(parts[MAIN].reshape(-1, _MXFP4_VALUES_NBYTES), 2)
+        out = allocate((stop - start) * _GGUF_MXFP4.block_nbytes)
+        blocks = out.reshape(-1, _GGUF_MXFP4.block_nbytes)
+        blocks[:, 0] = parts["scales"]
+        blocks[:, 1::2] = (first_half & 0x0F) | (second_half << 4)
+        blocks[:, 2::2] = (first_half >> 4) | (second_half & 0xF0)
         return {MAIN: out}
 
 
-def as_stored(view: View) -> View:
-    """The same tensor with one part, which holds the bytes that GGUF stores."""
+def pack_for_gguf(view: View) -> View:
+    """Return the same tensor as a view with a single part: the bytes that GGUF stores."""
     return _PackedMxfp4(view) if isinstance(view.codec, Mxfp4) else view

@@ -1,20 +1,34 @@
-"""The layout of GGUF files: version 3, little-endian, with the payloads in the header's order as llama.cpp demands."""
+"""Planning GGUF files.
+
+We write version 3, little-endian, with the default alignment. The payloads follow each other in
+the order of the header, because llama.cpp refuses any other order.
+"""
 
 import struct
 import sys
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 from uqff import limits
 from uqff._version import __version__
 from uqff.core.plan import OutputFile, PartOf
 from uqff.core.view import View
 from uqff.errors import InvalidError, UnsupportedError, locate_errors, quote
-from uqff.formats.gguf import schemas as s
-from uqff.formats.gguf.payloads import as_stored, type_code
+from uqff.formats.gguf.payloads import find_type_code, pack_for_gguf
 from uqff.formats.gguf.reading import UNRUNNABLE
-from uqff.formats.gguf.splits import SUFFIX, part_name
+from uqff.formats.gguf.schemas import (
+    ALIGNMENT,
+    DEFAULT_ALIGNMENT,
+    SPLIT_COUNT,
+    SPLIT_NUMBER,
+    SPLIT_TENSORS,
+    STRUCT_FORMATS,
+    VALUE_TYPES,
+    Items,
+    Metadata,
+    make_schemas,
+)
+from uqff.formats.gguf.splits import SUFFIX, name_shard
 from uqff.formats.safetensors.writing import PRODUCER
 from uqff.formats.shard_sizes import split_by_size
 from uqff.quant.codec import Codec
@@ -22,7 +36,9 @@ from uqff.storage.buffers import padded
 
 VERSION = 3
 FILE_TYPE = "general.file_type"
-# A label with a numbering of its own. Of llama.cpp's mixes, the small ones are nearest to a single type.
+
+# The key FILE_TYPE labels a whole file, with other numbers than those of the tensor types. For
+# q3k, q4k and q5k llama.cpp has only labels of mixes, of which the small one is the nearest.
 _FILE_TYPES = {
     "f32": 0,
     "f16": 1,
@@ -33,128 +49,147 @@ _FILE_TYPES = {
     "q5_1": 9,
     "q2k": 10,
     "q3k": 11,
+    "q4k": 14,
+    "q5k": 16,
+    "q6k": 18,
+    "bf16": 32,
+    "mxfp4": 38,
 }
-_FILE_TYPES |= {"q4k": 14, "q5k": 16, "q6k": 18, "bf16": 32, "mxfp4": 38}
-_PARTS = limits.Limit("limit-shards", "the number of parts", 0xFFFF)
-_SCHEMAS = s.schemas("<")
+_SHARD_COUNT = limits.Limit("limit-shards", "the number of parts", 0xFFFF)  # its key is a u16
+_SCHEMAS = make_schemas("<")
 
 
 def find_type_obstacle(codec: Codec) -> str | None:
-    """Why a file for llama.cpp cannot have a weight of this type, if it cannot."""
-    if type_code(codec) is None:
+    """Return why a file for llama.cpp cannot have a weight of this type, or None if it can."""
+    if find_type_code(codec) is None:
         return f"GGUF has no type {codec.name}"
-    return f"llama.cpp crashes on {codec.name}" if codec.name in UNRUNNABLE else None
+    if codec.name in UNRUNNABLE:
+        return f"llama.cpp crashes on {codec.name}"
+    return None
 
 
-def _data(text: str) -> bytes:
+def _encode_string(text: str) -> bytes:
+    """Encode a string. The lone surrogates that the reader made become their bytes again."""
     try:
         return text.encode("utf-8", "surrogateescape")
     except UnicodeEncodeError:
-        raise InvalidError(
-            "gguf-fields", f"{quote(text)} holds half of a surrogate pair, which is no text"
-        ) from None
+        message = f"{quote(text)} holds half of a surrogate pair, which is no text"
+        raise InvalidError("gguf-fields", message) from None
 
 
-def _value(type: str, value: Any) -> bytes:
-    if type != "array":
-        scalar: bytes = _SCHEMAS.scalars[type].build(_data(value) if type == "str" else value)
-        return scalar
-    head: bytes = _SCHEMAS.array.build(
-        {"type": s.VALUE_TYPES.index(value.type), "length": len(value)}
-    )
-    if value.type == "array":
-        return head + b"".join(_value("array", inner) for inner in value)
-    if value.type == "str":  # in bulk, as when reading
-        return head + b"".join(
-            [len(data).to_bytes(8, "little") + data for data in map(_data, value)]
-        )
-    return head + struct.pack(f"<{len(value)}{s.FORMATS[value.type]}", *value)
+def _encode_array(items: Items) -> bytes:
+    type_code = VALUE_TYPES.index(items.type)
+    front: bytes = _SCHEMAS.array.build({"type": type_code, "length": len(items)})
+    if items.type == "array":
+        return front + b"".join(map(_encode_array, items))
+    if items.type == "str":  # a vocabulary is too long to build string by string with the schema
+        strings = [len(data).to_bytes(8, "little") + data for data in map(_encode_string, items)]
+        return front + b"".join(strings)
+    return front + struct.pack(f"<{len(items)}{STRUCT_FORMATS[items.type]}", *items)
 
 
-def lay_out(name: str, metadata: s.Metadata, views: Mapping[str, View]) -> OutputFile:
-    pieces = [
-        _SCHEMAS.preamble.build(
-            {"version": VERSION, "tensor_count": len(views), "key_count": len(metadata)}
-        )
-    ]
-    with locate_errors(name):
-        for key, value in metadata.items():
-            pieces.append(
-                _SCHEMAS.key.build(
-                    {"name": _data(key), "type": s.VALUE_TYPES.index(metadata.types[key])}
-                )
-            )
-            pieces.append(_value(metadata.types[key], value))
+def _encode_keys(metadata: Metadata) -> Iterator[bytes]:
+    for key, value in metadata.items():
+        value_type = metadata.types[key]
+        type_code = VALUE_TYPES.index(value_type)
+        yield _SCHEMAS.key.build({"name": _encode_string(key), "type": type_code})
+        if value_type == "array":
+            yield _encode_array(value)
+        elif value_type == "str":
+            yield _SCHEMAS.scalars["str"].build(_encode_string(value))
+        else:
+            yield _SCHEMAS.scalars[value_type].build(value)
+
+
+def _encode_tensor_infos(views: Mapping[str, View]) -> Iterator[bytes]:
     offset = 0
-    for key, view in views.items():
-        if (code := type_code(view.codec)) is None:
-            raise UnsupportedError(
-                "type-known", f"GGUF has no type {view.codec.name}", file=name, tensor=key
-            )
+    for name, view in views.items():
+        type_code = find_type_code(view.codec)
+        if type_code is None:
+            raise UnsupportedError("type-known", f"GGUF has no type {view.codec.name}", tensor=name)
         info = {
-            "name": key.encode(),
+            "name": name.encode(),
             "rank": len(view.shape),
             "dims": view.shape[::-1],
-            "type": code,
+            "type": type_code,
             "offset": offset,
         }
-        pieces.append(_SCHEMAS.tensor_info.build(info))
-        offset += padded(view.nbytes, s.DEFAULT_ALIGNMENT)
-    header = b"".join(pieces)
-    limits.HEADER_NBYTES.check(len(header), file=name)
-    file = OutputFile(name, padded(len(header), s.DEFAULT_ALIGNMENT), header=lambda _: header)
-    for view in map(as_stored, views.values()):
-        file.append(PartOf(view, *view.parts))
-        file.nbytes = padded(file.nbytes, s.DEFAULT_ALIGNMENT)
+        yield _SCHEMAS.tensor_info.build(info)
+        offset += padded(view.nbytes, DEFAULT_ALIGNMENT)
+
+
+def _plan_file(name: str, metadata: Metadata, views: Mapping[str, View]) -> OutputFile:
+    preamble = _SCHEMAS.preamble.build(
+        {"version": VERSION, "tensor_count": len(views), "key_count": len(metadata)}
+    )
+    with locate_errors(name):
+        header = b"".join([preamble, *_encode_keys(metadata), *_encode_tensor_infos(views)])
+        limits.HEADER_NBYTES.check(len(header))
+    file = OutputFile(name, padded(len(header), DEFAULT_ALIGNMENT), header=lambda _: header)
+    for view in map(pack_for_gguf, views.values()):
+        [only_part] = view.parts
+        file.append(PartOf(view, only_part))
+        file.nbytes = padded(file.nbytes, DEFAULT_ALIGNMENT)
     return file
 
 
-def _stamped(metadata: s.Metadata, views: Mapping[str, View], retyped: bool) -> s.Metadata:
-    """Without the keys that describe one file's layout, and with those that describe ours."""
-    result = s.Metadata()
+def _find_main_type(views: Mapping[str, View]) -> str:
+    """Return the type that holds the most values among the matrices of the transformer blocks."""
+    value_counts: Counter[str] = Counter()
+    for name, view in views.items():
+        is_block_matrix = name.startswith("blk.") and len(view.shape) > 1
+        # Adding 0 still enters the type, so that a file without blocks gets its first one.
+        value_counts[view.codec.name] += view.size if is_block_matrix else 0
+    return max(value_counts, key=value_counts.__getitem__, default="")
+
+
+def _update_file_keys(metadata: Metadata, views: Mapping[str, View], retyped: bool) -> Metadata:
+    """Copy the keys, replacing those that describe the source's file with those of ours."""
+    outdated = (ALIGNMENT, FILE_TYPE) if retyped else (ALIGNMENT,)
+    updated = Metadata()
     for key, value in metadata.items():
-        if (
-            not key.startswith(("uqff.", "split."))
-            and key != s.ALIGNMENT
-            and not (retyped and key == FILE_TYPE)
-        ):
-            result.put(key, metadata.types[key], value)
+        if key not in outdated and not key.startswith(("uqff.", "split.")):
+            updated.put(key, metadata.types[key], value)
     if retyped:
-        sizes: Counter[str] = Counter()
-        for key, view in views.items():
-            sizes[view.codec.name] += view.size * (len(view.shape) > 1 and key.startswith("blk."))
-        if (usual := max(sizes, key=sizes.__getitem__, default="")) in _FILE_TYPES:
-            result.put(FILE_TYPE, "u32", _FILE_TYPES[usual])
-        result.put("general.quantization_version", "u32", 2)
-    result.put(PRODUCER, "str", f"uqff {__version__}")
-    return result
+        file_type = _FILE_TYPES.get(_find_main_type(views))
+        if file_type is not None:
+            updated.put(FILE_TYPE, "u32", file_type)
+        updated.put("general.quantization_version", "u32", 2)
+    updated.put(PRODUCER, "str", f"uqff {__version__}")
+    return updated
 
 
 def plan_gguf_files(
     name: str,
-    metadata: s.Metadata,
+    metadata: Metadata,
     views: Mapping[str, View],
     max_shard_size: int | None,
     *,
     retyped: bool = True,
 ) -> list[OutputFile]:
-    """One file, or numbered parts. `retyped` says that the keys' label of the tensors' types no longer holds."""
-    metadata = _stamped(metadata, views, retyped)
-    groups = split_by_size(views, lambda key: views[key].nbytes, max_shard_size or sys.maxsize)
-    if len(groups) == 1:
-        return [lay_out(name, metadata, views)]
-    _PARTS.check(len(groups), file=name)
+    """Plan one file, or numbered shards if the tensors do not fit into one.
+
+    Args:
+        name: The name of the single file. Shards are named after it.
+        metadata: The model's keys.
+        views: The tensors, by their GGUF names and in the order to write.
+        max_shard_size: The most bytes of payload in one shard, or None for no limit.
+        retyped: Whether the tensors' types have changed, so that `FILE_TYPE` must be set anew.
+    """
+    metadata = _update_file_keys(metadata, views, retyped)
+    limit = max_shard_size or sys.maxsize
+    shards = split_by_size(views, lambda tensor: views[tensor].nbytes, limit)
+    if len(shards) == 1:
+        return [_plan_file(name, metadata, views)]
+
+    _SHARD_COUNT.check(len(shards), file=name)
+    stem = name[: -len(SUFFIX)]
     files = []
-    for index, group in enumerate(groups):
-        keys = s.Metadata() if index else metadata
-        keys.put(s.SPLIT_NUMBER, "u16", index)
-        keys.put(s.SPLIT_COUNT, "u16", len(groups))
-        keys.put(s.SPLIT_TENSORS, "i32", len(views))
-        files.append(
-            lay_out(
-                part_name(name[: -len(SUFFIX)], index, len(groups)),
-                keys,
-                {k: views[k] for k in group},
-            )
-        )
+    for index, tensors in enumerate(shards):
+        keys = metadata if index == 0 else Metadata()  # only the first shard describes the model
+        keys.put(SPLIT_NUMBER, "u16", index)
+        keys.put(SPLIT_COUNT, "u16", len(shards))
+        keys.put(SPLIT_TENSORS, "i32", len(views))
+        shard_views = {tensor: views[tensor] for tensor in tensors}
+        files.append(_plan_file(name_shard(stem, index, len(shards)), keys, shard_views))
     return files

@@ -1,4 +1,8 @@
-"""Sharded safetensors checkpoints, with Hugging Face's file names and index."""
+"""Sharded safetensors checkpoints, with the file names and the index that Hugging Face uses.
+
+The shards of model.safetensors are named like model-00001-of-00003.safetensors. Their *index*,
+model.safetensors.index.json, has a `weight_map` that gives the shard of each tensor.
+"""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,6 +14,9 @@ from uqff.formats.safetensors.reading import Container
 from uqff.storage.folder import Folder, check_inside, is_inside
 
 SUFFIX = ".safetensors"
+
+# Both kinds of name may carry a variant, as do model-00001-of-00002.fp16.safetensors and
+# model.safetensors.index.fp16.json.
 NUMBERED = re.compile(
     r"(?P<stem>.+)-(?P<number>\d{5,6})-of-(?P<count>\d{5,6})(?P<suffix>(\.[^.]+)?\.safetensors)",
     re.S,
@@ -19,8 +26,10 @@ INDEX = re.compile(r"(?P<stem>.+)\.safetensors\.index(?P<variant>\.[^.]+)?\.json
 
 @dataclass(frozen=True, slots=True)
 class Index:
+    """The content of an index file."""
+
     path: str
-    weight_map: Mapping[str, str]
+    weight_map: Mapping[str, str]  # the name of each tensor's shard
     metadata: Mapping[str, object]
 
     @property
@@ -29,6 +38,7 @@ class Index:
 
 
 def read_index(folder: Folder, name: str) -> Index:
+    """Read an index, and check that none of the shards that it names lies outside the folder."""
     source = folder.open(name)
     content = read_object(source)
     weight_map, metadata = content.get("weight_map"), content.get("metadata")
@@ -41,70 +51,87 @@ def read_index(folder: Folder, name: str) -> Index:
 
 
 def list_numbered_siblings(name: str) -> list[str] | None:
-    """All the names of the set that a name like model-00002-of-00003.safetensors belongs to."""
+    """Return the names of all the shards in the set of `name`, or None if it is no shard's name."""
     match = NUMBERED.fullmatch(name)
-    if match is None or not 0 < int(match["number"]) <= int(match["count"]):
+    if match is None:
         return None
-    stem, width, count, suffix = (
-        match["stem"],
-        len(match["number"]),
-        match["count"],
-        match["suffix"],
-    )
-    return [f"{stem}-{number:0{width}}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
+    count = int(match["count"])
+    if not 0 < int(match["number"]) <= count:
+        return None
+    digits = len(match["number"])
+    ending = f"-of-{match['count']}{match['suffix']}"
+    return [f"{match['stem']}-{number:0{digits}}{ending}" for number in range(1, count + 1)]
 
 
 def check_index(index: Index, containers: Sequence[Container], findings: Findings) -> None:
-    """Hold the index and the headers to each other. Only a tensor that is nowhere stops the reading."""
-    read = {container.name for container in containers}
-    holder = {name: container.name for container in containers for name in container.entries}
-    for name, shard in index.weight_map.items():
-        if shard in read and holder.get(name) != shard:
-            where = f"it is in {holder[name]}" if name in holder else "no shard holds it"
-            error = InvalidError(
-                "index-matches",
-                f"it is listed under {shard}, and {where}",
-                file=index.path,
-                tensor=name,
-            )
-            (findings.tolerate if name in holder else findings.fail)(error)
-    for name in sorted(holder.keys() - index.weight_map.keys()):
-        message = f"it is in {holder[name]}, and the index does not list it"
-        findings.tolerate(InvalidError("index-matches", message, file=index.path, tensor=name))
+    """Compare an index with the headers of its shards.
+
+    A tensor that no shard holds is an error. One that is merely in another shard than the index
+    says, or that the index leaves out, can still be read, and is tolerated.
+    """
+
+    def make_error(tensor: str, message: str) -> InvalidError:
+        return InvalidError("index-matches", message, file=index.path, tensor=tensor)
+
+    readable_shards = {container.name for container in containers}
+    holders = {name: container.name for container in containers for name in container.entries}
+    for name, listed_shard in index.weight_map.items():
+        holder = holders.get(name)
+        if holder == listed_shard or listed_shard not in readable_shards:
+            continue
+        listed = f"it is listed under {listed_shard}"
+        if holder is None:
+            findings.fail(make_error(name, f"{listed}, and no shard holds it"))
+        else:
+            findings.tolerate(make_error(name, f"{listed}, and it is in {holder}"))
+    for name in sorted(holders.keys() - index.weight_map.keys()):
+        message = f"it is in {holders[name]}, and the index does not list it"
+        findings.tolerate(make_error(name, message))
+
+
+def _remove_suffix(name: str) -> str:
+    """Remove ".safetensors", in whatever letter case the name has it."""
+    return name[: -len(SUFFIX)]
 
 
 def name_index(name: str) -> str:
-    """The index that stands for the file `name` when that is cut into shards."""
-    return f"{name[: -len(SUFFIX)]}{SUFFIX}.index.json"
+    """Return the name of the index that stands for the file `name` when that is sharded."""
+    return f"{_remove_suffix(name)}{SUFFIX}.index.json"
 
 
 def name_shards(name: str, count: int) -> list[str]:
-    """What the file `name` is called when it is cut into `count` shards."""
-    stem = name[: -len(SUFFIX)]
+    """Return the names that the file `name` gets as `count` shards. A single one keeps the name."""
+    if count == 1:
+        return [name]
     if count > 1 and not is_inside(name):
         raise ArgumentError(
-            f"no index may list shards of {name!r}; choose a name without a drive or control characters"
+            f"no index may list shards of {name!r}; "
+            "choose a name without a drive or control characters"
         )
-    return (
-        [name]
-        if count == 1
-        else [f"{stem}-{number:05}-of-{count:05}{SUFFIX}" for number in range(1, count + 1)]
-    )
+    stem = _remove_suffix(name)
+    return [f"{stem}-{number:05}-of-{count:05}{SUFFIX}" for number in range(1, count + 1)]
 
 
 def find_earlier_save(name: str, present: Iterable[str]) -> list[str]:
-    """Those of a folder's files that a save as `name` may have left, with any number of shards."""
-    shard = re.compile(rf"{re.escape(name[: -len(SUFFIX)])}-[0-9]{{5}}-of-[0-9]{{5}}\.safetensors")
-    return [
-        other for other in present if other in (name, name_index(name)) or shard.fullmatch(other)
-    ]
+    """Return those of the `present` files that a save as `name` may have left, sharded or not."""
+    shard_name = re.compile(re.escape(_remove_suffix(name)) + r"-[0-9]{5}-of-[0-9]{5}\.safetensors")
+    fixed_names = (name, name_index(name))
+    return [file for file in present if file in fixed_names or shard_name.fullmatch(file)]
 
 
 def build_index(
     shards: Mapping[str, Iterable[str]], total_size: int, metadata: Mapping[str, object]
 ) -> bytes:
-    """The index of shards that hold these tensors, whose payloads add up to `total_size`."""
-    weight_map = sorted((tensor, shard) for shard, tensors in shards.items() for tensor in tensors)
-    return format_json(
-        {"metadata": {**metadata, "total_size": total_size}, "weight_map": dict(weight_map)}
-    )
+    """Return the content of an index file.
+
+    Args:
+        shards: The names of the tensors in each shard.
+        total_size: The bytes of all payloads together.
+        metadata: Further keys for the index's own metadata.
+    """
+    placements = [(tensor, shard) for shard, tensors in shards.items() for tensor in tensors]
+    index = {
+        "metadata": {**metadata, "total_size": total_size},
+        "weight_map": dict(sorted(placements)),
+    }
+    return format_json(index)

@@ -1,4 +1,9 @@
-"""One safetensors file: its whole header is checked before any entry is handed out."""
+"""Reading one safetensors file. Its whole header is checked before any entry is handed out.
+
+There are two ways through a header, and they give the same result. `read_any_header` is the plain
+one, and decides what is valid. `read_usual_header` is a fast path for the form that nearly every
+writer produces, which matters because a header may have a hundred thousand entries.
+"""
 
 import itertools
 import json
@@ -6,7 +11,7 @@ import math
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import construct as cs
 
@@ -14,7 +19,6 @@ from uqff import limits
 from uqff.core.lazy import Lazy
 from uqff.core.model import File
 from uqff.errors import (
-    ArgumentError,
     InvalidError,
     MalformedError,
     UnsupportedError,
@@ -22,33 +26,44 @@ from uqff.errors import (
     locate_errors,
     quote,
 )
-from uqff.formats.impostors import diagnose_impostor
+from uqff.formats.impostors import HEAD_NBYTES, diagnose_impostor
 from uqff.formats.jsontext import check_nesting, parse_object
 from uqff.quant.codec import Shape
 from uqff.quant.dtypes import DTYPES, DType
 from uqff.records.families import Slot
 from uqff.storage.source import Source, Span
 
-Frame = cs.Struct("header_length" / cs.Int64ul)  # then that much JSON, then the payloads
+Frame = cs.Struct("header_length" / cs.Int64ul)  # is followed by that much JSON, then the payloads
 FRAME_NBYTES = 8
 METADATA = "__metadata__"
 
-_BY_HEADER_NAME = {name.upper(): dtype for name, dtype in DTYPES.items()}
+_DTYPES_BY_HEADER_NAME = {name.upper(): dtype for name, dtype in DTYPES.items()}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+
+# An entry as writers usually spell it. The quantifiers are possessive, so nothing backtracks.
 _USUAL_ENTRY = re.compile(
-    r'"([^"\\\x00-\x1f]*+)": ?+(\{"dtype": ?+"[A-Z0-9_]++", ?+"shape": ?+\[[0-9, ]{0,999}+\], ?+"data_offsets": ?+\[)'
-    r"([0-9]++), ?+([0-9]++)\]\}(?:, ?+|\}\Z)"
+    # Group 1 is the name, if it has no escapes.
+    r'"([^"\\\x00-\x1f]*+)": ?+'
+    # Group 2 is the *form*: all the text up to the offsets, which many entries have in common.
+    r'(\{"dtype": ?+"[A-Z0-9_]++", ?+"shape": ?+\[[0-9, ]{0,999}+\], ?+"data_offsets": ?+\[)'
+    # Groups 3 and 4 are the two offsets.
+    r"([0-9]++), ?+([0-9]++)\]\}"
+    # Then comes either another entry or the end of the header.
+    r"(?:, ?+|\}\Z)"
 )
 
 Contents: TypeAlias = tuple[dict[str, str] | None, Mapping[str, Slot]]
+"""A header's metadata, and its entries in the order of their payloads."""
 
 
 @dataclass(frozen=True, slots=True)
 class Container:
+    """One safetensors file whose header has been read and checked."""
+
     name: str  # within its folder
     source: Source
-    payload_offset: int
+    payload_offset: int  # where the header ends
     metadata: dict[str, str] | None
     entries: Mapping[str, Slot]  # in the order of their payloads
 
@@ -57,124 +72,158 @@ class Container:
         return File(self.name, self.source.name, self.source.size, self.metadata or {})
 
 
-def _no_constant(text: str) -> None:
-    raise ArgumentError(f"{text} is no JSON value")
+def _parse_header_length(head: bytes, file_size: int) -> int:
+    if file_size < FRAME_NBYTES:
+        message = f"the file has only {file_size} bytes; download it again"
+        raise MalformedError("header-in-bounds", message)
+    json_start = head[FRAME_NBYTES:].lstrip()
+    if json_start and not json_start.startswith(b"{"):
+        raise MalformedError("file-is-model", "it is not a UQFF, safetensors or GGUF file")
+    length: int = Frame.parse(head).header_length
+    limits.HEADER_NBYTES.check(length)
+    if FRAME_NBYTES + length > file_size:
+        message = (
+            f"the file is cut short: it has {file_size:,} bytes, "
+            f"and its header alone needs {FRAME_NBYTES + length:,}; download it again"
+        )
+        raise MalformedError("header-in-bounds", message)
+    return length
 
 
-def _header_text(source: Source) -> tuple[str, int]:
-    head = source.read_bytes(0, min(source.size, 64))
+def _read_header_text(source: Source) -> tuple[str, int]:
+    """Return the header's JSON without its padding, and the offset at which the payloads start."""
+    head = source.read_bytes(0, min(source.size, HEAD_NBYTES))
     try:
-        if source.size < FRAME_NBYTES:
-            raise MalformedError(
-                "header-in-bounds", f"the file has only {source.size} bytes; download it again"
-            )
-        length: int = Frame.parse(head).header_length
-        if not head[FRAME_NBYTES:].lstrip().startswith(b"{") and head[FRAME_NBYTES:].strip():
-            raise MalformedError("file-is-model", "it is not a UQFF, safetensors or GGUF file")
-        limits.HEADER_NBYTES.check(length)
-        if (end := FRAME_NBYTES + length) > source.size:
-            message = f"the file is cut short: it has {source.size:,} bytes, and its header alone needs {end:,}"
-            raise MalformedError("header-in-bounds", f"{message}; download it again")
+        length = _parse_header_length(head, source.size)
     except UqffError as error:
         raise diagnose_impostor(head, source.name) or error from None
     try:
-        return source.read_bytes(FRAME_NBYTES, length).decode(), end
+        text = source.read_bytes(FRAME_NBYTES, length).decode()
     except UnicodeDecodeError as error:
         raise MalformedError("json-valid", f"the header is not UTF-8: {error}") from None
+    return text.rstrip(" "), FRAME_NBYTES + length
 
 
-def _integers(value: Any, field: str) -> tuple[int, ...]:
-    if type(value) is not list or not all(
-        type(number) is int and 0 <= number < 2**64 for number in value
+# Python's JSON parser takes some numbers that the reference reader does not. These three hooks
+# close the gaps, and `parse_object` turns their `ValueError` into a fault of the file.
+
+
+def _refuse_constant(text: str) -> None:
+    raise ValueError(f"{text} is no JSON value")
+
+
+def _parse_finite_float(digits: str) -> float:
+    number = float(digits)
+    if math.isinf(number):
+        raise ValueError(f"{quote(digits, 40)} is out of range")
+    return number
+
+
+def _parse_integer(digits: str) -> int | float:
+    """Read -0 as a float, as the reference reader does, so that it cannot pass for a size."""
+    return -0.0 if digits == "-0" else int(digits)
+
+
+def _check_no_lone_surrogate(header: dict[str, Any]) -> None:
+    check_nesting(header)  # since `json.dumps` recurses
+    if _SURROGATE.search(json.dumps(header, ensure_ascii=False)):
+        message = "the header escapes half of a surrogate pair, which is no character"
+        raise MalformedError("json-valid", message)
+
+
+def _check_metadata(metadata: Any) -> None:
+    if metadata is None:
+        return
+    if not isinstance(metadata, dict) or not all(
+        isinstance(text, str) for text in metadata.values()
     ):
-        raise MalformedError(
-            "entry-fields", f"its {field} is {quote(value, 60)}, not a list of unsigned integers"
-        )
-    return tuple(value)
+        message = f"{METADATA} must be an object whose values are strings"
+        raise MalformedError("metadata-strings", message)
 
 
-def _array(name: Any, shape: Any) -> tuple[DType, Shape]:
-    shape = _integers(shape, "shape")
-    if type(name) is not str:
+def parse_header(text: str) -> tuple[dict[str, Any], dict[str, str] | None]:
+    """Parse a header's JSON into its entries, which are not yet checked, and its metadata."""
+    header = parse_object(
+        text,
+        "the header",
+        parse_constant=_refuse_constant,
+        parse_float=_parse_finite_float,
+        parse_int=_parse_integer if "-0" in text else None,  # a hook for every integer is slow
+    )
+    if _ESCAPED_SURROGATE.search(text):
+        _check_no_lone_surrogate(header)
+    metadata = header.pop(METADATA, None)
+    _check_metadata(metadata)
+    return header, metadata
+
+
+def is_u64_list(value: Any) -> TypeGuard[list[int]]:
+    """Tell whether a JSON value is a list of unsigned 64-bit integers. A boolean is not one."""
+    return type(value) is list and all(
+        type(number) is int and 0 <= number < 2**64 for number in value
+    )
+
+
+def _make_integers_error(field: str, value: Any) -> MalformedError:
+    message = f"its {field} is {quote(value, 60)}, not a list of unsigned integers"
+    return MalformedError("entry-fields", message)
+
+
+def _parse_dtype_and_shape(dtype_name: Any, lengths: Any) -> tuple[DType, Shape]:
+    if not is_u64_list(lengths):
+        raise _make_integers_error("shape", lengths)
+    if type(dtype_name) is not str:
         raise MalformedError("entry-fields", "its dtype must be a string")
-    if (dtype := _BY_HEADER_NAME.get(name)) is None:
-        raise UnsupportedError("type-known", f"its dtype {quote(name)} is unknown")
+    dtype = _DTYPES_BY_HEADER_NAME.get(dtype_name)
+    if dtype is None:
+        raise UnsupportedError("type-known", f"its dtype {quote(dtype_name)} is unknown")
+    shape = tuple(lengths)
     limits.check_shape(shape)
     return dtype, shape
 
 
-def _entry(fields: Any, source: Source, payload_offset: int) -> Slot:
+def _parse_entry(fields: Any, source: Source, payload_offset: int) -> Slot:
     try:
-        name, shape, offsets = fields["dtype"], fields["shape"], fields["data_offsets"]
+        dtype_name, lengths, offsets = fields["dtype"], fields["shape"], fields["data_offsets"]
     except (KeyError, TypeError):
-        raise MalformedError(
-            "entry-fields", "its entry is no object with dtype, shape and data_offsets"
-        ) from None
-    if len(fields) > 3:
+        message = "its entry is no object with dtype, shape and data_offsets"
+        raise MalformedError("entry-fields", message) from None
+    if len(fields) > 3:  # unknown fields are allowed, but not at any depth
         check_nesting([fields])
-    if len(offsets := _integers(offsets, "data_offsets")) != 2:
+    if not is_u64_list(offsets):
+        raise _make_integers_error("data_offsets", offsets)
+    if len(offsets) != 2:
         raise MalformedError("entry-fields", "its data_offsets must be two numbers")
-    dtype, shape = _array(name, shape)
-    bits, nbytes = math.prod(shape) * dtype.bits, offsets[1] - offsets[0]
+    dtype, shape = _parse_dtype_and_shape(dtype_name, lengths)
+
+    start, stop = offsets
+    nbytes = stop - start
+    bits = math.prod(shape) * dtype.bits
     if bits != nbytes * 8:
-        needed = (
-            f"{bits // 8:,} bytes" if bits % 8 == 0 else f"{bits:,} bits, which are no whole bytes"
+        needed = f"{bits:,} bits, which are no whole bytes" if bits % 8 else f"{bits // 8:,} bytes"
+        message = (
+            f"it spans {nbytes:,} bytes, and {dtype_name} of shape {list(shape)} needs {needed}"
         )
-        raise InvalidError(
-            "entry-size",
-            f"it spans {nbytes:,} bytes, and {name} of shape {list(shape)} needs {needed}",
-        )
-    return Slot(dtype, shape, Span(source, payload_offset + offsets[0], nbytes))
+        raise InvalidError("entry-size", message)
+    return Slot(dtype, shape, Span(source, payload_offset + start, nbytes))
 
 
-def _check_tiling(entries: Mapping[str, Slot], start: int, size: int) -> None:
+def _check_payloads_fill_file(
+    entries: Mapping[str, Slot], payload_offset: int, file_size: int
+) -> None:
+    """Check that the payloads, in this order, follow each other up to the end of the file."""
+    end = payload_offset
     for name, (_, _, span) in entries.items():
-        if span.offset != start:
-            fault = "leaves a hole after" if span.offset > start else "overlaps"
-            message = f"its payload {fault} the one before, by {abs(span.offset - start):,} bytes"
+        if span.offset != end:
+            fault = "leaves a hole after" if span.offset > end else "overlaps"
+            message = f"its payload {fault} the one before, by {abs(span.offset - end):,} bytes"
             raise InvalidError("payloads-tile", message, tensor=name)
-        start += span.nbytes
-    if size < start:
-        message = f"the file is cut short: it has {size:,} bytes of {start:,}; download it again"
+        end += span.nbytes
+    if file_size < end:
+        message = f"the file is cut short: it has {file_size:,} bytes of {end:,}; download it again"
         raise MalformedError("data-in-bounds", message)
-    if size > start:
-        raise InvalidError("payloads-tile", f"{size - start:,} bytes follow the last payload")
-
-
-def _metadata(value: Any) -> dict[str, str] | None:
-    if value is None or (
-        isinstance(value, dict) and all(isinstance(text, str) for text in value.values())
-    ):
-        return value
-    raise MalformedError(
-        "metadata-strings", f"{METADATA} must be an object whose values are strings"
-    )
-
-
-def _finite(digits: str) -> float:
-    if math.isinf(number := float(digits)):
-        raise ArgumentError(f"{quote(digits, 40)} is out of range")
-    return number
-
-
-def parse_header(text: str) -> tuple[dict[str, Any], dict[str, str] | None]:
-    """The entries as JSON gives them, unchecked, and the metadata."""
-    # -0 is a float to the reference reader and so no size, but Python reads it as 0.
-    minus_zero = (
-        {"parse_int": lambda digits: -0.0 if digits == "-0" else int(digits)}
-        if "-0" in text
-        else {}
-    )
-    header = parse_object(
-        text, "the header", parse_constant=_no_constant, parse_float=_finite, **minus_zero
-    )
-    if _ESCAPED_SURROGATE.search(text):
-        check_nesting(header)
-        if _SURROGATE.search(json.dumps(header, ensure_ascii=False)):
-            raise MalformedError(
-                "json-valid", "the header escapes half of a surrogate pair, which is no character"
-            )
-    return header, _metadata(header.pop(METADATA, None))
+    if file_size > end:
+        raise InvalidError("payloads-tile", f"{file_size - end:,} bytes follow the last payload")
 
 
 def _check_names(names: Collection[str]) -> None:
@@ -183,63 +232,88 @@ def _check_names(names: Collection[str]) -> None:
 
 
 def read_any_header(text: str, source: Source, payload_offset: int) -> Contents:
+    """Check a header entry by entry, and raise an error for its first fault."""
     header, metadata = parse_header(text)
     _check_names(header)
     entries = {}
-    try:
-        for key, fields in header.items():
-            entries[key] = _entry(fields, source, payload_offset)
-    except UqffError as error:
-        error.tensor = key
-        raise
-    entries = dict(sorted(entries.items(), key=lambda item: item[1].span[1:]))
-    _check_tiling(entries, payload_offset, source.size)
+    for name, fields in header.items():
+        try:
+            entries[name] = _parse_entry(fields, source, payload_offset)
+        except UqffError as error:  # `locate_errors` would cost too much for each entry
+            error.tensor = name
+            raise
+
+    def locate_payload(item: tuple[str, Slot]) -> tuple[int, int]:
+        span = item[1].span
+        return span.offset, span.nbytes  # so an empty payload precedes another at the same offset
+
+    entries = dict(sorted(entries.items(), key=locate_payload))
+    _check_payloads_fill_file(entries, payload_offset, source.size)
     return metadata, entries
 
 
-def read_usual_header(text: str, source: Source, payload_offset: int) -> Contents | None:
-    """The bulk path, for a sound header that lists plain entries in the order of their payloads, after any metadata.
+def _parse_form(form: str) -> tuple[DType, Shape]:
+    """Parse the second group of `_USUAL_ENTRY`."""
+    fields = json.loads(form + "]}")
+    return _parse_dtype_and_shape(fields["dtype"], fields["shape"])
 
-    It checks each distinct dtype and shape once, and builds nothing for an entry until that is asked for. It never
-    raises: at the first doubt it returns None, and leaves the verdict to `read_any_header`.
+
+def read_usual_header(text: str, source: Source, payload_offset: int) -> Contents | None:
+    """Read a valid header that has any metadata first, and then plain entries in payload order.
+
+    Each distinct dtype and shape is checked once, and nothing is built for an entry until it is
+    asked for. This function never raises an error. At the first doubt it returns None, and leaves
+    the verdict to `read_any_header`.
     """
-    front, *fields = _USUAL_ENTRY.split(text, limits.TENSOR_COUNT.maximum)
-    names, kinds, begins, ends, between = (fields[column::5] for column in range(5))
-    rows = dict(zip(names, range(len(names)), strict=True))
-    if not names or any(between) or len(rows) < len(names) or METADATA in rows or text[-1] != "}":
+    # Splitting gives the text before the first entry. Then, for each entry, it gives the four
+    # groups and the text that lies between this entry and the next.
+    front, *columns = _USUAL_ENTRY.split(text, limits.TENSOR_COUNT.maximum)
+    names, forms, starts, stops, gaps = (columns[column::5] for column in range(5))
+    if not names or any(gaps) or not text.endswith("}"):
         return None
+    rows = dict(zip(names, range(len(names)), strict=True))
+    if len(rows) < len(names) or METADATA in rows:
+        return None
+
     try:
-        others, metadata = parse_header(
-            front + '"":0}'
-        )  # valid only if a key of the outer object is due next
+        # With a dummy entry added, the front parses only if it ends where a key of the outermost
+        # object is due. That rules out entries that were matched inside a string or another entry.
+        front_entries, metadata = parse_header(front + '"":0}')
         _check_names(names)
-        parsed = {kind: json.loads(kind + "]}") for kind in set(kinds)}
-        arrays = {kind: _array(entry["dtype"], entry["shape"]) for kind, entry in parsed.items()}
+        parsed_forms = {form: _parse_form(form) for form in set(forms)}
     except (UqffError, ValueError):
         return None
-    bits = {kind: math.prod(shape) * dtype.bits for kind, (dtype, shape) in arrays.items()}
-    sizes = {kind: count // 8 for kind, count in bits.items()}
-    offsets = list(itertools.accumulate(map(sizes.__getitem__, kinds), initial=0))
-    texts = list(map(str, offsets))
-    tiled = (
-        begins == texts[:-1] and ends == texts[1:] and payload_offset + offsets[-1] == source.size
-    )
-    if not tiled or list(others) != [""] or any(count % 8 for count in bits.values()):
+    if list(front_entries) != [""]:
         return None
 
-    def slot(_: str, row: int) -> Slot:
-        return Slot(
-            *arrays[kinds[row]], Span(source, payload_offset + offsets[row], sizes[kinds[row]])
-        )
+    nbytes_by_form = {}
+    for form, (dtype, shape) in parsed_forms.items():
+        nbytes_by_form[form], spare_bits = divmod(math.prod(shape) * dtype.bits, 8)
+        if spare_bits:
+            return None
 
-    return metadata, Lazy(rows, slot)
+    # The sizes fix every offset. Comparing those as text also catches a spelling such as 007.
+    offsets = list(itertools.accumulate(map(nbytes_by_form.__getitem__, forms), initial=0))
+    offset_texts = list(map(str, offsets))
+    if starts != offset_texts[:-1] or stops != offset_texts[1:]:
+        return None
+    if payload_offset + offsets[-1] != source.size:
+        return None
+
+    def make_slot(_name: str, row: int) -> Slot:
+        form = forms[row]
+        dtype, shape = parsed_forms[form]
+        return Slot(dtype, shape, Span(source, payload_offset + offsets[row], nbytes_by_form[form]))
+
+    return metadata, Lazy(rows, make_slot)
 
 
 def read_container(source: Source, name: str = "") -> Container:
+    """Read and check the header of one file. `name` is its name within its folder."""
     with locate_errors(source.name):
-        text, payload_offset = _header_text(source)
-        text = text.rstrip(" ")
-        contents = read_usual_header(text, source, payload_offset) or read_any_header(
-            text, source, payload_offset
-        )
-        return Container(name, source, payload_offset, *contents)
+        text, payload_offset = _read_header_text(source)
+        contents = read_usual_header(text, source, payload_offset)
+        if contents is None:
+            contents = read_any_header(text, source, payload_offset)
+    metadata, entries = contents
+    return Container(name, source, payload_offset, metadata, entries)

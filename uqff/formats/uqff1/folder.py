@@ -1,9 +1,10 @@
-"""The names in an export's folder."""
+"""The names of the files in a UQFF export's folder."""
 
 import re
 
 SUFFIX = ".uqff"
 SHARD = re.compile(r"(?P<stem>.+)-(?P<number>0|[1-9][0-9]{0,4})(?P<suffix>\.uqff)", re.S | re.I)
+"""A shard's name, such as q4k-0.uqff. The shards of one set share their stem."""
 
 DISPLACING = re.compile(
     r"model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json|consolidated\.safetensors"
@@ -13,6 +14,6 @@ DISPLACING = re.compile(
 
 
 def parse_stem(name: str) -> str:
-    """The name of the shard set that a .uqff file belongs to."""
+    """Return the name of the shard set that a .uqff file belongs to."""
     match = SHARD.fullmatch(name)
     return match["stem"] if match else name[: -len(SUFFIX)]

@@ -1,4 +1,4 @@
-"""The heat map of a diff as a picture."""
+"""Drawing the heat map of a diff into a PNG, SVG or PDF file. This needs the extra `plot`."""
 
 import errno
 import io
@@ -16,83 +16,133 @@ from uqff.jobs.diff.grid import Grid, build_grid, shorten
 from uqff.jobs.diff.result import DiffResult
 from uqff.storage import disk
 
-# What each format would otherwise stamp with the time, so that the same diff gives the same bytes.
-_METADATA = {".png": {}, ".svg": {"Date": None}, ".pdf": {"CreationDate": None}}
-# Names come from files, and are never read as markup.
-_STYLE = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "uqff", "font.size": 9}
-_EQUAL, _BROKEN = "#d9d9d9", "#1f6fd6"
+# Each format, with the metadata that removes its time stamp, so that a diff always gives the same
+# bytes.
+_METADATA_BY_SUFFIX = {".png": {}, ".svg": {"Date": None}, ".pdf": {"CreationDate": None}}
+_STYLE = {
+    "text.parse_math": False,  # names come from files, and must never be read as markup
+    "svg.fonttype": "none",
+    "svg.hashsalt": "uqff",
+    "font.size": 9,
+}
+_EQUAL_COLOUR = "#d9d9d9"
+_INCOMPARABLE_COLOUR = "#1f6fd6"
 _CELL_INCHES = 0.3
+_MAX_LABELLED_COLUMNS = 80  # above this, only some columns get a number, and cells get no border
 
 
-def _matplotlib(module: str) -> Any:
+def _import_matplotlib(module: str) -> Any:
     return extras.require(f"matplotlib.{module}", "plot", "drawing a picture")
 
 
 def check_drawable(path: str | os.PathLike[str]) -> None:
-    """Fail before the comparison, and not after it."""
-    if Path(path).suffix.lower() not in _METADATA:
-        raise ArgumentError(
-            f"a picture's name ends in {', '.join(_METADATA)}, and {Path(path).name!r} does not"
-        )
-    if not Path(path).parent.is_dir():
-        raise FileNotFoundError(errno.ENOENT, "no such folder", str(Path(path).parent))
-    _matplotlib("figure")
+    """Check that a picture can be written to `path`, before any time goes into the comparison.
+
+    Raises:
+        ArgumentError: The name does not end in one of the three formats.
+        FileNotFoundError: Its folder does not exist.
+        ModuleNotFoundError: matplotlib is not installed.
+    """
+    file = Path(path)
+    if file.suffix.lower() not in _METADATA_BY_SUFFIX:
+        suffixes = ", ".join(_METADATA_BY_SUFFIX)
+        raise ArgumentError(f"a picture's name ends in {suffixes}, and {file.name!r} does not")
+    if not file.parent.is_dir():
+        raise FileNotFoundError(errno.ENOENT, "no such folder", str(file.parent))
+    _import_matplotlib("figure")
 
 
-def _figure(result: DiffResult, grid: Grid) -> Any:
-    colors, ticker = _matplotlib("colors"), _matplotlib("ticker")
-    palette = _matplotlib("cm").YlOrRd
-    rows, columns = max(len(grid.modules), 1), max(len(grid.blocks), 1)
-    pixels = np.ones((rows, columns, 4))
-    for (row, column), _ in np.ndenumerate(pixels[: len(grid.modules), : len(grid.blocks), 0]):
-        if (error := grid.cells.get((grid.modules[row], grid.blocks[column]))) is not None:
-            color = (
-                _EQUAL
-                if not error
-                else _BROKEN
-                if error == math.inf
-                else palette(grid.position(error))
-            )
-            pixels[row, column] = colors.to_rgba(color)
+def _choose_colour(grid: Grid, error: float, palette: Any) -> Any:
+    if not error:
+        return _EQUAL_COLOUR
+    if error == math.inf:
+        return _INCOMPARABLE_COLOUR
+    return palette(grid.place_on_scale(error))
 
-    width, height = min(max(columns * _CELL_INCHES, 3), 24), max(rows * _CELL_INCHES, 2)
-    figure = _matplotlib("figure").Figure((width, height), dpi=120)
-    axes = figure.add_axes((0, 0, 1, 1))
-    axes.pcolormesh(pixels, edgecolors="white", linewidth=1 if columns <= 80 else 0)
-    axes.invert_yaxis()
-    stride = -(-columns // 80)
-    numbers = ["none" if block is None else str(block) for block in grid.blocks]
-    axes.set_xticks(np.arange(len(numbers))[::-stride] + 0.5, numbers[::-stride])
-    axes.set_yticks(
-        np.arange(len(grid.modules)) + 0.5, [shorten(module, 60) for module in grid.modules]
-    )
+
+def _colour_cells(grid: Grid, palette: Any) -> Any:
+    """Return an RGBA image with a pixel for each cell. It has one white pixel for an empty grid."""
+    to_rgba = _import_matplotlib("colors").to_rgba
+    pixels = np.ones((max(len(grid.modules), 1), max(len(grid.blocks), 1), 4))
+    for row, module in enumerate(grid.modules):
+        for column, block in enumerate(grid.blocks):
+            error = grid.cells.get((module, block))
+            if error is not None:
+                pixels[row, column] = to_rgba(_choose_colour(grid, error, palette))
+    return pixels
+
+
+def _label_axes(axes: Any, grid: Grid, result: DiffResult) -> None:
+    block_labels = ["none" if block is None else str(block) for block in grid.blocks]
+    column_centres = np.arange(len(block_labels)) + 0.5
+    # Counting from the right keeps the label of the last column.
+    step = -max(math.ceil(len(block_labels) / _MAX_LABELLED_COLUMNS), 1)
+    axes.set_xticks(column_centres[::step], block_labels[::step])
+
+    row_centres = np.arange(len(grid.modules)) + 0.5
+    axes.set_yticks(row_centres, [shorten(module, 60) for module in grid.modules])
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
-    axes.set_xlabel("block" + " (the worst modules and blocks only)" * grid.is_cut)
-    axes.set_title(
-        f"A: {shorten(result.a, 70)}\nB: {shorten(result.b, 70)}", loc="left", fontsize=9
-    )
+    axes.set_xlabel("block (the worst modules and blocks only)" if grid.is_cut else "block")
+    title = f"A: {shorten(result.a, 70)}\nB: {shorten(result.b, 70)}"
+    axes.set_title(title, loc="left", fontsize=9)
 
-    scale = _matplotlib("cm").ScalarMappable(colors.LogNorm(grid.low, grid.high), palette)
+
+def _add_colour_bar(figure: Any, grid: Grid, palette: Any) -> None:
+    norm = _import_matplotlib("colors").LogNorm(grid.low, grid.high)
+    scale = _import_matplotlib("cm").ScalarMappable(norm, palette)
+    # Positions are fractions of the figure. Dividing by its width keeps them fixed in inches.
+    width = figure.get_figwidth()
     bar = figure.colorbar(scale, cax=figure.add_axes((1 + 0.2 / width, 0, 0.18 / width, 1)))
     bar.set_label("relative RMSE of B against A")
     ticks = np.geomspace(grid.low, grid.high, 5)
     bar.set_ticks(ticks, labels=[f"{tick:.2g}" for tick in ticks])
-    bar.ax.yaxis.set_minor_locator(ticker.NullLocator())
-    keys = {"equal": _EQUAL, "missing, another shape, or no finite error": _BROKEN}
+    bar.ax.yaxis.set_minor_locator(_import_matplotlib("ticker").NullLocator())
+
+
+def _add_legend(figure: Any, axes: Any) -> None:
+    make_patch = _import_matplotlib("patches").Patch
     patches = [
-        _matplotlib("patches").Patch(color=color, label=label) for label, color in keys.items()
+        make_patch(color=_EQUAL_COLOUR, label="equal"),
+        make_patch(color=_INCOMPARABLE_COLOUR, label="missing, another shape, or no finite error"),
     ]
+    below_axes = (0, -0.4 / figure.get_figheight())
     axes.legend(
-        handles=patches, loc="upper left", bbox_to_anchor=(0, -0.4 / height), ncols=2, frameon=False
+        handles=patches, loc="upper left", bbox_to_anchor=below_axes, ncols=2, frameon=False
     )
+
+
+def _build_figure(result: DiffResult) -> Any:
+    grid = build_grid(result.tensors)
+    palette = _import_matplotlib("cm").YlOrRd
+    pixels = _colour_cells(grid, palette)
+    rows, columns, _ = pixels.shape
+    width = min(max(columns * _CELL_INCHES, 3), 24)
+    height = max(rows * _CELL_INCHES, 2)
+    figure = _import_matplotlib("figure").Figure((width, height), dpi=120)
+
+    # The cells fill the whole figure. Saving enlarges it to take in the labels around them.
+    axes = figure.add_axes((0, 0, 1, 1))
+    border_width = 1 if columns <= _MAX_LABELLED_COLUMNS else 0
+    axes.pcolormesh(pixels, edgecolors="white", linewidth=border_width)
+    axes.invert_yaxis()
+    _label_axes(axes, grid, result)
+    _add_colour_bar(figure, grid, palette)
+    _add_legend(figure, axes)
     return figure
 
 
 def draw(result: DiffResult, path: str | os.PathLike[str]) -> None:
-    suffix, content = Path(path).suffix.lower(), io.BytesIO()
-    with _matplotlib("style").context(["default", _STYLE]), warnings.catch_warnings():
+    """Draw the heat map into a file that has passed `check_drawable`."""
+    file = Path(path)
+    suffix = file.suffix.lower()
+    content = io.BytesIO()
+    with _import_matplotlib("style").context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # such a character is drawn as a box
-        figure = _figure(result, build_grid(result.tensors))
-        figure.savefig(content, format=suffix[1:], bbox_inches="tight", metadata=_METADATA[suffix])
-    disk.write_file(Path(path), content.getvalue())
+        _build_figure(result).savefig(
+            content,
+            format=suffix.removeprefix("."),
+            bbox_inches="tight",
+            metadata=_METADATA_BY_SUFFIX[suffix],
+        )
+    disk.write_file(file, content.getvalue())

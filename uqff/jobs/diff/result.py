@@ -1,4 +1,4 @@
-"""What `uqff.diff` returns."""
+"""The result of `uqff.diff`, which compares a model B with a model A."""
 
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -10,13 +10,28 @@ Status: TypeAlias = Literal["equal", "different", "shape", "only_a", "only_b"]
 
 @dataclass(frozen=True, slots=True)
 class TensorDiff:
-    """The three figures are None where values could not be compared."""
+    """How one tensor differs between the two models.
+
+    The three measures are None if the values could not be compared. A shape and a type are None
+    for a model that lacks the tensor.
+
+    Attributes:
+        name: The tensor's name.
+        status: "equal" or "different" if the values were compared, "shape" if the shapes differ,
+            and "only_a" or "only_b" if only one model has the tensor.
+        relative_rmse: The root mean square of B - A, divided by that of A. It is infinite if the
+            two differ and A is all zero, or if only one side has a NaN or an infinity.
+        max_abs_error: The largest difference between two corresponding values.
+        cosine: The cosine similarity of the two tensors.
+        shape_a: The shape in A.
+        shape_b: The shape in B.
+        type_a: The type that A stores it in.
+        type_b: The type that B stores it in.
+    """
 
     name: str
     status: Status
-    relative_rmse: (
-        float | None
-    )  # infinite if A is all zero, or if a NaN or an infinity is on one side only
+    relative_rmse: float | None
     max_abs_error: float | None
     cosine: float | None
     shape_a: Shape | None
@@ -25,18 +40,37 @@ class TensorDiff:
     type_b: str | None
 
     def is_within(self, max_error: float | None) -> bool:
+        """Tell whether the difference is acceptable.
+
+        Args:
+            max_error: The largest relative RMSE to accept. None and 0 accept only equal values.
+
+        Returns:
+            True if the tensor is equal in both models, or differs by at most `max_error`.
+        """
         if self.status == "equal":
             return True
-        return bool(
-            max_error and self.relative_rmse is not None and self.relative_rmse <= max_error
-        )
+        if not max_error or self.relative_rmse is None:
+            return False
+        return bool(self.relative_rmse <= max_error)
 
 
 @dataclass(frozen=True, slots=True)
 class DiffResult:
+    """How two models differ.
+
+    Attributes:
+        a: The name of model A, to which errors are relative.
+        b: The name of model B.
+        equal: Whether both have the same tensors, with the same values.
+        ok: Whether every tensor is equal, or within `max_error`.
+        max_error: The largest relative RMSE that the caller accepts, if one was given.
+        tensors: A comparison for each tensor, with the worst first.
+    """
+
     a: str
     b: str
     equal: bool
-    ok: bool  # equal, or within `max_error`
+    ok: bool
     max_error: float | None
-    tensors: tuple[TensorDiff, ...]  # worst first
+    tensors: tuple[TensorDiff, ...]
