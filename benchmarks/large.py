@@ -25,8 +25,8 @@ import numpy as np
 
 import uqff
 from benchmarks.common import measure, smollm2
+from uqff.architectures.blueprint import draw_blueprint
 from uqff.formats.shard_sizes import split_by_size
-from uqff.models.blueprint import blueprint
 
 Shapes = Mapping[str, tuple[int, ...]]
 Line = tuple[str, bool]  # a result, and whether it meets its target
@@ -74,9 +74,9 @@ def _describe(folder: Path, architecture: str, **changes: int) -> Shapes:
     (folder / "model.safetensors").unlink()
     config = json.loads((folder / "config.json").read_text()) | changes
     (folder / "config.json").write_text(json.dumps(config))
-    plan = blueprint(config)
+    plan = draw_blueprint(config)
     assert plan is not None
-    return plan.tensors
+    return plan.list_shapes()
 
 
 def _llama(folder: Path, nbytes: float) -> int:

@@ -17,9 +17,9 @@ from uqff import records
 from uqff.conformance.cases import generate_all_cases
 from uqff.formats.imatrix import read_imatrix
 from uqff.jobs.summary import summarize
-from uqff.models.layout import hf_layout
 from uqff.opening.models import open_model
 from uqff.quant.types import TYPES
+from uqff.sources.plain import show_as_checkpoint
 from uqff.storage.buffers import as_bytes
 from uqff.storage.source import MemorySource
 
@@ -67,7 +67,7 @@ def read_model(data: bytes) -> None:
         for tensor in checkpoint.values():
             check_tensor(tensor, len(data))
         try:
-            shown = hf_layout(model)
+            shown = show_as_checkpoint(model)
         except uqff.UnsupportedError:  # as for a GGUF of an unknown architecture
             return
         for view in shown.views.values():

@@ -56,6 +56,12 @@ DCP_PASSES = Limit(
 )
 SHARD_COUNT = Limit("limit-shards", "the number of shards", 99_999)
 
+MAX_CONFIG_SIZE = (1 << 32) - 1
+"""The largest size that a config or a GGUF's keys may state. UQFF has 32 bits for a dimension."""
+
+MAX_BLOCKS_OR_EXPERTS = 1 << 16
+"""The most blocks that a model may have, and the most experts that a block may have."""
+
 # These two are not about what a file claims, so they have no rule and raise no `LimitError`.
 
 UNRANGED_DOWNLOAD_NBYTES = 64 << 20

@@ -11,9 +11,9 @@ import pytest
 
 from tests.conformance.rules import SPEC, TOOL_ERRORS, definitions, rules_in_source
 from tests.support import FIXTURES, ROOT
+from uqff.architectures.registry import ARCHITECTURES
 from uqff.conformance.adapter import FEATURES
 from uqff.conformance.cases import generate_all_cases
-from uqff.models.architectures import ARCHITECTURES
 
 PAGES = sorted(SPEC.glob("*.md"))
 CASES = generate_all_cases()

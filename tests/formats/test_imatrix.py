@@ -7,9 +7,10 @@ import pytest
 
 import uqff
 from tests.support import REAL, TINY, weights
+from uqff.architectures.classifier import Classifier
 from uqff.conformance.cases.imatrix import pack_cimatrix, pack_legacy
 from uqff.formats.imatrix import read_imatrix
-from uqff.models.importance import ImportanceMatrix
+from uqff.jobs.importance import ImportanceMatrix
 from uqff.storage.buffers import as_bytes
 from uqff.storage.source import MemorySource
 
@@ -54,6 +55,10 @@ def test_a_real_matrix_lowers_the_weighted_error(type, to, tmp_path):
     assert guided.sum() < plain.sum()
 
 
+def find_entry(matrix, key):
+    return matrix.read_entry(key, Classifier().find_place(key))
+
+
 @pytest.mark.parametrize(
     ("key", "name"),
     [
@@ -72,11 +77,12 @@ def test_a_real_matrix_lowers_the_weighted_error(type, to, tmp_path):
 )
 def test_a_layer_finds_its_entry_and_no_other_does(key, name):
     matrix = ImportanceMatrix("m", entries(pack_cimatrix(name, [2.0])))
-    assert matrix.for_layer(key).tolist() == [2.0]
+    assert find_entry(matrix, key).tolist() == [2.0]
     assert (
-        matrix.for_layer(f"vision_tower.vision_model.encoder.{key.removeprefix('model.')}") is None
+        find_entry(matrix, f"vision_tower.vision_model.encoder.{key.removeprefix('model.')}")
+        is None
     )
-    assert matrix.for_layer("model.layers.4.self_attn.v_proj") is None
+    assert find_entry(matrix, "model.layers.4.self_attn.v_proj") is None
 
 
 @pytest.mark.parametrize("values", [[1.0] * 128, [1.0] * 255 + [-1.0], [float("nan")] * 256])

@@ -8,9 +8,9 @@ from tests.interop import engine
 from tests.interop.closeness import NOISE, usual_distance
 from tests.peers import need
 from tests.support import REAL, unpack
-from uqff.models.architectures import ARCHITECTURES
-from uqff.quant.names import UNLOADABLE
+from uqff.architectures.registry import ARCHITECTURES
 from uqff.quant.types import TYPES
+from uqff.targets.mistralrs.types import UNLOADABLE
 
 pytestmark = pytest.mark.peer
 

@@ -3,9 +3,11 @@
 import pytest
 
 from tests.peers import need
-from uqff.models.architectures import ARCHITECTURES, is_tied
-from uqff.models.blueprint import blueprint
-from uqff.testing.configs import Dimensions, make_config
+from uqff.architectures.blueprint import draw_blueprint
+from uqff.architectures.example import Dimensions
+from uqff.architectures.registry import ARCHITECTURES
+from uqff.architectures.tying import is_tied
+from uqff.testing.configs import make_config
 
 pytestmark = pytest.mark.peer
 
@@ -71,7 +73,7 @@ def test_tensors_are_those_of_transformers(name, switches):
         for key in SWITCHES if switches is None else ():
             del level[key]
     expected = saved_by_transformers(config)
-    assert blueprint(config).tensors == expected
+    assert draw_blueprint(config).list_shapes() == expected
     assert is_tied(config) != any(key.endswith("lm_head.weight") for key in expected)
 
 
@@ -80,11 +82,11 @@ def test_dense_blocks_among_sparse_ones(name):
     config = make_config(
         name, SIZES, "float32", ODD_SIZES | {"decoder_sparse_step": 2, "mlp_only_layers": [3]}
     )
-    assert blueprint(config).tensors == saved_by_transformers(config)
+    assert draw_blueprint(config).list_shapes() == saved_by_transformers(config)
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_a_config_that_transformers_saved_gives_the_same_tensors(name):
     config = make_config(name, SIZES, "float32", ODD_SIZES)
     saved = need("transformers").AutoConfig.for_model(**config).to_diff_dict()
-    assert blueprint(saved).tensors == blueprint(config).tensors
+    assert draw_blueprint(saved).list_shapes() == draw_blueprint(config).list_shapes()

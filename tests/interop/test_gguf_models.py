@@ -9,7 +9,7 @@ import uqff
 from tests.interop import engine, llama_cpp
 from tests.peers import need, smollm2
 from tests.support import REAL, TINY, relative_rmse
-from uqff.models.gguf.dialects import DIALECTS
+from uqff.gguf_mapping.forms import GGUF_ARCHITECTURES
 
 pytestmark = pytest.mark.peer
 
@@ -31,16 +31,16 @@ NEEDED = {
     "gemma3_text": {"sliding_window": 8, "rope_local_base_freq": 300.0},
 }
 VARIANTS = {
-    **{name: (name, {}) for name in DIALECTS},
+    **{name: (name, {}) for name in GGUF_ARCHITECTURES},
     **{
         f"{name}-linear": (name, LINEAR)
-        for name, row in DIALECTS.items()
-        if "linear" in row.scalings
+        for name, row in GGUF_ARCHITECTURES.items()
+        if "linear" in row.form.rope_scalings
     },
     **{
         f"{name}-yarn": (name, YARN | {"head_dim": 16})
-        for name, row in DIALECTS.items()
-        if "yarn" in row.scalings
+        for name, row in GGUF_ARCHITECTURES.items()
+        if "yarn" in row.form.rope_scalings
     },
     "llama-biases": (
         "llama",
@@ -108,7 +108,7 @@ def test_the_text_model_of_a_gemma3_with_vision(tmp_path):
     assert relative_rmse(found, transformers_logits(tmp_path / "source", ids)) < 2e-3
 
 
-@pytest.mark.parametrize("name", DIALECTS)
+@pytest.mark.parametrize("name", GGUF_ARCHITECTURES)
 def test_defaults_are_those_of_transformers(name):
     config = need("transformers").AutoConfig.for_model(name)
     rope = config.rope_parameters
@@ -118,11 +118,11 @@ def test_defaults_are_those_of_transformers(name):
         actual["sliding_window_pattern"] = config.layer_types.index("full_attention") + 1
     if "qwen" in name:
         actual["sliding_window"] = type(config)(use_sliding_window=True).sliding_window
-    assumed = DIALECTS[name].sizes({"model_type": name}).defaults
+    assumed = GGUF_ARCHITECTURES[name].architecture.defaults
     assert assumed == {key: actual[key] for key in assumed}
 
 
-@pytest.mark.parametrize("name", DIALECTS)
+@pytest.mark.parametrize("name", GGUF_ARCHITECTURES)
 def test_the_engine_runs_a_gguf_as_it_runs_the_checkpoint(name, tmp_path):
     uqff.make_model(tmp_path / "source", name, config=NEEDED.get(name, {}), **SMALL)
     uqff.quantize(tmp_path / "source", tmp_path / "direct", "q8_0")

@@ -182,7 +182,7 @@ def experts(form):
 def test_experts_are_stacked_from_every_form(tmp_path, form):
     result = uqff.quantize(source(tmp_path, experts(form)), tmp_path / "out", "hqq8")
     assert {(layer.type, layer.reason) for layer in result.layers} == {
-        ("q8_0", "the engine cannot run hqq8 experts")
+        ("q8_0", "mistral.rs cannot run hqq8 experts")
     }
     with uqff.open(tmp_path / "out") as model:
         assert len(model) == 3

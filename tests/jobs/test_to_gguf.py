@@ -7,7 +7,7 @@ import pytest
 
 import uqff
 from tests.support import REAL, TINY, checkpoint, copy, f32, hashes, relative_rmse, unpack, weights
-from uqff.models.gguf.dialects import DIALECTS
+from uqff.gguf_mapping.forms import GGUF_ARCHITECTURES
 
 SAMPLE = REAL / "llama.cpp-9222" / "tiny-llama-Q4_K_M-00001-of-00002.gguf"
 SMALL = {"hidden_size": 64, "layers": 4}
@@ -50,7 +50,7 @@ def test_q_and_k_of_a_real_gguf_are_as_close_to_the_source_as_the_other_layers(t
     assert all(relative_rmse(found[name], values) < 0.1 for name, values in weights().items())
 
 
-@pytest.mark.parametrize("name", DIALECTS)
+@pytest.mark.parametrize("name", GGUF_ARCHITECTURES)
 def test_every_architecture_keeps_its_bytes_and_keys_through_uqff(name, tmp_path):
     uqff.make_model(tmp_path / "source", name, **SMALL)
     uqff.quantize(tmp_path / "source", first := tmp_path / "first.gguf", "q4_0")
@@ -151,7 +151,8 @@ def test_no_tensor_vanishes_and_none_may_be_missing(tmp_path):
         entries | {"model.rotary_emb.inv_freq": f32([1])},
         tie_word_embeddings=True,
     )
-    dropped = uqff.convert(source, tmp_path / "model.gguf").dropped
+    with pytest.warns(uqff.UqffWarning, match="differs from the embedding"):
+        dropped = uqff.convert(source, tmp_path / "model.gguf").dropped
     assert [entry.name for entry in dropped] == ["lm_head.weight", "model.rotary_emb.inv_freq"]
     del entries["model.norm.weight"]
     with pytest.raises(uqff.InvalidError, match=r"model\.norm\.weight.*missing"):

@@ -18,7 +18,7 @@ from tests.jobs.old_files import (
 )
 from tests.support import REAL, TINY, copy, f32, floats, hashes, relative_rmse, unpack, weights
 from uqff import InvalidError, UnsupportedError, UqffWarning
-from uqff.models.architectures import ARCHITECTURES
+from uqff.architectures.registry import ARCHITECTURES
 
 MIXED, MIXTRAL = REAL / "mistralrs-0.3.2/mixed", REAL / "mistralrs-0.6.0/mixtral-q8_0"
 ATTENTION = [f"self_attn.{name}_proj" for name in "qkvo"]

@@ -63,9 +63,9 @@ def _read_model(source: Path, options: Options) -> Answer:
     findings = _Strict()
     with open_model(source, Reading(options.get("variant"), False, world_size), findings) as model:
         if options.get("layout") == "hf":
-            from uqff.models.layout import hf_layout
+            from uqff.sources.plain import show_as_checkpoint
 
-            model = hf_layout(model)
+            model = show_as_checkpoint(model)
         return {
             "verdict": "valid",
             "version": model.version and ".".join(map(str, model.version)),

@@ -6,6 +6,7 @@ came with them. It is the same whatever format it was read from, and it holds no
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any, Self, TypeAlias
 
 from uqff.core.tensor import Tensor
@@ -39,6 +40,17 @@ class File:
     metadata: Mapping[str, Any]
 
 
+class Layout(Enum):
+    """Whose names and conventions a model's tensors follow."""
+
+    CHECKPOINT = auto()  # transformers'
+    UQFF = auto()  # mistral.rs's: stacked experts, and quirks of the release that wrote it
+    GGUF = auto()  # llama.cpp's: other names, and for some tensors other values
+
+
+_STORED_LAYOUTS = {"uqff": Layout.UQFF, "gguf": Layout.GGUF}
+
+
 @dataclass(frozen=True, slots=True)
 class Model:
     """An open checkpoint of any format. As a context manager, it closes its files at the end.
@@ -54,6 +66,9 @@ class Model:
         config: The model's config, if it has one.
         assets: A function that lists the side files, except for config.json.
         layers: The names of the layers that UQFF shards hold, without ".weight".
+        is_converted: Whether the tensors have been brought into a checkpoint's layout.
+        dropped: The tensors of the files that have been left out, each with the reason.
+        restored: The tensors that the files lack, and that came from the original checkpoint.
     """
 
     name: str
@@ -66,6 +81,16 @@ class Model:
     config: Config | None = None
     assets: Callable[[], Assets] = dict
     layers: frozenset[str] = field(default_factory=frozenset)
+    is_converted: bool = False
+    dropped: Mapping[str, str] = field(default_factory=dict)
+    restored: tuple[str, ...] = ()
+
+    @property
+    def layout(self) -> Layout:
+        """The layout that the tensors have now. `format` says only where they came from."""
+        if self.is_converted:
+            return Layout.CHECKPOINT
+        return _STORED_LAYOUTS.get(self.format, Layout.CHECKPOINT)
 
     @property
     def has_records(self) -> bool:

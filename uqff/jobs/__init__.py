@@ -1,1 +1,1 @@
-"""Whole jobs. All that write go one way: plan, fill, publish."""
+"""The library's verbs and their results, and how a job chooses each layer's type."""

@@ -1,88 +1,75 @@
-"""`uqff.convert`. Each target has a module of its own with a `plan` function."""
+"""`uqff.convert`."""
 
-import importlib
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from uqff.core.model import Model
 from uqff.core.plan import Dropped, Outputs, WrittenFile
 from uqff.errors import ArgumentError
 from uqff.execution.execute import Running, execute
 from uqff.execution.recipe import Inputs, Recipe
-from uqff.execution.source_digests import watch_sources
 from uqff.execution.workers import Progress
 from uqff.formats.shard_sizes import parse_size
-from uqff.models.pins import layer_codec
+from uqff.jobs.assignment import KeepTypes
+from uqff.jobs.pins import find_layer_codec
+from uqff.jobs.pipeline import Recoded, plan_job
 from uqff.opening.models import Reading
 from uqff.quant.dtypes import DType, find_dtype
 from uqff.storage.folder import Location
-
-# Imported when chosen: no conversion needs another's tables.
-_TARGETS = {
-    "uqff": "to_uqff",
-    "uqff-0": "to_uqff0",
-    "safetensors": "to_safetensors",
-    "gguf": "to_gguf",
-}
-
-
-@dataclass(frozen=True, slots=True)
-class Recoded:
-    """A tensor whose stored type had to change."""
-
-    name: str
-    source_type: str
-    type: str
-    reason: str
+from uqff.targets.registry import TARGETS
+from uqff.targets.target import Request
 
 
 @dataclass(frozen=True, slots=True)
 class ConvertResult:
+    """What `convert` wrote, or in a dry run would write.
+
+    Attributes:
+        output: The folder or file that was named.
+        format: The format that it has.
+        files: The files, with their sizes.
+        nbytes: The size of all those files.
+        recoded: The tensors that could not keep their type.
+        dropped: The source's tensors that the output does not hold, with the reason.
+        restored: The names of the tensors that were taken from the original checkpoint.
+    """
+
     output: str
     format: str
     files: tuple[WrittenFile, ...]
-    nbytes: int  # of those files
+    nbytes: int
     recoded: tuple[Recoded, ...]
     dropped: tuple[Dropped, ...]
-    restored: tuple[str, ...]  # tensors taken from the original checkpoint
-
-
-@dataclass(slots=True)
-class Conversion:
-    """What a target's `plan(conversion) -> Outputs` works from, and where it notes what it changed."""
-
-    recipe: "ConvertRecipe"
-    model: Model  # in its stored layout
-    original: Model | None
-    recoded: list[Recoded] = field(default_factory=list)
-    dropped: dict[str, str] = field(default_factory=dict)  # with the reason
-    restored: list[str] = field(default_factory=list)
+    restored: tuple[str, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ConvertRecipe(Recipe[ConvertResult]):
     to: str
     dtype: DType | None
-    fallback: str | None  # a name for `layer_codec`
+    fallback: str | None
     original: Location | None = field(repr=False)
 
     def plan(self, inputs: Inputs) -> tuple[Outputs, ConvertResult]:
-        model = inputs.model(self.source, self.reading)
-        work = Conversion(
-            self, model, None if self.original is None else inputs.model(self.original)
+        stored = inputs.model(self.source, self.reading)
+        request = Request(
+            self.output,
+            self.file,
+            self.max_shard_size,
+            dtype=self.dtype,
+            fallback=None if self.fallback is None else find_layer_codec(self.fallback),
+            original=None if self.original is None else inputs.model(self.original),
         )
-        outputs: Outputs = importlib.import_module(f"uqff.jobs.{_TARGETS[self.to]}").plan(work)
-        watch_sources(outputs.files, model, work.original)
-        return outputs, ConvertResult(
-            str(self.output),
-            self.to,
-            outputs.written,
-            sum(file.nbytes for file in outputs.files),
-            tuple(work.recoded),
-            tuple(Dropped(*pair) for pair in sorted(work.dropped.items())),
-            tuple(work.restored),
+        job = plan_job(stored, TARGETS[self.to](request), [KeepTypes(request.fallback)])
+        return job.outputs, ConvertResult(
+            output=str(self.output),
+            format=self.to,
+            files=job.outputs.written,
+            nbytes=sum(file.nbytes for file in job.outputs.files),
+            recoded=tuple(job.variants[0].recoded),
+            dropped=job.dropped,
+            restored=job.restored,
         )
 
 
@@ -104,27 +91,59 @@ def convert(
     ray: str | None = None,
     progress: Progress | None = None,
 ) -> ConvertResult:
-    """Move a model to another format, copying quantized blocks as they are. `to` defaults to the output's suffix.
+    """Move a model to another format. Quantized blocks are copied where the format holds them.
 
-    The keywords are the options of `uqff convert`. `progress` is called with the bytes done and the bytes in all.
+    Anything that will keep the runtime from running the output draws a `UqffWarning`.
+
+    Args:
+        source: A model's folder, one of its files, or a URL such as `hf://org/name`.
+        output: The folder to write, or a file whose name ends in `.gguf` or `.safetensors`.
+        to: The format to write. The default is the one that the suffix of `output` names.
+        dtype: The float dtype for dense tensors, such as `"f16"`. By default they keep theirs, and
+            decoded ones become BF16.
+        fallback: The type for layers whose blocks the format cannot hold. Without it, such a layer
+            is an error.
+        original: The checkpoint that the source was made from, to supply what the source lacks.
+        dry_run: Plan the job and return its result, with exact sizes, but write nothing.
+        variant: Which model to take from a source folder that holds several.
+        allow_newer: Try a UQFF 1.x source that is newer than 1.2.
+        world_size: How many ranks wrote the source, if it is a distributed checkpoint.
+        threads: How many threads to use. The default is one for each core.
+        max_shard_size: Start a new shard above this size, in bytes or as text such as `"5GB"`.
+        force: Replace files that exist.
+        ray: The address of a Ray cluster to run on, which shares storage with this machine.
+        progress: Called now and then with the bytes that are done and the bytes in all.
+
+    Returns:
+        The files, and each tensor that was changed, dropped or restored.
+
+    Raises:
+        UqffError: An input is damaged, or the model cannot be written in this format.
+        ValueError: An argument is wrong, such as an unknown format.
+        OSError: A file cannot be read or written, or it exists and `force` is not set.
     """
-    target = to or Path(output).suffix.lower().removeprefix(".")
-    if target not in _TARGETS:
-        raise ArgumentError(f"say which format to write, with --to (to=): {', '.join(_TARGETS)}")
-    element = None if dtype is None else find_dtype(dtype)
-    if element is not None and (not element.is_float or element.bits < 8):
-        raise ArgumentError(
-            f"the dtype must be a float of at least 8 bits, such as bf16, f16 or f32, not {element.name}"
-        )
+    format = to or Path(output).suffix.lower().removeprefix(".")
+    if format not in TARGETS:
+        raise ArgumentError(f"say which format to write, with --to (to=): {', '.join(TARGETS)}")
     recipe = ConvertRecipe(
         source=source,
         output=Path(output),
         force=force,
         reading=Reading(variant, allow_newer, world_size),
         max_shard_size=None if max_shard_size is None else parse_size(max_shard_size),
-        to=target,
-        dtype=element,
-        fallback=None if fallback is None else layer_codec(fallback).name,
+        to=format,
+        dtype=None if dtype is None else _find_float_dtype(dtype),
+        fallback=None if fallback is None else find_layer_codec(fallback).name,
         original=original,
     )
     return execute(recipe, Running(threads, progress, dry_run, ray))
+
+
+def _find_float_dtype(name: Any) -> DType:
+    dtype = find_dtype(name)
+    if not dtype.is_float or dtype.bits < 8:
+        raise ArgumentError(
+            "the dtype must be a float of at least 8 bits, such as bf16, f16 or f32, "
+            f"not {dtype.name}"
+        )
+    return dtype

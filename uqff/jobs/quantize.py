@@ -1,53 +1,82 @@
 """`uqff.quantize`."""
 
-import contextlib
-import functools
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from uqff.core.model import Model
 from uqff.core.plan import Dropped, Outputs, WrittenFile
-from uqff.errors import ArgumentError, InvalidError, quote, warn
+from uqff.errors import ArgumentError, quote, warn
 from uqff.execution.execute import Running, execute
 from uqff.execution.recipe import Inputs, Recipe
-from uqff.execution.source_digests import watch_sources
 from uqff.execution.workers import Progress
-from uqff.formats.gguf.writing import plan_gguf_files
 from uqff.formats.imatrix import read_imatrix
 from uqff.formats.shard_sizes import parse_size
 from uqff.formats.side_files import read_side_file
-from uqff.formats.uqff1.report import RequestedType
-from uqff.formats.uqff1.writing import LayerViews
-from uqff.jobs import gguf_types
-from uqff.jobs.choosing import Chooser, QuantizedLayer, checked
-from uqff.jobs.export import Variant, plan_export, side_files
-from uqff.jobs.sources import carried_metadata, plain
-from uqff.models.architectures import architecture, named
-from uqff.models.blueprint import blueprint
-from uqff.models.experts import separate_experts
-from uqff.models.gguf.arranging import arrange_checkpoint, arrange_gguf
-from uqff.models.importance import ImportanceMatrix
-from uqff.models.pins import parse_pin, parse_topology
-from uqff.models.policy import arrange, fitted, is_sliced
+from uqff.jobs.assignment import OneType
+from uqff.jobs.importance import ImportanceMatrix
+from uqff.jobs.pins import Pin, parse_pin, parse_topology
+from uqff.jobs.pipeline import PlannedVariant, plan_job
 from uqff.opening.models import Reading
 from uqff.quant import kernels
-from uqff.quant.names import UNLOADABLE, find_codec
+from uqff.quant.codec import Shape
+from uqff.quant.names import find_codec
 from uqff.quant.types import TYPES
 from uqff.storage.folder import Location
+from uqff.targets.registry import TARGETS
+from uqff.targets.target import Request
+
+_FORMATS = ("uqff", "gguf")
+
+
+@dataclass(frozen=True, slots=True)
+class QuantizedLayer:
+    """What became of one layer in one variant.
+
+    Attributes:
+        name: The layer's name in the checkpoint, without `.weight`.
+        variant: The name of the variant, which is its default type.
+        shape: The shape of the weight.
+        requested: The type that the default or a pin asked for.
+        type: The type that the layer has.
+        nbytes: Its size in that type.
+        reason: Why `type` is not `requested`, or None.
+        importance: Whether the importance matrix had an entry for it. None if no matrix was given,
+            or if the type cannot use one.
+    """
+
+    name: str
+    variant: str
+    shape: Shape
+    requested: str
+    type: str
+    nbytes: int
+    reason: str | None
+    importance: bool | None
 
 
 @dataclass(frozen=True, slots=True)
 class QuantizeResult:
+    """What `quantize` wrote, or in a dry run would write.
+
+    Attributes:
+        output: The folder or file that was named.
+        files: The files, with their sizes.
+        nbytes: The size of all those files.
+        source_nbytes: The size of the source's weight files.
+        layers: Every layer of every variant.
+        dropped: The source's tensors that the output does not hold, with the reason.
+        kernels: What did the encoding: `avx2` or `baseline` for the C kernels, or `numpy`.
+    """
+
     output: str
     files: tuple[WrittenFile, ...]
-    nbytes: int  # of those files
+    nbytes: int
     source_nbytes: int
     layers: tuple[QuantizedLayer, ...]
     dropped: tuple[Dropped, ...]
-    kernels: str  # "avx2" or "baseline" for the C kernels, or "numpy"
+    kernels: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,127 +87,68 @@ class QuantizeRecipe(Recipe[QuantizeResult]):
     imatrix: Location | None = field(repr=False)
     topology: Location | None = field(repr=False)
 
-    def _chooser(self, inputs: Inputs) -> Chooser:
-        pins, importances = [], None
+    def plan(self, inputs: Inputs) -> tuple[Outputs, QuantizeResult]:
+        pins, importances = self._read_pins(inputs), self._read_importances(inputs)
+        stored = inputs.model(self.source, self.reading)
+        if any(not view.is_dense for view in stored.views.values()):
+            warn(
+                f"{stored.name} is quantized already, and quantizing twice adds up both errors; "
+                "use the original"
+            )
+        codecs = tuple(TYPES[name] for name in self.types)
+        target = TARGETS[self.to](Request(self.output, self.file, self.max_shard_size, codecs))
+        job = plan_job(stored, target, [OneType(codec, pins, importances) for codec in codecs])
+
+        layers = tuple(layer for planned in job.variants for layer in _describe_layers(planned))
+        _warn_of_unused_options(layers, pins, importances)
+        return job.outputs, QuantizeResult(
+            output=str(self.output),
+            files=job.outputs.written,
+            nbytes=sum(file.nbytes for file in job.outputs.files),
+            source_nbytes=sum(file.nbytes for file in stored.files),
+            layers=layers,
+            dropped=job.dropped,
+            kernels=kernels.choose_variant(),
+        )
+
+    def _read_pins(self, inputs: Inputs) -> list[Pin]:
+        """Return the topology's pins, and then the caller's, which win over them."""
+        pins = []
         if self.topology is not None:
             source = inputs.file(self.topology)
             pins = parse_topology(read_side_file(source), source.name)
-        if self.imatrix is not None:
-            source = inputs.file(self.imatrix)
-            importances = ImportanceMatrix(source.name, read_imatrix(source))
-        return Chooser([*pins, *(parse_pin(*pin) for pin in self.pins)], importances)
+        return pins + [parse_pin(pattern, type) for pattern, type in self.pins]
 
-    def plan(self, inputs: Inputs) -> tuple[Outputs, QuantizeResult]:
-        chooser = self._chooser(inputs)
-        stored = inputs.model(self.source, self.reading)
-        model, dropped = (stored, {}) if self.to == stored.format == "gguf" else plain(stored)
-        if any(not view.is_dense for view in stored.views.values()):
-            warn(
-                f"{model.name} is quantized already, and quantizing twice adds up both errors; use the original"
-            )
-        outputs, also_dropped = _TARGETS[self.to](self, model, chooser)
-        if not chooser.layers:
-            message = "it has no matrix of floats named *.weight, so there is nothing to quantize"
-            raise InvalidError("source-has-layers", message, file=model.name)
-        chooser.warn_of_surprises()
-        watch_sources(outputs.files, stored)
-        return outputs, QuantizeResult(
-            str(self.output),
-            outputs.written,
-            sum(file.nbytes for file in outputs.files),
-            sum(file.nbytes for file in stored.files),
-            tuple(chooser.layers),
-            tuple(Dropped(*pair) for pair in sorted((dropped | also_dropped).items())),
-            kernels.choose_variant(),
+    def _read_importances(self, inputs: Inputs) -> ImportanceMatrix | None:
+        if self.imatrix is None:
+            return None
+        source = inputs.file(self.imatrix)
+        return ImportanceMatrix(source.name, read_imatrix(source))
+
+
+def _describe_layers(planned: PlannedVariant) -> Iterator[QuantizedLayer]:
+    for key, layer in planned.variant.layers.items():
+        choice = planned.types[key]
+        yield QuantizedLayer(
+            name=key,
+            variant=planned.variant.name or "",
+            shape=layer.weight.shape,
+            requested=choice.requested.name,
+            type=choice.codec.name,
+            nbytes=layer.weight.nbytes,
+            reason=choice.reason,
+            importance=choice.is_guided,
         )
 
 
-def warn_if_unloadable(model: Model, types: Iterable[str]) -> None:
-    """Say what will keep mistral.rs from running an export."""
-    if unloadable := sorted(UNLOADABLE.intersection(types)):
-        warn(f"mistral.rs cannot load {' or '.join(unloadable)}; q8_0 is as close and loads")
-    if model.config is None:
-        warn(
-            f"{model.name} has no config.json, which mistral.rs needs; the generic rule picks the layers"
-        )
-    elif architecture(model.config) is None:
-        name = named(model.config)
-        warn(
-            f"the architecture {name} is unknown; by the generic rule every matrix but the routers is a layer"
-        )
-    elif "tokenizer.json" not in model.assets():
-        warn(f"{model.name} has no tokenizer.json, which mistral.rs needs")
-
-
-def _warn_if_incomplete(model: Model) -> None:
-    """A source that has most of its blocks' weights and not all is damaged. One that has few is a part, on purpose."""
-    with contextlib.suppress(InvalidError):  # a config that cannot be followed tells nothing
-        plan = blueprint(model.config or {}, model.views)
-        wanted = [
-            name
-            for name in (plan.tensors if plan else ())
-            if "layers." in name and name.endswith(".weight")
-        ]
-        present = model.views.keys() | separate_experts(model.views).keys()
-        absent = [name for name in wanted if name not in present]
-        if 0 < 2 * len(absent) < len(wanted):
-            lacks = f"{len(absent):,} of the weights that config.json calls for, such as {quote(absent[0])}"
-            warn(f"{model.name} lacks {lacks}; mistral.rs will not run the export")
-
-
-def _to_uqff(
-    recipe: QuantizeRecipe, model: Model, chooser: Chooser
-) -> tuple[Outputs, dict[str, str]]:
-    arranged = arrange(model)
-    _warn_if_incomplete(model)
-    variants = []
-    for name in recipe.types:
-        layers, targets = {}, {}
-        for key, (weight, bias) in arranged.layers.items():
-            fit = functools.partial(fitted, sliced=is_sliced(key, model.config))
-            weight = chooser.quantized(key, weight, TYPES[name], fit)
-            layers[key] = LayerViews(weight, bias and checked(f"{key}.bias", bias))
-            if (choice := chooser.layers[-1]).requested in TYPES:
-                targets[key] = RequestedType(name, choice.requested, choice.reason)
-        variants.append(Variant(name, layers, targets))
-    warn_if_unloadable(model, (layer.type for layer in chooser.layers))
-    residual = {name: checked(name, view) for name, view in arranged.residual.items()}
-    sides = side_files(arranged.config, model.assets())
-    outputs = plan_export(
-        recipe.output, variants, residual, sides, carried_metadata(model), recipe.max_shard_size
-    )
-    return outputs, arranged.dropped
-
-
-def _to_gguf(
-    recipe: QuantizeRecipe, model: Model, chooser: Chooser
-) -> tuple[Outputs, dict[str, str]]:
-    gguf_types.check_output(recipe.output)
-    if recipe.file is not None and len(recipe.types) > 1:
-        raise ArgumentError(
-            "each type gets a GGUF file of its own; name a folder, with --to gguf (to=)"
-        )
-    files = []
-    for name in recipe.types:
-        gguf_types.check_choice(TYPES[name])
-        typed = functools.partial(
-            chooser.quantized, default=TYPES[name], fit=gguf_types.fitted_for_gguf
-        )
-        arranged = (arrange_gguf if model.format == "gguf" else arrange_checkpoint)(model, typed)
-        views = {
-            key: checked(key, view) if view.is_dense else view
-            for key, view in arranged.views.items()
-        }
-        files += plan_gguf_files(
-            recipe.file or f"model-{name}.gguf", arranged.metadata, views, recipe.max_shard_size
-        )
-    return Outputs(files), arranged.dropped
-
-
-_TARGETS: dict[str, Callable[[QuantizeRecipe, Model, Chooser], tuple[Outputs, dict[str, str]]]] = {
-    "uqff": _to_uqff,
-    "gguf": _to_gguf,
-}
+def _warn_of_unused_options(
+    layers: Sequence[QuantizedLayer], pins: Sequence[Pin], importances: ImportanceMatrix | None
+) -> None:
+    for pin in pins:
+        if not any(pin.matches(layer.name) for layer in layers):
+            warn(f"the selector {quote(pin.selector)} matches no layer")
+    if importances is not None and not any(layer.importance for layer in layers):
+        warn(f"{importances.name} guides no layer: it has no entry for one whose type can use it")
 
 
 def quantize(
@@ -200,32 +170,61 @@ def quantize(
     ray: str | None = None,
     progress: Progress | None = None,
 ) -> QuantizeResult:
-    """Quantize a model to a UQFF 1.2 folder, or to a GGUF file if `output` ends in .gguf.
+    """Quantize a model to UQFF 1.2 for mistral.rs, or to GGUF for llama.cpp.
 
-    `type` names one type or several. `pin` maps regular expressions over layer names to types. The other keywords are
-    the options of `uqff quantize`. `progress` is called with the bytes done and the bytes in all.
+    Anything that will keep the runtime from running the output draws a `UqffWarning`.
+
+    Args:
+        source: A model's folder, one of its files, or a URL such as `hf://org/name`.
+        output: The folder to write, or a file whose name ends in `.gguf`.
+        type: The type for most layers, such as `"q4k"`. Several, as a list or with commas between
+            them, give one variant each.
+        to: The format to write. The default is `"gguf"` for a `.gguf` file, and else `"uqff"`.
+        imatrix: An importance matrix, from llama.cpp or mistral.rs, that guides the rounding.
+        pin: Types for single layers: a mapping from regular expressions over layer names to types,
+            or texts of the form `REGEX=TYPE`. The last that matches wins.
+        topology: A YAML file that gives types to layers as mistral.rs does. A pin wins over it.
+        dry_run: Plan the job and return its result, with exact sizes, but write nothing.
+        variant: Which model to take from a source folder that holds several.
+        allow_newer: Try a UQFF 1.x source that is newer than 1.2.
+        world_size: How many ranks wrote the source, if it is a distributed checkpoint.
+        threads: How many threads to use. The default is one for each core.
+        max_shard_size: Start a new shard above this size, in bytes or as text such as `"5GB"`.
+        force: Replace files that exist.
+        ray: The address of a Ray cluster to run on, which shares storage with this machine.
+        progress: Called now and then with the bytes that are done and the bytes in all.
+
+    Returns:
+        The files, and the type that each layer got.
+
+    Raises:
+        UqffError: An input is damaged, or the model cannot be written in this format.
+        ValueError: An argument is wrong, such as an unknown type.
+        OSError: A file cannot be read or written, or it exists and `force` is not set.
     """
-    names = str(type).split(",") if isinstance(type, str | int) else list(type)
-    target = to or ("gguf" if Path(output).suffix.lower() == ".gguf" else "uqff")
-    if target not in _TARGETS or not names:
-        raise ArgumentError(f"quantize needs a type, and writes {' or '.join(_TARGETS)}")
+    type_names = str(type).split(",") if isinstance(type, str | int) else list(type)
+    format = to or ("gguf" if Path(output).suffix.lower() == ".gguf" else "uqff")
+    if format not in _FORMATS or not type_names:
+        raise ArgumentError(f"quantize needs a type, and writes {' or '.join(_FORMATS)}")
     recipe = QuantizeRecipe(
         source=source,
         output=Path(output),
         force=force,
         reading=Reading(variant, allow_newer, world_size),
         max_shard_size=None if max_shard_size is None else parse_size(max_shard_size),
-        types=tuple(dict.fromkeys(find_codec(name).name for name in names)),
-        to=target,
-        pins=tuple(
-            pin.items()
-            if isinstance(pin, Mapping)
-            else map(_split_pin, [pin] if isinstance(pin, str) else pin)
-        ),
+        types=tuple(dict.fromkeys(find_codec(name).name for name in type_names)),
+        to=format,
+        pins=_list_pins(pin),
         imatrix=imatrix,
         topology=topology,
     )
     return execute(recipe, Running(threads, progress, dry_run, ray))
+
+
+def _list_pins(pin: Mapping[str, str] | Iterable[str]) -> tuple[tuple[str, str], ...]:
+    if isinstance(pin, Mapping):
+        return tuple(pin.items())
+    return tuple(map(_split_pin, [pin] if isinstance(pin, str) else pin))
 
 
 def _split_pin(text: str) -> tuple[str, str]:

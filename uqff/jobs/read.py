@@ -6,9 +6,9 @@ from uqff.core.model import Checkpoint
 from uqff.core.tensor import read_array
 from uqff.core.torch_bridge import to_torch
 from uqff.errors import ArgumentError
-from uqff.models.layout import hf_layout
 from uqff.opening.models import Reading, open_model
 from uqff.quant.dtypes import find_dtype
+from uqff.sources.plain import show_as_checkpoint
 from uqff.storage.folder import Location
 
 _FRAMEWORKS = {"numpy": read_array, "np": read_array, "torch": to_torch, "pt": to_torch}
@@ -23,16 +23,30 @@ def open(
     allow_newer: bool = False,
     world_size: int | None = None,
 ) -> Checkpoint:
-    """Open a file, a folder, any one shard, bytes, a binary file or a URL. Only headers are read.
+    """Open a model. Only its headers are read, and each tensor is read when it is used.
 
-    `variant` picks one of a folder's several models. `layout="hf"` shows what `from_pretrained` expects. `allow_newer`
-    tries a UQFF 1.x newer than we know. `world_size` is the number of ranks that wrote a distributed checkpoint.
+    Args:
+        source: A folder, a file, any one shard, a URL, bytes, or an open binary file.
+        variant: Which model to take from a folder that holds several.
+        layout: `"stored"` shows the tensors as the files have them. `"hf"` shows the names, the
+            order of rows and the config that transformers' `from_pretrained` expects.
+        mmap: Map local files into memory, so that dense tensors need no copy.
+        allow_newer: Try a UQFF 1.x file that is newer than 1.2.
+        world_size: How many ranks wrote the model, if it is a distributed checkpoint.
+
+    Returns:
+        A mapping from names to tensors. Close it, or use it in a `with` statement.
+
+    Raises:
+        UqffError: The model is damaged, incomplete, or of an unknown version.
+        ValueError: An argument is wrong.
+        OSError: A file cannot be read.
     """
     if layout not in ("stored", "hf"):
         raise ArgumentError(f"layout is 'stored' or 'hf', not {layout!r}")
     model = open_model(source, Reading(variant, allow_newer, world_size), mapped=mmap)
     try:
-        return Checkpoint(hf_layout(model) if layout == "hf" else model)
+        return Checkpoint(show_as_checkpoint(model) if layout == "hf" else model)
     except BaseException:
         model.folder.close()
         raise
@@ -47,12 +61,30 @@ def load(
     allow_newer: bool = False,
     world_size: int | None = None,
 ) -> dict[str, Any]:
-    """Read a whole model into writable arrays under Hugging Face's names. `dtype` applies to the floats only."""
+    """Read a whole model into memory, under Hugging Face's names. Quantized weights are decoded.
+
+    Args:
+        source: A folder, a file, any one shard, a URL, bytes, or an open binary file.
+        dtype: The dtype for all floats. By default dense tensors keep theirs, and decoded ones
+            are float32.
+        framework: `"numpy"` or `"torch"`.
+        variant: Which model to take from a folder that holds several.
+        allow_newer: Try a UQFF 1.x file that is newer than 1.2.
+        world_size: How many ranks wrote the model, if it is a distributed checkpoint.
+
+    Returns:
+        A writable array or torch tensor for each name.
+
+    Raises:
+        UqffError: The model is damaged, incomplete, or of an unknown version.
+        ValueError: An argument is wrong.
+        OSError: A file cannot be read.
+    """
     if framework not in _FRAMEWORKS:
         raise ArgumentError(f"framework is 'numpy' or 'torch', not {framework!r}")
     read, target = _FRAMEWORKS[framework], None if dtype is None else find_dtype(dtype)
     with open_model(source, Reading(variant, allow_newer, world_size)) as model:
-        views = hf_layout(model).views
+        views = show_as_checkpoint(model).views
         return {
             name: read(view, target if target and view.dtype.is_float else view.dtype)
             for name, view in views.items()

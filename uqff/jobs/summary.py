@@ -1,23 +1,26 @@
 """What `uqff inspect` shows, from headers alone."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from uqff.architectures import roles
+from uqff.architectures.classifier import Classifier
+from uqff.architectures.roles import Role
 from uqff.core.model import Model, Version
 from uqff.core.view import Stored
 from uqff.formats.safetensors.writing import DIGESTS, PRODUCER
 from uqff.quant.codec import Shape
 
 _COMPONENTS = {
-    "norms": re.compile(r"norm|(^|\.)(ln|bn)_?\w?\."),
-    "embedding": re.compile(r"embed|embd|(^|\.)w[tp]e\."),
-    "head": re.compile(r"(^|\.)lm_head\.|^output\."),
-    "attention": re.compile(r"attn|attention"),
-    "experts": re.compile(r"expert|_exps|_shexp"),
-    "mlp": re.compile(r"mlp|ffn|feed_forward|moe"),
+    **dict.fromkeys(roles.NORMS, "norms"),
+    **dict.fromkeys(roles.EMBEDDINGS, "embedding"),
+    Role.HEAD: "head",
+    **dict.fromkeys((*roles.ATTENTION, Role.RECURRENT), "attention"),
+    **dict.fromkeys((*roles.EXPERTS, Role.SHARED_ROUTER), "experts"),
+    **dict.fromkeys((*roles.MLP, Role.ROUTER), "mlp"),
 }
 OVERHEAD = "headers"
 
@@ -69,10 +72,8 @@ def _shares(rows: Iterable[TensorRow], key: Callable[[TensorRow], str]) -> dict[
     return {share.name: share for share in sorted(shares, key=lambda share: -share.nbytes)}
 
 
-def _component(row: TensorRow) -> str:
-    return next(
-        (name for name, pattern in _COMPONENTS.items() if pattern.search(row.name.lower())), "other"
-    )
+def _name_component(classifier: Classifier, row: TensorRow) -> str:
+    return _COMPONENTS.get(classifier.find_place(row.name).role, "other")
 
 
 def _brief(value: Any) -> Any:
@@ -120,7 +121,7 @@ def summarize(model: Model) -> Summary:
         parameters,
         total,
         8 * payload / parameters if parameters else None,
-        (*_shares(rows, _component).values(), overhead),
+        (*_shares(rows, partial(_name_component, Classifier(model))).values(), overhead),
         (*_shares(rows, lambda row: row.type).values(), overhead),
         metadata,
         rows,

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from uqff.architectures.blueprint import draw_blueprint
+from uqff.architectures.settings import QUANTIZATION_KEY
 from uqff.core.model import Config, Model
 from uqff.core.view import View
 from uqff.errors import ArgumentError, Findings, InvalidError, UqffError, quote
@@ -14,8 +16,6 @@ from uqff.formats.safetensors.dcp import RANK_FILE, has_sharding, read_pieces
 from uqff.formats.safetensors.joining import join_pieces
 from uqff.formats.safetensors.reading import Container
 from uqff.formats.safetensors.tiling import format_box
-from uqff.models.blueprint import blueprint
-from uqff.models.prequantized import QUANTIZATION
 from uqff.quant.codec import Shape
 from uqff.storage.folder import Folder
 
@@ -97,15 +97,14 @@ def _first_absent(numbers: set[int]) -> int:
 def _expected(config: Config, views: Mapping[str, View]) -> dict[str, Shape]:
     """The config's tensors under the checkpoint's names, which a nested state dict gives a prefix."""
     for headless in (False, True):
-        if (plan := blueprint(config, views, headless=headless)) is None:
+        if (plan := draw_blueprint(config, views, headless=headless)) is None:
             break
-        for anchor in list(plan.tensors)[:16]:
+        shapes = plan.list_shapes()
+        for anchor in list(shapes)[:16]:
             if name := min(
                 (name for name in views if f".{name}".endswith(f".{anchor}")), key=len, default=None
             ):
-                return {
-                    name.removesuffix(anchor) + key: shape for key, shape in plan.tensors.items()
-                }
+                return {name.removesuffix(anchor) + key: shape for key, shape in shapes.items()}
     return {}
 
 
@@ -131,7 +130,7 @@ def _check_config(model: Model, config: Config, findings: Findings) -> None:
         if (
             view is None
             or len(view.shape) != len(shape)
-            or (QUANTIZATION in config and not view.dtype.is_float)
+            or (QUANTIZATION_KEY in config and not view.dtype.is_float)
         ):
             continue
         if short := [axis for axis, length in enumerate(shape) if view.shape[axis] < length]:

@@ -11,7 +11,7 @@ from uqff.formats.safetensors.reading import Container, read_container
 from uqff.formats.uqff1.folder import SHARD
 from uqff.formats.uqff1.reading import SHARD_COUNT, VERSION_ENTRIES, has_layers, read_layers
 from uqff.formats.uqff1.writing import RESIDUAL
-from uqff.models.naming import name_records
+from uqff.opening.record_names import name_records
 from uqff.storage.folder import Folder
 
 

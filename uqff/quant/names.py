@@ -7,9 +7,6 @@ from uqff.quant.types import TYPES
 _BY_NUMBER = {"2": "q2k", "3": "q3k", "4": "q4k", "5": "q5k", "6": "q6k", "8": "q8_0"}
 """What mistral.rs takes a bare number of bits to mean, on a CPU and on CUDA."""
 
-UNLOADABLE = frozenset({"q8_1", "q8k"})
-"""Types that the engine writes and then refuses to load."""
-
 
 def normalize_type_name(name: object) -> str:
     """Return our spelling of a type's name: "q4k" for "Q4_K" or 4. The type need not exist."""

@@ -6,31 +6,30 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from uqff.architectures.example import Dimensions
 from uqff.core.arrange import Rows
 from uqff.core.model import Config, Model
 from uqff.core.plan import Outputs, WrittenFile
-from uqff.core.recode import recode
 from uqff.core.view import View
-from uqff.errors import ArgumentError, Findings
+from uqff.errors import ArgumentError
 from uqff.execution.execute import Running, execute
 from uqff.execution.recipe import Inputs, Recipe
 from uqff.execution.workers import Progress
 from uqff.formats.safetensors.dcp import make_sharding_metadata, name_rank_file
 from uqff.formats.safetensors.writing import Entry, lay_out, sort_like_safetensors
 from uqff.formats.shard_sizes import parse_size
-from uqff.jobs import export
-from uqff.jobs.convert import ConvertRecipe
-from uqff.jobs.quantize import QuantizeRecipe, warn_if_unloadable
-from uqff.jobs.to_uqff0 import as_records, plan_records, with_usual_bias
-from uqff.models.pins import layer_codec
-from uqff.models.policy import fitted
-from uqff.opening.models import Reading
+from uqff.jobs.assignment import Assignment, KeepTypes, OneType
+from uqff.jobs.pins import find_layer_codec
+from uqff.jobs.pipeline import plan_job
 from uqff.quant.codec import Codec
 from uqff.quant.dense import Dense
 from uqff.quant.dtypes import BF16
-from uqff.storage.folder import LocalFolder, Location
-from uqff.testing.configs import Dimensions, make_config
-from uqff.testing.seeded import seeded_views, side_files
+from uqff.storage.folder import LocalFolder
+from uqff.targets.files import plan_side_files
+from uqff.targets.registry import TARGETS
+from uqff.targets.target import Request
+from uqff.testing.configs import make_config
+from uqff.testing.seeded import make_seeded_views, make_side_files
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,19 +43,6 @@ class ModelResult:
     nbytes: int  # of those files
 
 
-class _Given(Inputs):
-    """Hands a generated model to another job's planner, so that a fixture is what that job would write."""
-
-    def __init__(self, model: Model) -> None:
-        super().__init__()
-        self._model = model
-
-    def model(
-        self, location: Location, reading: Reading | None = None, findings: Findings | None = None
-    ) -> Model:
-        return self._model
-
-
 @dataclass(frozen=True, kw_only=True)
 class ModelRecipe(Recipe[ModelResult]):
     format: str
@@ -65,13 +51,13 @@ class ModelRecipe(Recipe[ModelResult]):
     seed: int
 
     def plan(self, inputs: Inputs) -> tuple[Outputs, ModelResult]:
-        views = seeded_views(
+        views = make_seeded_views(
             self.config, self.codec.dtype if isinstance(self.codec, Dense) else BF16, self.seed
         )
         name, architecture = str(self.output), self.config["model_type"]
         model = Model(name, "safetensors", LocalFolder(name), (), views, config=self.config)
         outputs = _PLANNERS[self.format](
-            self, replace(model, assets=lambda: side_files(self.config))
+            self, replace(model, assets=lambda: make_side_files(self.config))
         )
         parameters, nbytes = (
             sum(view.size for view in views.values()),
@@ -82,28 +68,24 @@ class ModelRecipe(Recipe[ModelResult]):
         )
 
 
-def _converted(recipe: ModelRecipe, model: Model, to: str, max_shard_size: int | None) -> Outputs:
-    job = ConvertRecipe(
-        source="",
-        output=recipe.output,
-        max_shard_size=max_shard_size,
-        to=to,
-        dtype=None,
-        fallback=None,
-        original=None,
-    )
-    return job.plan(_Given(model))[0]
+def _plan_as_job(
+    recipe: ModelRecipe, model: Model, to: str, assignment: Assignment, max_shard_size: int | None
+) -> Outputs:
+    """Hand the model to the jobs' own pipeline, so that a fixture is what a job would write."""
+    types = (assignment.default,) if isinstance(assignment, OneType) else ()
+    target = TARGETS[to](Request(recipe.output, None, max_shard_size, types))
+    return plan_job(model, target, [assignment]).outputs
 
 
 def _safetensors(recipe: ModelRecipe, model: Model) -> Outputs:
     entries = sort_like_safetensors(Entry.of_view(*pair) for pair in model.views.items())
     weights = lay_out("model.safetensors", entries, {"format": "pt"})
-    return Outputs([weights, *export.side_files(model.config, model.assets())])
+    return Outputs([weights, *plan_side_files(model)])
 
 
 def _sharded(recipe: ModelRecipe, model: Model) -> Outputs:
     half = sum(view.nbytes for view in model.views.values()) // 2
-    return _converted(recipe, model, "safetensors", recipe.max_shard_size or half)
+    return _plan_as_job(recipe, model, "safetensors", KeepTypes(), recipe.max_shard_size or half)
 
 
 def _rows(view: View, start: int, stop: int) -> View:
@@ -129,38 +111,18 @@ def _dcp(recipe: ModelRecipe, model: Model) -> Outputs:
                 make_sharding_metadata(corners),
             )
         )
-    return Outputs([*files, *export.side_files(model.config, model.assets())])
+    return Outputs([*files, *plan_side_files(model)])
 
 
 def _uqff(recipe: ModelRecipe, model: Model) -> Outputs:
-    if isinstance(recipe.codec, Dense):
-        return _converted(recipe, model, "uqff", recipe.max_shard_size)
-    job = QuantizeRecipe(
-        source="",
-        output=recipe.output,
-        max_shard_size=recipe.max_shard_size,
-        types=(recipe.codec.name,),
-        to="uqff",
-        pins=(),
-        imatrix=None,
-        topology=None,
-    )
-    return job.plan(_Given(model))[0]
+    assignment = KeepTypes() if isinstance(recipe.codec, Dense) else OneType(recipe.codec)
+    return _plan_as_job(recipe, model, "uqff", assignment, recipe.max_shard_size)
 
 
 def _uqff0(recipe: ModelRecipe, model: Model) -> Outputs:
-    """As old engines did it on a CPU: every record in the one type, and each expert apart."""
-    arranged, layers = as_records(model), {}
-    for key, (weight, bias) in arranged.layers.items():
-        codec = fitted(weight, recipe.codec)[0]
-        layers[key] = with_usual_bias(
-            weight if isinstance(codec, Dense) else recode(weight, codec), bias
-        )
-    warn_if_unloadable(model, (layer.weight.codec.name for layer in layers.values()))
-    named = replace(model, format="uqff", variant=recipe.codec.name)
-    return plan_records(
-        recipe.output, named, replace(arranged, layers=layers), recipe.max_shard_size
-    )
+    """Old releases of mistral.rs gave every record the same type, the head's too."""
+    assignment = OneType(recipe.codec, promotes=False)
+    return _plan_as_job(recipe, model, "uqff-0", assignment, recipe.max_shard_size)
 
 
 _PLANNERS: dict[str, Callable[[ModelRecipe, Model], Outputs]] = {
@@ -201,7 +163,7 @@ def make_model(
     if format not in _PLANNERS:
         raise ArgumentError(f"unknown format {format!r}; choose from {', '.join(_PLANNERS)}")
     quantized = format.startswith("uqff")
-    codec = layer_codec(("q8_0" if quantized else "bf16") if type is None else type)
+    codec = find_layer_codec(("q8_0" if quantized else "bf16") if type is None else type)
     if not quantized and not isinstance(codec, Dense):
         raise ArgumentError(
             f"the format {format} holds bf16, f16 or f32; for {codec.name} choose the format uqff"

@@ -3,9 +3,9 @@
 import itertools
 from typing import Any
 
-SPECIAL = ("<unk>", "<s>", "</s>", "<start_of_image>", "<end_of_image>", "<image_soft_token>")
-UNKNOWN_ID, BEGIN_ID, END_ID, IMAGE_START_ID, IMAGE_END_ID, IMAGE_ID = range(len(SPECIAL))
-MIN_VOCAB = len(SPECIAL) + 256
+from uqff.architectures.example import BEGIN_ID, END_ID, SPECIAL_TOKENS, UNKNOWN_ID
+
+MIN_VOCAB = len(SPECIAL_TOKENS) + 256
 
 _LETTERS = "etaoinshrdlu"
 _TEMPLATE = "{% for message in messages %}{{ message['content'] }}{% endfor %}"
@@ -20,7 +20,7 @@ def _alphabet() -> list[str]:
 def tokenizer_files(vocab_size: int) -> dict[str, dict[str, Any]]:
     """The content of each JSON file. After the bytes come merges of common letters, then unused tokens."""
     merges = list(itertools.product("\u0120" + _LETTERS, _LETTERS))[: vocab_size - MIN_VOCAB]
-    tokens = [*SPECIAL, *_alphabet(), *map("".join, merges)]
+    tokens = [*SPECIAL_TOKENS, *_alphabet(), *map("".join, merges)]
     tokens += [f"[spare{number}]" for number in range(len(tokens), vocab_size)]
     byte_level = {
         "type": "ByteLevel",
@@ -41,7 +41,8 @@ def tokenizer_files(vocab_size: int) -> dict[str, dict[str, Any]]:
             "truncation": None,
             "padding": None,
             "added_tokens": [
-                {"id": number, "content": text, **flags} for number, text in enumerate(SPECIAL)
+                {"id": number, "content": text, **flags}
+                for number, text in enumerate(SPECIAL_TOKENS)
             ],
             "normalizer": None,
             "pre_tokenizer": byte_level,
@@ -56,9 +57,9 @@ def tokenizer_files(vocab_size: int) -> dict[str, dict[str, Any]]:
         },
         "tokenizer_config.json": {
             "tokenizer_class": "PreTrainedTokenizerFast",
-            "unk_token": SPECIAL[UNKNOWN_ID],
-            "bos_token": SPECIAL[BEGIN_ID],
-            "eos_token": SPECIAL[END_ID],
+            "unk_token": SPECIAL_TOKENS[UNKNOWN_ID],
+            "bos_token": SPECIAL_TOKENS[BEGIN_ID],
+            "eos_token": SPECIAL_TOKENS[END_ID],
             "chat_template": _TEMPLATE,
         },
         "generation_config.json": {"bos_token_id": BEGIN_ID, "eos_token_id": END_ID},

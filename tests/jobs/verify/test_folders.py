@@ -17,7 +17,7 @@ from tests.jobs.verify.damage import (
     zero,
 )
 from tests.support import REAL, TINY, checkpoint, f32, floats, pack, unpack
-from uqff.models.architectures import ARCHITECTURES
+from uqff.architectures.registry import ARCHITECTURES
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -299,7 +299,8 @@ def test_the_bias_of_a_transposed_matrix_belongs_in_the_residual(tmp_path):
     with pytest.warns(uqff.UqffWarning, match="no config.json"):
         uqff.quantize(source, tmp_path / "export", "q8_0")
     assert found(tmp_path / "export", original=source) == []
-    uqff.convert(tmp_path / "export", tmp_path / "again", "uqff")
+    with pytest.warns(uqff.UqffWarning, match="no config.json"):
+        uqff.convert(tmp_path / "export", tmp_path / "again", "uqff")
     assert list(unpack(tmp_path / "again" / "residual.safetensors")[0]) == ["c_fc.bias"]
 
 

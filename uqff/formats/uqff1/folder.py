@@ -6,12 +6,6 @@ SUFFIX = ".uqff"
 SHARD = re.compile(r"(?P<stem>.+)-(?P<number>0|[1-9][0-9]{0,4})(?P<suffix>\.uqff)", re.S | re.I)
 """A shard's name, such as q4k-0.uqff. The shards of one set share their stem."""
 
-DISPLACING = re.compile(
-    r"model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json|consolidated\.safetensors"
-    r"|pytorch_model-.*"
-)
-"""Weights that the engine loads instead of the residual when they lie beside it."""
-
 
 def parse_stem(name: str) -> str:
     """Return the name of the shard set that a .uqff file belongs to."""

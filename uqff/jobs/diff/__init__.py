@@ -9,19 +9,12 @@ from uqff.core.model import Model
 from uqff.core.view import View
 from uqff.errors import ArgumentError, InvalidError, UnsupportedError
 from uqff.execution.workers import Progress, choose_thread_count
-from uqff.jobs.compare import (
-    Distance,
-    compared_nbytes,
-    distances,
-    paired,
-    spare_head,
-    stored_codec,
-    with_views,
-)
 from uqff.jobs.diff.picture import check_drawable, draw
 from uqff.jobs.diff.result import DiffResult, Status, TensorDiff
-from uqff.jobs.sources import plain
+from uqff.jobs.distance import Distance, count_compared_bytes, measure_distances
+from uqff.jobs.pairing import add_views, find_spare_head, get_stored_codec, pair_tensors
 from uqff.opening.models import Reading, open_model
+from uqff.sources.plain import decode_checkpoint
 from uqff.storage.folder import Location
 
 
@@ -50,12 +43,12 @@ def _tensors(models: list[Model]) -> tuple[dict[str, View], dict[str, View]]:
     laid_out, refusals = [], []
     for model in models:
         try:
-            laid_out.append(plain(model)[0])
+            laid_out.append(decode_checkpoint(model))
         except UnsupportedError as error:
             refusals.append(error)
     if not refusals:
-        heads = list(map(spare_head, models, laid_out))
-        return paired(*(map(with_views, laid_out, heads) if all(heads) else laid_out))
+        heads = list(map(find_spare_head, models, laid_out))
+        return pair_tensors(*(map(add_views, laid_out, heads) if all(heads) else laid_out))
     if laid_out or models[0].format != models[1].format:
         raise refusals[0]
     logging.getLogger("uqff").info(
@@ -66,7 +59,7 @@ def _tensors(models: list[Model]) -> tuple[dict[str, View], dict[str, View]]:
 
 def _row(name: str, a: View | None, b: View | None, distance: Distance | None) -> TensorDiff:
     shapes = (None if view is None else view.shape for view in (a, b))
-    types = (None if view is None else stored_codec(view).name for view in (a, b))
+    types = (None if view is None else get_stored_codec(view).name for view in (a, b))
     status: Status = "only_a" if b is None else "only_b" if a is None else "shape"
     row = TensorDiff(
         name, status, None, None, None, next(shapes), next(shapes), next(types), next(types)
@@ -111,9 +104,13 @@ def diff(
         left, right = _tensors(models)
         names = [name for name in left if name in right and left[name].shape == right[name].shape]
         pairs = [(left[name], right[name]) for name in names]
-        total = compared_nbytes(pairs)
+        total = count_compared_bytes(pairs)
         measured = dict(
-            zip(names, distances(pairs, workers, lambda done: tell(done, total)), strict=True)
+            zip(
+                names,
+                measure_distances(pairs, workers, lambda done: tell(done, total)),
+                strict=True,
+            )
         )
         tell(total, total)
     rows = [

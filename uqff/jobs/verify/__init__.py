@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from uqff.errors import Finding, Findings
 from uqff.execution.workers import Progress, choose_thread_count
 from uqff.jobs.verify.config import check_config
-from uqff.jobs.verify.export import check_export
 from uqff.jobs.verify.headers import check_headers
 from uqff.jobs.verify.original import Comparison
 from uqff.jobs.verify.payloads import Payloads
+from uqff.jobs.verify.runtime import check_runtime
 from uqff.jobs.verify.subject import Subject
 from uqff.opening.models import Reading, open_model
 from uqff.opening.siblings import list_shard_sets
@@ -79,7 +79,7 @@ def verify(
                     Subject(stack.enter_context(open_model(source, reading, findings)), findings)
                 )
         for subject in subjects:
-            for check in (check_headers, check_export, check_config):
+            for check in (check_headers, check_runtime, check_config):
                 with subject.findings.guard():
                     check(subject)
         comparison = Comparison(

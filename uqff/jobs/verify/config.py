@@ -1,168 +1,188 @@
-"""The tensors against what config.json calls for, where the architecture is known."""
+"""A model's tensors against those that its config calls for, where the architecture is known."""
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 
-from uqff.core.model import Model
+from uqff.architectures.blueprint import Blueprint, draw_blueprint
+from uqff.architectures.classifier import Classifier
+from uqff.architectures.experts import name_stack, separate_fused_experts
+from uqff.architectures.registry import get_class_name
+from uqff.architectures.roles import NORMS, Role
+from uqff.core.model import Layout, Model
 from uqff.core.view import View
 from uqff.errors import Finding, UnsupportedError, UqffError, locate_errors
 from uqff.formats.assets import CONFIG
 from uqff.formats.uqff1.writing import RESIDUAL
-from uqff.jobs.compare import with_separate_experts
 from uqff.jobs.verify.subject import Subject
-from uqff.models.architectures import adds_one, class_name
-from uqff.models.blueprint import blueprint
-from uqff.models.experts import PROJECTION_OF
-from uqff.models.gguf.layout import misfit_tensors
 from uqff.quant.codec import Shape
+from uqff.sources.gguf import list_misfit_tensors
 
-_EXPERT = re.compile(r"(.+\.experts)\.\d+\.(\w+)\.(weight|bias)", re.S)
-_BLOCK = re.compile(r"(?<=layers\.)\d+")
+_NUMBER = re.compile(r"\.\d+\.")
 
 
-def stored_name(model: Model, name: str) -> str:
-    """What the files call a tensor of the Hugging Face layout. UQFF 1.x has one for all experts."""
-    if (
-        (match := _EXPERT.fullmatch(name))
-        and model.format == "uqff"
-        and model.version
-        and model.version[0]
-    ):
-        return (
-            name
-            if name in model.views
-            else f"{match[1]}.{PROJECTION_OF.get(match[2], match[2])}.{match[3]}"
+def check_config(subject: Subject) -> None:
+    """Report tensors that are missing, misshapen or surplus, and note which ones are expected."""
+    if _report_gguf_misfits(subject):
+        return
+    checkpoint = _decode_if_possible(subject)
+    if checkpoint is None:
+        return
+    checkpoint = replace(checkpoint, views=separate_fused_experts(checkpoint.views))
+    blueprint = _choose_blueprint(checkpoint)
+    if blueprint is None:
+        return
+    views, classifier = checkpoint.views, Classifier(checkpoint)
+    wanted = _list_wanted(subject.model, checkpoint, blueprint, classifier)
+    roles = {name: classifier.find_place(name).role for name in wanted if name in views}
+    _note_expected(subject, views, roles, blueprint)
+
+    origin = "the metadata" if subject.model.layout == Layout.GGUF else CONFIG
+    missing = [name for name in wanted if name not in views]
+    report_absent(subject, "config-tensors", missing, f"{origin} calls for it")
+    report_misshapen(subject, "config-tensors", views, wanted, f"{origin} calls for")
+    _report_misnamed(subject, views, roles)
+    _report_surplus(subject, views, wanted, origin)
+
+
+def name_as_stored(model: Model, name: str) -> str:
+    """Return what the files call a checkpoint's tensor. UQFF 1.x has one for all the experts."""
+    has_stacks = model.layout == Layout.UQFF and model.version is not None and not model.has_records
+    return name_stack(name) if has_stacks and name not in model.views else name
+
+
+def report_absent(subject: Subject, rule: str, names: list[str], evidence: str) -> None:
+    """Report missing tensors, unless a lost file or another finding explains their absence."""
+    if not subject.is_whole:
+        return
+    model, faulty, found = subject.model, subject.faulty, []
+    message = f"it is missing, though {evidence}"
+    for name in dict.fromkeys(name_as_stored(model, name) for name in names):
+        is_head_bias = (
+            name.endswith(".bias") and subject.classifier.find_place(name).role == Role.HEAD
         )
-    return name
+        if is_head_bias and model.layout == Layout.UQFF:
+            excuse = "mistral.rs leaves it out of its exports, and runs without it"
+            subject.findings.warn(rule, f"{message}; {excuse}", file=model.name, tensor=name)
+        elif faulty.isdisjoint((name, name.removesuffix(".bias") + ".weight")):
+            found.append(Finding(rule, "error", model.name, name, message))
+    subject.report(found)
 
 
-def _plain_model(subject: Subject) -> Model | None:
-    """The Hugging Face layout, or None where there is none: without names, or quantized by another tool."""
+def report_misshapen(
+    subject: Subject, rule: str, views: Mapping[str, View], wanted: Mapping[str, Shape], whose: str
+) -> None:
+    """Report the tensors that are there with another shape than the wanted one."""
+    found, faulty = {}, subject.faulty
+    for name, shape in wanted.items():
+        if name not in views or views[name].shape == shape:
+            continue
+        stored_name = name_as_stored(subject.model, name)
+        if stored_name not in faulty:
+            message = f"its shape is {list(views[name].shape)}, and {whose} {list(shape)}"
+            found[stored_name] = Finding(rule, "error", views[name].file, stored_name, message)
+    subject.report(list(found.values()))
+
+
+def _report_gguf_misfits(subject: Subject) -> bool:
+    """Reading a GGUF as a checkpoint stops at the first misfit, so here they are all listed."""
+    model = subject.model
+    if model.layout != Layout.GGUF or not subject.is_whole:
+        return False
     try:
-        return subject.plain()
+        errors = list_misfit_tensors(model)
+    except UqffError:  # decoding will raise it again
+        return False
+    subject.report(
+        [
+            Finding(error.rule, "error", error.file or model.name, error.tensor, error.message)
+            for error in errors
+        ]
+    )
+    return bool(errors)
+
+
+def _decode_if_possible(subject: Subject) -> Model | None:
+    """A model without names, or one that another tool has quantized, may be sound all the same."""
+    try:
+        return subject.decode()
     except UnsupportedError as error:
         if error.rule == "rope-layout":
             raise
         return None
 
 
-def _wanted(model: Model, views: Mapping[str, View]) -> dict[str, Shape]:
-    config = model.config or {}
-    with locate_errors(model.folder.path(CONFIG)):
-        plans = [
-            plan.tensors
-            for headless in (False, True)
-            if (plan := blueprint(config, views, headless=headless))
-        ]
-    wanted = max(plans, key=lambda tensors: len(tensors.keys() & views.keys()), default={})
-    if model.format == "uqff":  # the engine has its own form for GPT-OSS's fused experts
-        return {
-            name: shape for name, shape in wanted.items() if not re.search(r"\.experts\.\D", name)
-        }
-    # An adapter or a residual is a file of its own beside the config, and makes no claim to be the model.
-    if wanted.keys().isdisjoint(views) or model.files[0].name == RESIDUAL:
-        return {}
-    has_head = re.search(r"^$|CausalLM$|Generation$", class_name(config))
-    return {name: shape for name, shape in wanted.items() if has_head or "lm_head." not in name}
-
-
-def absent(subject: Subject, rule: str, names: list[str], whose: str) -> None:
-    """Report the tensors that are missing and not known to be."""
-    model, faulty = subject.model, subject.faulty
-    found = []
-    for name in (
-        dict.fromkeys(stored_name(model, name) for name in names) if subject.is_whole else ()
-    ):
-        if name.endswith("lm_head.bias") and model.format == "uqff":
-            message = f"it is missing, though {whose}; mistral.rs leaves it out of its exports, and runs without it"
-            subject.findings.warn(rule, message, file=model.name, tensor=name)
-        elif not {name, name.removesuffix(".bias") + ".weight"} & faulty:
-            found.append(Finding(rule, "error", model.name, name, f"it is missing, though {whose}"))
-    subject.report(found)
-
-
-def misshapen(
-    subject: Subject, rule: str, views: Mapping[str, View], wanted: Mapping[str, Shape], whose: str
-) -> None:
-    found, faulty = {}, subject.faulty
-    for name, shape in wanted.items():
-        if (
-            name in views
-            and views[name].shape != shape
-            and (stored := stored_name(subject.model, name)) not in faulty
-        ):
-            message = f"its shape is {list(views[name].shape)}, and {whose} {list(shape)}"
-            found[stored] = Finding(rule, "error", views[name].file, stored, message)
-    subject.report(list(found.values()))
-
-
-def _unused(
-    subject: Subject, views: Mapping[str, View], wanted: Mapping[str, Shape], origin: str
-) -> None:
-    """A later block is ignored, and a bias is added or ignored by the runtime's whim. Other extras are harmless."""
-    kinds = {_BLOCK.sub("", name) for name in wanted} | {
-        name.removesuffix("weight") + "bias" for name in wanted
-    }
-    extra = [
-        name
-        for name in views
-        if name not in wanted and (name in kinds or _BLOCK.sub("", name) in kinds)
-    ]
-    message = f"{origin} has no place for it"
-    subject.report(
-        [Finding("config-tensors", "warning", views[name].file, name, message) for name in extra], 1
+def _choose_blueprint(checkpoint: Model) -> Blueprint | None:
+    """Take the model for one with a head or for an embedding model, whichever its names fit."""
+    config, views = checkpoint.config, checkpoint.views
+    with locate_errors(checkpoint.folder.path(CONFIG)):
+        options = [draw_blueprint(config, views, headless=headless) for headless in (False, True)]
+    return max(
+        filter(None, options),
+        key=lambda blueprint: len(blueprint.list_shapes().keys() & views.keys()),
+        default=None,
     )
 
 
-def _misnamed(subject: Subject, views: Mapping[str, View]) -> None:
-    """The layout mends the name that the engine gives phi's final norm, but the engine cannot load the folder."""
-    for name, view in views.items():
-        if (
-            subject.model.format == "uqff"
-            and ".final_layernorm." in name
-            and name not in subject.model.views
-        ):
-            message = f"it is stored as {view.name}, where mistral.rs does not look; uqff convert --to uqff renames it"
+def _list_wanted(
+    stored: Model, checkpoint: Model, blueprint: Blueprint, classifier: Classifier
+) -> dict[str, Shape]:
+    shapes = blueprint.list_shapes()
+    if stored.layout == Layout.UQFF:
+        exempt = Role.OTHER_EXPERT  # mistral.rs has a form of its own for GPT-OSS's experts
+    elif shapes.keys().isdisjoint(checkpoint.views) or stored.files[0].name == RESIDUAL:
+        return {}  # an adapter or a residual lies beside the config, and does not claim to be it
+    elif not re.search(r"^$|CausalLM$|Generation$", get_class_name(checkpoint.config or {})):
+        exempt = Role.HEAD  # a classifier, say, has another head
+    else:
+        return shapes
+    return {
+        name: shape for name, shape in shapes.items() if classifier.find_place(name).role != exempt
+    }
+
+
+def _note_expected(
+    subject: Subject, views: Mapping[str, View], roles: Mapping[str, Role], blueprint: Blueprint
+) -> None:
+    """Tell the check of values which stored tensors cannot be blank."""
+    stored_roles = {views[name].name or name: role for name, role in roles.items()}
+    subject.expected = frozenset(stored_roles)
+    # Zeros are a sound weight for a norm that adds 1 to it. GGUF stores the sum.
+    if subject.model.layout == Layout.GGUF or not blueprint.architecture.norms_add_one:
+        subject.gains = frozenset(
+            name
+            for name, role in stored_roles.items()
+            if role in NORMS and name.endswith(".weight")
+        )
+
+
+def _report_misnamed(
+    subject: Subject, views: Mapping[str, View], roles: Mapping[str, Role]
+) -> None:
+    """We repair the name that mistral.rs gives Phi's final norm, but it cannot load that itself."""
+    if subject.model.layout != Layout.UQFF:
+        return
+    for name in views:
+        if roles.get(name) == Role.FINAL_NORM and name not in subject.model.views:
+            message = (
+                f"it is stored as {views[name].name}, where mistral.rs does not look; "
+                "uqff convert --to uqff renames it"
+            )
             subject.findings.found.append(
-                Finding("config-tensors", "error", view.file, name, message)
+                Finding("config-tensors", "error", views[name].file, name, message)
             )
 
 
-def _misfits_gguf(subject: Subject) -> bool:
-    """The layout stops at the first tensor that does not fit a GGUF's keys, so here they are all listed."""
-    if subject.model.format != "gguf" or not subject.is_whole:
-        return False
-    try:
-        faults = misfit_tensors(subject.model)
-    except UqffError:  # the layout's to judge
-        return False
-    subject.report(
-        [
-            Finding(f.rule, "error", f.file or subject.model.name, f.tensor, f.message)
-            for f in faults
-        ]
-    )
-    return bool(faults)
-
-
-def check_config(subject: Subject) -> None:
-    if _misfits_gguf(subject):
-        return
-    model = _plain_model(subject)
-    if model is None or model.config is None:
-        return
-    views = with_separate_experts(model.views)
-    wanted = _wanted(model, views)
-    subject.expected = frozenset(views[name].name or name for name in wanted if name in views)
-    if model.format == "gguf" or not adds_one(model.config):  # GGUF stores the sum
-        subject.gains = frozenset(name for name in subject.expected if name.endswith("norm.weight"))
-    origin = "the metadata" if model.format == "gguf" else CONFIG
-    absent(
-        subject,
-        "config-tensors",
-        [name for name in wanted if name not in views],
-        f"{origin} calls for it",
-    )
-    misshapen(subject, "config-tensors", views, wanted, f"{origin} calls for")
-    _misnamed(subject, views)
-    _unused(subject, views, wanted, origin)
+def _report_surplus(
+    subject: Subject, views: Mapping[str, View], wanted: Mapping[str, Shape], origin: str
+) -> None:
+    """A further block is ignored, and a further bias may be. Other extra tensors are harmless."""
+    in_any_block = {_NUMBER.sub("..", name, count=1) for name in wanted}
+    biases = {name.removesuffix("weight") + "bias" for name in wanted}
+    surplus = [
+        Finding("config-tensors", "warning", view.file, name, f"{origin} has no place for it")
+        for name, view in views.items()
+        if name not in wanted
+        and (name in biases or _NUMBER.sub("..", name, count=1) in in_any_block)
+    ]
+    subject.report(surplus, 1)

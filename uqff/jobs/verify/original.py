@@ -2,51 +2,31 @@
 
 from collections.abc import Callable, Sequence
 
-from uqff.core.model import Model
+from uqff.core.model import Layout, Model
 from uqff.core.view import View
 from uqff.errors import Finding
-from uqff.jobs.compare import (
-    compared_nbytes,
-    distances,
-    paired,
-    spare_head,
-    stored_codec,
-    text_prefix,
-    with_views,
+from uqff.jobs.distance import count_compared_bytes, measure_distances
+from uqff.jobs.pairing import (
+    add_views,
+    find_spare_head,
+    find_text_prefix,
+    get_stored_codec,
+    pair_tensors,
 )
-from uqff.jobs.sources import plain
-from uqff.jobs.verify.config import absent, misshapen, stored_name
+from uqff.jobs.verify.config import name_as_stored, report_absent, report_misshapen
 from uqff.jobs.verify.subject import Subject
 from uqff.quant.codec import Codec
 from uqff.quant.dense import Dense
-
-# About twice the relative RMSE of the engine's quantizers on heavy-tailed weights. Unrelated weights give 1.4.
-_BOUNDS = {
-    name: bound
-    for bound, names in {
-        0.02: "q8_0 q8_1 afq8 hqq8",
-        0.03: "q8k",
-        0.06: "q6k afq6",
-        0.12: "q5_0 q5_1 q5k fp8 f8q8",
-        0.25: "q4_0 q4_1 q4k afq4 hqq4",
-        0.45: "q3k mxfp4",
-        0.5: "afq3 hqq3",
-        0.7: "q2k",
-    }.items()
-    for name in names.split()
-}
-_COARSEST = 0.9  # 2 bits or fewer, and GGUF's other types
-_DENSE_BOUNDS = {8: 0.12, 16: 2**-8, 32: 1e-5, 64: 1e-5}
+from uqff.quant.dtypes import BF16
+from uqff.sources.plain import decode_checkpoint
 
 
-def error_bound(codec: Codec, format: str) -> float:
-    """The largest relative RMSE that storing weights in this type explains."""
-    if not isinstance(codec, Dense):
-        return _BOUNDS.get(codec.name, _COARSEST)
-    if not codec.dtype.is_float:
-        return 0
-    # The engine may have held a tensor in 16 bits before it stored it in 32.
-    return _DENSE_BOUNDS.get(min(codec.dtype.bits, 16 if format == "uqff" else 64), _COARSEST)
+def _bound_error(codec: Codec, layout: Layout) -> float:
+    """Return the largest relative RMSE that storing weights in this type explains."""
+    if layout == Layout.UQFF and isinstance(codec, Dense) and codec.dtype.is_float:
+        # mistral.rs may have held a tensor in 16 bits before it stored it in 32.
+        return max(codec.max_relative_error, Dense(BF16).max_relative_error)
+    return codec.max_relative_error
 
 
 class Comparison:
@@ -56,34 +36,34 @@ class Comparison:
         self._names: list[tuple[Subject, str]] = []
         self._pairs: list[tuple[View, View]] = []
         if original is not None:
-            source = plain(original)[0]
+            source = decode_checkpoint(original)
             for subject in subjects:
                 with subject.findings.guard():
-                    self._add(subject, source, spare_head(original, source))
-        self.nbytes = compared_nbytes(self._pairs)
+                    self._add(subject, source, find_spare_head(original, source))
+        self.nbytes = count_compared_bytes(self._pairs)
 
     def _add(self, subject: Subject, source: Model, their_head: dict[str, View]) -> None:
-        if (model := subject.plain()) is None:
+        if (model := subject.decode()) is None:
             return
-        if head := spare_head(subject.model, model):
-            source, model = with_views(source, their_head), with_views(model, head)
-        theirs, ours = paired(source, model)
+        if head := find_spare_head(subject.model, model):
+            source, model = add_views(source, their_head), add_views(model, head)
+        theirs, ours = pair_tensors(source, model)
         # Every runtime computes the rotary frequencies anew.
         shapes = {
             name: view.shape for name, view in theirs.items() if not name.endswith(".inv_freq")
         }
-        prefix = text_prefix(source, model)
+        prefix = find_text_prefix(source, model)
         if others := [name for name in shapes if not name.startswith(prefix)]:
             message = f"it holds the text model alone, and so lacks {len(others):,} of the original's tensors"
             subject.findings.warn("original-matches", message, file=model.name)
             shapes = {name: shape for name, shape in shapes.items() if name.startswith(prefix)}
-        absent(
+        report_absent(
             subject,
             "original-matches",
             [name for name in shapes if name not in ours],
             "the original has it",
         )
-        misshapen(subject, "original-matches", ours, shapes, "the original's is")
+        report_misshapen(subject, "original-matches", ours, shapes, "the original's is")
         for name, shape in shapes.items():
             if name in ours and ours[name].shape == shape:
                 self._names.append((subject, name))
@@ -97,14 +77,14 @@ class Comparison:
         kept = [
             at
             for at, (_, view) in enumerate(self._pairs)
-            if stored_codec(view).name not in skipped_types
+            if get_stored_codec(view).name not in skipped_types
         ]
         for at, distance in zip(
-            kept, distances([self._pairs[at] for at in kept], threads, tick), strict=True
+            kept, measure_distances([self._pairs[at] for at in kept], threads, tick), strict=True
         ):
             (subject, name), (_, view) = self._names[at], self._pairs[at]
-            codec, stored = stored_codec(view), stored_name(subject.model, name)
-            bound = error_bound(codec, subject.model.format)
+            codec, stored = get_stored_codec(view), name_as_stored(subject.model, name)
+            bound = _bound_error(codec, subject.model.layout)
             if distance.relative_rmse > bound and not {stored, view.name} & faulty[subject]:
                 faulty[subject].add(stored)
                 message = (

@@ -77,7 +77,13 @@ class Payloads:
                 name in subject.expected or name[:-7] in subject.model.layers
             )
             tally, parts = (
-                Tally(name, view, is_layer=known, is_gain=name in subject.gains),
+                Tally(
+                    name,
+                    view,
+                    subject.classifier.find_place(name).role,
+                    is_layer=known,
+                    is_gain=name in subject.gains,
+                ),
                 view.parts,
             )
             if type(view) is not Stored or (found := make_screens(view.codec, parts)) is None:

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from uqff.architectures.classifier import Classifier
 from uqff.core.model import Model
 from uqff.errors import Finding, Findings, UqffError, quote
 from uqff.formats.safetensors.reading import Container, read_container
 from uqff.formats.uqff1.writing import RESIDUAL
-from uqff.jobs.sources import plain
+from uqff.sources.plain import decode_checkpoint
 
 FLOOD = 12
 """More findings of one kind than this have one cause, such as another model's config. A block has about as many."""
@@ -20,6 +21,7 @@ _FLOODING = ("dcp-complete", "data-in-bounds", "index-matches", "names-unique")
 class Subject:
     def __init__(self, model: Model, findings: Findings) -> None:
         self.model, self.findings = model, findings
+        self.classifier = Classifier(model)  # for the names that the files have
         self.containers: list[Container] = []
         if model.format != "gguf":
             self.containers = [
@@ -43,10 +45,10 @@ class Subject:
             findings.found = [f for f in findings.found if f.rule != rule or f.tensor is None]
             self.report(alike)
 
-    def plain(self) -> Model | None:
+    def decode(self) -> Model | None:
         """The Hugging Face layout, or None if the faults that opening has found leave too little for one."""
         try:
-            return plain(self.model)[0] if self.model.files else None
+            return decode_checkpoint(self.model) if self.model.files else None
         except UqffError:
             if self._opened_with_errors:
                 return None

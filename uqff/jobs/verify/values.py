@@ -1,12 +1,12 @@
 """What a tensor's values must be: finite, and for a matrix not all zero."""
 
 import math
-import re
 from collections.abc import Iterator
 from typing import Literal
 
 import numpy as np
 
+from uqff.architectures.roles import EMBEDDINGS, EXPERTS, Role
 from uqff.core.view import UNIT, View
 from uqff.errors import Finding
 from uqff.jobs.verify.screens import SUSPECT, VITAL
@@ -17,16 +17,19 @@ from uqff.quant.dtypes import F32, to_array
 from uqff.quant.fp8 import SCALARS
 
 _HOLE_NBYTES = 1 << 20  # what a download in pieces leaves blank when it is cut off
-_PADDED = re.compile(r"embed|embd|lm_head|^output\.")  # a vocabulary may end in blank rows
+_PADDED_ROLES = EMBEDDINGS | {Role.HEAD}  # a vocabulary may end in blank rows
 
 
 class Tally:
     """What the screens have seen of one tensor. Threads only ever add to it, so it needs no lock."""
 
-    def __init__(self, name: str, view: View, *, is_layer: bool, is_gain: bool = False) -> None:
+    def __init__(
+        self, name: str, view: View, role: Role, *, is_layer: bool, is_gain: bool = False
+    ) -> None:
         self.is_gain = is_gain  # a norm's weight, which no signal passes if it is blank
         self.name, self.view, self.is_layer = name, view, is_layer or not view.is_dense
-        is_stack = len(view.shape) == 3 and ("_exps" in name or "experts" in name)
+        is_stack = len(view.shape) == 3 and role in EXPERTS
+        self._may_end_blank = role in _PADDED_ROLES
         self.matrices = (
             view.shape[0]
             if is_stack and view.codec.can_move_rows(view.size // view.shape[0])
@@ -98,7 +101,7 @@ class Tally:
                 # A matrix that is no layer of a known model may be blank by design, as a new LoRA's B is.
                 severity: Literal["error", "warning"] = "error" if self.is_layer else "warning"
                 return Finding("matrix-not-blank", severity, self.view.file, self.name, message)
-        if self._holes and self.is_layer and not _PADDED.search(self.name):
+        if self._holes and self.is_layer and not self._may_end_blank:
             message = f"at least {sum(self._holes):,} of its bytes are blank, in long runs; was a download cut off?"
             return Finding("matrix-not-blank", "warning", self.view.file, self.name, message)
         return None

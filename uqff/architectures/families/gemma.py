@@ -1,0 +1,285 @@
+"""Gemma 1, 2 and 3, the last with or without its vision tower."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from uqff.architectures import siglip
+from uqff.architectures.description import Architecture, MistralRsLoader
+from uqff.architectures.example import (
+    EXAMPLE_CONTEXT,
+    IMAGE_END_ID,
+    IMAGE_ID,
+    IMAGE_START_ID,
+    Dimensions,
+    ExampleTowers,
+)
+from uqff.architectures.gguf_form import (
+    WINDOW_KEY,
+    GgufForm,
+    GgufViews,
+    TypedKey,
+    make_setting_error,
+    read_attention_bias,
+)
+from uqff.architectures.gguf_keys import GgufKeys
+from uqff.architectures.modules import Attention, GatedMlp
+from uqff.architectures.roles import Role, Tower
+from uqff.architectures.rope import read_rope
+from uqff.architectures.settings import Settings
+from uqff.core.arrange import Transposed
+from uqff.core.model import Config
+from uqff.core.view import View
+from uqff.quant.codec import Shape
+
+_GELU = "gelu_pytorch_tanh"
+_ATTENTION_CAP, _FINAL_CAP = "attn_logit_softcapping", "final_logit_softcapping"
+_USUAL_CAPS = {_ATTENTION_CAP: 50.0, _FINAL_CAP: 30.0}
+_PATTERN_KEY = "attention.sliding_window_pattern"
+_QUERY_SCALAR = "query_pre_attn_scalar"
+# GGUF has no key for the scale of queries. llama.cpp knows the 27B models, whose scale is not
+# their head size, by their depth.
+_BLOCKS_OF_27B = {"gemma2": 46, "gemma3": 62}
+
+
+def _name_activation(views: dict[str, View], config: Config) -> None:
+    """mistral.rs takes only one of Gemma's two keys for it. transformers needs this one set."""
+    if config.get("hidden_act", "") is None:
+        config["hidden_act"] = config.pop("hidden_activation", None) or _GELU
+
+
+def _make_gemma_example(sizes: Dimensions) -> dict[str, Any]:
+    return {"head_dim": sizes.head_dim, "attention_bias": False, "hidden_act": _GELU}
+
+
+GEMMA = Architecture(
+    name="gemma",
+    class_name="GemmaForCausalLM",
+    attention=Attention(bias="attention_bias"),
+    mlp=GatedMlp(),
+    norms_add_one=True,
+    defaults={"head_dim": 256},
+    is_tied_by_default=True,
+    config_repairs=(_name_activation,),
+    mistralrs=MistralRsLoader(),
+    example=_make_gemma_example,
+)
+
+
+def _list_layer_types(blocks: int, pattern: int) -> list[str]:
+    """Return `layer_types` in which every `pattern`th block has no window."""
+    return [
+        "sliding_attention" if (block + 1) % pattern else "full_attention"
+        for block in range(blocks)
+    ]
+
+
+def _compute_query_scalar(gguf_name: str, settings: Settings) -> int:
+    is_27b = settings.blocks == _BLOCKS_OF_27B[gguf_name]
+    return settings.hidden // settings.heads if is_27b else settings.head_dim
+
+
+def _write_attention_keys(form: GgufForm, settings: Settings) -> Iterator[TypedKey]:
+    scalar = _compute_query_scalar(form.name, settings)
+    if settings.get(_QUERY_SCALAR) != scalar:
+        raise make_setting_error(_QUERY_SCALAR, settings.get(_QUERY_SCALAR), f"would use {scalar}")
+    if settings.get("use_bidirectional_attention"):
+        instead = f"attends to earlier tokens only in a {form.name}"
+        raise make_setting_error("use_bidirectional_attention", True, instead)
+    yield WINDOW_KEY, "u32", settings.get_size("sliding_window")
+
+
+def _read_attention_keys(keys: GgufKeys, settings: Settings, views: GgufViews) -> Config:
+    return {_QUERY_SCALAR: _compute_query_scalar(keys.prefix, settings)}
+
+
+def _write_gemma2_keys(form: GgufForm, settings: Settings) -> Iterator[TypedKey]:
+    if settings.get_list("layer_types") not in ([], _list_layer_types(settings.blocks, 2)):
+        instead = "gives a gemma2 a window in every other block"
+        raise make_setting_error("layer_types", settings.get("layer_types"), instead)
+    for key in _USUAL_CAPS:
+        if settings.get(key) is None:
+            raise make_setting_error(key, None, "always caps a gemma2")
+        yield key, "f32", settings.get_real(key)
+
+
+def _read_gemma2_keys(keys: GgufKeys, settings: Settings, views: GgufViews) -> Config:
+    if keys.get_size(_PATTERN_KEY, 2) != 2:
+        raise keys.make_unsupported_error(_PATTERN_KEY)
+    caps = {key: keys.get_real(key, usual) for key, usual in _USUAL_CAPS.items()}
+    return {"sliding_window": keys.get_size(WINDOW_KEY, 4096), **caps}
+
+
+def _make_windowed_example(sizes: Dimensions) -> dict[str, Any]:
+    return _make_gemma_example(sizes) | {
+        "hidden_activation": _GELU,
+        "sliding_window": EXAMPLE_CONTEXT,
+        _QUERY_SCALAR: sizes.head_dim,
+    }
+
+
+_GEMMA2_GGUF = GgufForm(
+    "gemma2",
+    writers=(_write_attention_keys, _write_gemma2_keys),
+    readers=(_read_attention_keys, read_attention_bias, _read_gemma2_keys),
+    activation=_GELU,
+    activation_key="hidden_activation",
+    is_always_tied=True,
+    rope_scalings=("linear",),
+)
+_WINDOWED_DEFAULTS: Config = {
+    "head_dim": 256,
+    "rms_norm_eps": 1e-6,
+    "sliding_window": 4096,
+    _QUERY_SCALAR: 256,
+}
+
+GEMMA2 = replace(
+    GEMMA,
+    name="gemma2",
+    class_name="Gemma2ForCausalLM",
+    norms={
+        "input_layernorm": Role.ATTENTION_NORM,
+        "post_attention_layernorm": Role.POST_ATTENTION_NORM,
+        "pre_feedforward_layernorm": Role.MLP_NORM,
+        "post_feedforward_layernorm": Role.POST_MLP_NORM,
+    },
+    defaults=_WINDOWED_DEFAULTS
+    | {"max_position_embeddings": 8192, "rope_theta": 1e4, **_USUAL_CAPS},
+    config_repairs=(),
+    gguf=_GEMMA2_GGUF,
+    example=lambda sizes: _make_windowed_example(sizes) | _USUAL_CAPS,
+)
+
+
+def _find_window_pattern(settings: Settings) -> int:
+    """Return the interval of the blocks without a window. llama.cpp needs it to be regular."""
+    key, kinds = "layer_types", settings.get_list("layer_types")
+    if not kinds:
+        key = "sliding_window_pattern"
+        kinds = _list_layer_types(settings.blocks, settings.get_size(key))
+    pattern = kinds.index("full_attention") + 1 if "full_attention" in kinds else 0
+    if pattern < 2 or kinds != _list_layer_types(settings.blocks, pattern):
+        instead = "needs blocks with a window, and one without at a fixed interval"
+        raise make_setting_error(key, settings.get(key), instead)
+    return pattern
+
+
+def _write_gemma3_keys(form: GgufForm, settings: Settings) -> Iterator[TypedKey]:
+    pattern = _find_window_pattern(settings)
+    local_rope = read_rope(settings, "sliding_attention")
+    if local_rope.get("rope_type") != "default":
+        key = "the rope_type of sliding_attention"
+        raise make_setting_error(key, local_rope.get("rope_type"), "scales only global blocks")
+    if settings.get(_ATTENTION_CAP) is not None:
+        instead = "does not cap the attention of a gemma3"
+        raise make_setting_error(_ATTENTION_CAP, settings.get(_ATTENTION_CAP), instead)
+    yield _PATTERN_KEY, "u32", pattern
+    yield "rope.freq_base_swa", "f32", local_rope.get_real("rope_theta")
+    if settings.get(_FINAL_CAP) is not None:
+        yield _FINAL_CAP, "f32", settings.get_real(_FINAL_CAP)
+
+
+def _read_gemma3_keys(keys: GgufKeys, settings: Settings, views: GgufViews) -> Config:
+    window = keys.get_size(WINDOW_KEY, 0, least=0)
+    is_listed = isinstance(keys.get(_PATTERN_KEY), list)  # llama.cpp ignores a list
+    pattern = 6 if is_listed else keys.get_size(_PATTERN_KEY, 6)
+    return {
+        "sliding_window": window or settings.get_size("max_position_embeddings"),
+        "sliding_window_pattern": pattern if window else 1,
+        "rope_local_base_freq": keys.get_real("rope.freq_base_swa", 10000.0),
+        _FINAL_CAP: keys.get_real(_FINAL_CAP) if keys.get(_FINAL_CAP) else None,
+    }
+
+
+def _make_gemma3_example(sizes: Dimensions) -> dict[str, Any]:
+    return _make_windowed_example(sizes) | {
+        "sliding_window_pattern": 2,
+        "rope_local_base_freq": 10000.0,
+        "rope_theta": 1000000.0,
+    }
+
+
+GEMMA3_TEXT = replace(
+    GEMMA2,
+    name="gemma3_text",
+    class_name="Gemma3ForCausalLM",
+    attention=Attention(bias="attention_bias", head_norms=True),
+    # Published configs with vision leave out every size that equals its default.
+    defaults=_WINDOWED_DEFAULTS
+    | {
+        "vocab_size": 262208,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "max_position_embeddings": 131072,
+        "rope_theta": 1e6,
+        "rope_local_base_freq": 1e4,
+        "sliding_window_pattern": 6,
+    },
+    mistralrs=MistralRsLoader(assumes_tied=True),
+    gguf=_GEMMA2_GGUF._replace(
+        name="gemma3",
+        writers=(_write_attention_keys, _write_gemma3_keys),
+        readers=(_read_attention_keys, read_attention_bias, _read_gemma3_keys),
+        is_always_tied=False,
+    ),
+    example=_make_gemma3_example,
+)
+
+_PROJECTOR = "multi_modal_projector.mm_input_projection_weight"
+_EXAMPLE_IMAGE_TOKENS = 4
+
+
+def _repair_projector(views: dict[str, View], config: Config) -> None:
+    """From 0.7.0 on mistral.rs gave the projector a suffix, and that release also transposed it."""
+    view = views.get(f"{_PROJECTOR}.weight")
+    if view is None or len(view.shape) != 2:
+        return
+    hidden = Settings(config["text_config"], GEMMA3_TEXT.defaults).hidden
+    if view.shape.count(hidden) == 1:  # a square one cannot be told from its transpose
+        del views[f"{_PROJECTOR}.weight"]
+        views.setdefault(_PROJECTOR, view if view.shape[1] == hidden else Transposed(view))
+
+
+def _list_example_vision(text_width: int) -> dict[str, Shape]:
+    return siglip.list_example_shapes("vision_tower.vision_model.") | {
+        _PROJECTOR: (siglip.EXAMPLE_WIDTH, text_width),
+        "multi_modal_projector.mm_soft_emb_norm.weight": (siglip.EXAMPLE_WIDTH,),
+    }
+
+
+GEMMA3 = replace(
+    GEMMA3_TEXT,
+    name="gemma3",
+    class_name="Gemma3ForConditionalGeneration",
+    prefix="language_model.",
+    towers={"vision_tower.": Tower.VISION, "multi_modal_projector.": Tower.PROJECTOR},
+    text_model=GEMMA3_TEXT,
+    mistralrs=MistralRsLoader(assumes_tied=True, export_repairs=(_repair_projector,)),
+    gguf=None,  # a GGUF holds the text model alone
+    example_towers=ExampleTowers(
+        config={
+            "vision_config": siglip.EXAMPLE_CONFIG,
+            "mm_tokens_per_image": _EXAMPLE_IMAGE_TOKENS,
+            "boi_token_index": IMAGE_START_ID,
+            "eoi_token_index": IMAGE_END_ID,
+            "image_token_index": IMAGE_ID,
+        },
+        files={
+            "preprocessor_config.json": {
+                "image_processor_type": "Gemma3ImageProcessor",
+                **siglip.EXAMPLE_PREPROCESSING,
+            },
+            "processor_config.json": {
+                "processor_class": "Gemma3Processor",
+                "image_seq_length": _EXAMPLE_IMAGE_TOKENS,
+            },
+        },
+        list_shapes=_list_example_vision,
+    ),
+)
+
+ARCHITECTURES = (GEMMA, GEMMA2, GEMMA3_TEXT, GEMMA3)

@@ -1,0 +1,113 @@
+"""Phi 2 (whose `model_type` is `phi`), Phi 3, and the mixture Phi 3.5 MoE."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from uqff.architectures.description import Architecture, MistralRsLoader
+from uqff.architectures.example import EXAMPLE_CONTEXT, Dimensions
+from uqff.architectures.families.mistral import make_mixtral_example
+from uqff.architectures.gguf_form import (
+    WINDOW_KEY,
+    GgufForm,
+    GgufViews,
+    TypedKey,
+    check_window_unused,
+    read_window,
+)
+from uqff.architectures.gguf_keys import GgufKeys
+from uqff.architectures.modules import Attention, UngatedMlp, list_fused_mlp, list_numbered_experts
+from uqff.architectures.parts import Linear, ModulePart
+from uqff.architectures.roles import Role
+from uqff.architectures.rope import ORIGINAL_CONTEXT
+from uqff.architectures.settings import Settings
+from uqff.core.model import Config
+from uqff.core.view import View
+
+
+def _rename_final_norm(views: dict[str, View], config: Config) -> None:
+    """mistral.rs saves the final norm under a name that it cannot load."""
+    for leaf in ("weight", "bias"):
+        if f"model.norm.{leaf}" in views:
+            views.setdefault(f"model.final_layernorm.{leaf}", views.pop(f"model.norm.{leaf}"))
+
+
+PHI = Architecture(
+    name="phi",
+    class_name="PhiForCausalLM",
+    attention=Attention(bias=True, output_name="dense", head_layer_norms="qk_layernorm"),
+    mlp=UngatedMlp("fc1", "fc2", bias=True),
+    norms={"input_layernorm": Role.ATTENTION_NORM},  # attention and the MLP run side by side
+    norms_have_bias=True,
+    head_bias=True,
+    final_norm="final_layernorm",
+    mistralrs=MistralRsLoader(export_repairs=(_rename_final_norm,)),
+    example=lambda _: {
+        "hidden_act": "gelu_new",
+        "layer_norm_eps": 1e-5,
+        "partial_rotary_factor": 0.5,
+        "qk_layernorm": False,
+    },
+)
+
+
+def _list_fused_attention(settings: Settings, block: int) -> Iterator[ModulePart]:
+    hidden, head_dim = settings.hidden, settings.head_dim
+    rows = (settings.heads + 2 * settings.kv_heads) * head_dim
+    yield Linear("self_attn.qkv_proj", Role.QUERY_KEY_VALUE, rows, hidden)
+    yield Linear("self_attn.o_proj", Role.ATTENTION_OUTPUT, hidden, settings.heads * head_dim)
+
+
+def _write_window(form: GgufForm, settings: Settings) -> Iterator[TypedKey]:
+    yield WINDOW_KEY, "u32", read_window(settings)
+
+
+def _read_window(keys: GgufKeys, settings: Settings, views: GgufViews) -> Config:
+    return {"sliding_window": keys.get_size(WINDOW_KEY, 0, least=0) or None}
+
+
+PHI3 = Architecture(
+    name="phi3",
+    class_name="Phi3ForCausalLM",
+    attention=_list_fused_attention,
+    mlp=list_fused_mlp,
+    defaults={
+        "max_position_embeddings": 4096,
+        ORIGINAL_CONTEXT: 4096,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e4,
+    },
+    mistralrs=MistralRsLoader(),
+    gguf=GgufForm(
+        "phi3",
+        writers=(check_window_unused, _write_window),
+        readers=(_read_window,),
+        has_free_head_dim=False,
+        has_partial_rope=True,
+        rope_scalings=("longrope",),
+        rope_aliases={"su": "longrope", "yarn": "longrope"},
+    ),
+    example=lambda _: {ORIGINAL_CONTEXT: EXAMPLE_CONTEXT, "sliding_window": None},
+)
+
+
+def _make_moe_example(sizes: Dimensions) -> dict[str, Any]:
+    return make_mixtral_example(sizes) | {
+        "attention_bias": True,
+        "lm_head_bias": False,
+        "router_jitter_noise": 0.01,
+        ORIGINAL_CONTEXT: EXAMPLE_CONTEXT,
+    }
+
+
+PHIMOE = Architecture(
+    name="phimoe",
+    class_name="PhiMoEForCausalLM",
+    attention=Attention(bias="attention_bias"),
+    mlp=list_numbered_experts,
+    norms_have_bias=True,
+    head_bias="lm_head_bias",
+    mistralrs=MistralRsLoader(),
+    example=_make_moe_example,
+)
+
+ARCHITECTURES = (PHI, PHI3, PHIMOE)

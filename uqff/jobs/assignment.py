@@ -1,0 +1,132 @@
+"""Assigning a type to every layer of a model. Each way of doing so is an `Assignment`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from uqff.architectures.roles import Role
+from uqff.core.recode import uses_importance
+from uqff.core.tensor import find_importance_misfit
+from uqff.errors import InvalidError, UnsupportedError
+from uqff.jobs.importance import ImportanceMatrix
+from uqff.jobs.pins import Pin
+from uqff.quant.codec import Codec, Importance
+from uqff.quant.types import TYPES
+from uqff.targets.target import Arrangement, Layer, Target
+
+# The embedding and the head get more bits than the other layers, as they do in mistral.rs.
+_PROMOTED = {
+    **dict.fromkeys(("q2k", "q3k", "q4k", "q4_0", "q4_1"), "q6k"),
+    **dict.fromkeys(("q5k", "q6k", "q8k", "q5_0", "q5_1", "q8_1"), "q8_0"),
+    **dict.fromkeys(("afq2", "afq3", "afq4"), "afq6"),
+    "afq6": "afq8",
+}
+
+
+class LayerType(NamedTuple):
+    """What one layer is to be stored as."""
+
+    codec: Codec
+    requested: Codec  # what the assignment wanted, before the target had its say
+    reason: str | None = None  # why the layer does not get that, or does not keep its own type
+    importance: Importance | None = None
+    is_guided: bool | None = None  # None without an importance matrix, or if the type takes none
+
+
+class Assignment(ABC):
+    """Gives one variant of a model its types."""
+
+    checks_values = False
+    """Whether NaN and infinity are refused in the tensors that stay dense, too."""
+
+    @property
+    @abstractmethod
+    def name(self) -> str | None:
+        """The variant's name, or None to leave that to the target."""
+
+    @abstractmethod
+    def assign(self, arrangement: Arrangement, target: Target[Any]) -> dict[str, LayerType]:
+        """Return a type for each layer, by its key."""
+
+
+@dataclass(frozen=True)
+class KeepTypes(Assignment):
+    """Every layer keeps its blocks. One that cannot is refused, unless there is a fallback."""
+
+    fallback: Codec | None = None
+
+    @property
+    def name(self) -> None:
+        return None
+
+    def assign(self, arrangement: Arrangement, target: Target[Any]) -> dict[str, LayerType]:
+        types = {}
+        for key, layer in arrangement.layers.items():
+            codec, reason = layer.weight.codec, None
+            if cause := target.explain_recoding(arrangement, layer):
+                fallback = self._require_fallback(arrangement, key, cause)
+                codec, also = target.find_nearest_type(arrangement, layer, fallback)
+                reason = cause if also is None else f"{cause}, and {also}"
+            elif layer.weight.is_dense:
+                codec, reason = target.choose_dense_type(arrangement, layer.weight)
+            types[key] = LayerType(codec, codec, reason)
+        return types
+
+    def _require_fallback(self, arrangement: Arrangement, key: str, cause: str) -> Codec:
+        if self.fallback is not None:
+            return self.fallback
+        message = (
+            f"{cause}; --fallback q8_0 (fallback=) re-encodes such layers, "
+            "and --fallback f32 keeps their values"
+        )
+        file = arrangement.model.name
+        raise UnsupportedError("type-kept", message, file=file, tensor=f"{key}.weight")
+
+
+@dataclass(frozen=True)
+class OneType(Assignment):
+    """Every layer gets the default type or that of its pin, or else the nearest that can run."""
+
+    checks_values = True
+
+    default: Codec
+    pins: Sequence[Pin] = ()  # the last that matches wins
+    importances: ImportanceMatrix | None = None
+    promotes: bool = True  # whether the embedding and the head get more bits
+
+    @property
+    def name(self) -> str:
+        return self.default.name
+
+    def assign(self, arrangement: Arrangement, target: Target[Any]) -> dict[str, LayerType]:
+        types = {}
+        for key, layer in arrangement.layers.items():
+            pin = next((pin for pin in reversed(self.pins) if pin.matches(key)), None)
+            requested = self._choose_default(layer) if pin is None else pin.codec
+            codec, reason = target.find_nearest_type(
+                arrangement, layer, requested, is_pinned=pin is not None
+            )
+            choice = LayerType(codec, requested, reason)
+            types[key] = add_importance(choice, key, layer, self.importances)
+        return types
+
+    def _choose_default(self, layer: Layer) -> Codec:
+        is_promoted = self.promotes and layer.place.role in (Role.EMBEDDING, Role.HEAD)
+        if is_promoted and self.default.name in _PROMOTED:
+            return TYPES[_PROMOTED[self.default.name]]
+        return self.default
+
+
+def add_importance(
+    choice: LayerType, key: str, layer: Layer, importances: ImportanceMatrix | None
+) -> LayerType:
+    """Let an importance matrix guide a layer that is encoded anew, if its type can use one."""
+    is_copied = choice.codec == layer.weight.codec
+    if importances is None or is_copied or not uses_importance(choice.codec, layer.weight):
+        return choice
+    importance = importances.read_entry(key, layer.place)
+    if importance is not None and (cause := find_importance_misfit(importance, layer.weight.shape)):
+        message = f"{cause}; is the matrix from another model?"
+        raise InvalidError("imatrix-fits", message, file=importances.name, tensor=f"{key}.weight")
+    return choice._replace(importance=importance, is_guided=importance is not None)

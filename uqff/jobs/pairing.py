@@ -1,0 +1,63 @@
+"""Matching up the tensors of two models, for `diff` and `verify --original`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from uqff.architectures.experts import separate_fused_experts
+from uqff.architectures.registry import find_architecture
+from uqff.architectures.tying import find_head_and_embedding, is_tied
+from uqff.core.model import Layout, Model
+from uqff.core.view import View
+from uqff.quant.codec import Codec
+
+
+def get_stored_codec(view: View) -> Codec:
+    """Return the type that the values have in their file, even if a layout had to decode them."""
+    return next(view.origins()).codec
+
+
+def find_spare_head(stored: Model, checkpoint: Model) -> dict[str, View]:
+    """Return the head that a tied export from before UQFF 1.2 holds beside its embedding, if any.
+
+    A checkpoint has no place for it, but mistral.rs runs it, so it is worth comparing.
+    """
+    head, embedding = find_head_and_embedding(stored.views, stored.config)
+    if stored.layout != Layout.UQFF or head is None or embedding is None:
+        return {}
+    return {} if head in checkpoint.views else {head: stored.views[head]}
+
+
+def add_views(model: Model, more: Mapping[str, View]) -> Model:
+    """Return a model that has these tensors too."""
+    return replace(model, views={**model.views, **more})
+
+
+def find_text_prefix(whole: Model, part: Model) -> str:
+    """Return what precedes the names of `part` in `whole`, if `part` is its text model alone."""
+    outer, inner = find_architecture(whole.config), find_architecture(part.config)
+    if outer is None or inner is None or inner.prefix:
+        return ""
+    return outer.prefix
+
+
+def pair_tensors(first: Model, second: Model) -> tuple[dict[str, View], dict[str, View]]:
+    """Return two checkpoints' tensors under the same names, where a checkpoint allows two forms."""
+    left, right = _name_like(first, second), _name_like(second, first)
+    if left.keys() != right.keys():
+        left, right = dict(separate_fused_experts(left)), dict(separate_fused_experts(right))
+    _add_tied_head(first, left, right)
+    _add_tied_head(second, right, left)
+    return left, right
+
+
+def _name_like(model: Model, other: Model) -> dict[str, View]:
+    prefix = find_text_prefix(other, model)
+    return {prefix + name: view for name, view in model.views.items()}
+
+
+def _add_tied_head(model: Model, own: dict[str, View], other: Mapping[str, View]) -> None:
+    """Let a tied model's embedding stand for its head, if the other side has a head."""
+    head, embedding = find_head_and_embedding(own, model.config)
+    their_head, _ = find_head_and_embedding(other, model.config)
+    if head is None and embedding and their_head and is_tied(model.config or {}):
+        own[their_head] = own[embedding]

@@ -1,0 +1,144 @@
+"""The one way from an open model to the files of an output.
+
+`quantize`, `convert` and the model generator differ only in the assignments that they pass:
+
+1. The source is made plain and the target arranges it. A source that is in the target's layout
+   already is repacked instead, as it is.
+2. Each assignment gives every layer a type, which makes one variant.
+3. The tensors become views that encode as they are read. No weight is read yet.
+4. The target lays out the files, and says what will keep its runtime from running them.
+"""
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from uqff.core.model import Model
+from uqff.core.plan import Dropped, Outputs
+from uqff.core.recode import Finite
+from uqff.core.tensor import encode_view
+from uqff.core.view import View
+from uqff.errors import InvalidError, quote, warn
+from uqff.execution.source_digests import watch_sources
+from uqff.jobs.assignment import Assignment, LayerType
+from uqff.quant.codec import Importance
+from uqff.sources.completing import complete_source
+from uqff.sources.plain import decode_checkpoint, make_plain
+from uqff.targets.target import Arrangement, Obstacle, Target, TypeChoice, Variant
+from uqff.targets.types import list_quantized_types
+
+
+@dataclass(frozen=True, slots=True)
+class Recoded:
+    """A tensor whose stored type had to change.
+
+    Attributes:
+        name: The tensor's name.
+        source_type: The type that it had. Several, joined by `+`, if its pieces differed.
+        type: The type that it has in the output.
+        reason: Why it could not keep its type.
+    """
+
+    name: str
+    source_type: str
+    type: str
+    reason: str
+
+
+class PlannedVariant(NamedTuple):
+    """One variant, with what the job's result tells of it."""
+
+    variant: Variant
+    types: dict[str, LayerType]
+    recoded: list[Recoded]
+
+
+class PlannedJob(NamedTuple):
+    outputs: Outputs
+    variants: list[PlannedVariant]
+    dropped: tuple[Dropped, ...]
+    restored: tuple[str, ...]
+
+
+def plan_job(stored: Model, target: Target[Any], assignments: Sequence[Assignment]) -> PlannedJob:
+    """Plan the output of a model as it was opened, with one variant for each assignment."""
+    target.check_request()
+    arrangement = _arrange(stored, target)
+    if not arrangement.layers and target.needs_layers:
+        purpose = "make a layer of" if target.request.keeps_types else "quantize"
+        message = f"it has no matrix of floats named *.weight, so there is nothing to {purpose}"
+        raise InvalidError("source-has-layers", message, file=stored.name)
+
+    planned = [_plan_variant(arrangement, target, assignment) for assignment in assignments]
+    variants = [entry.variant for entry in planned]
+    outputs = target.plan_files(arrangement, variants)
+    _warn_of(found for variant in variants for found in target.find_obstacles(arrangement, variant))
+    watch_sources(outputs.files, stored, target.request.original)
+
+    model = arrangement.model
+    dropped = tuple(Dropped(name, reason) for name, reason in sorted(model.dropped.items()))
+    return PlannedJob(outputs, planned, dropped, model.restored)
+
+
+def _arrange(stored: Model, target: Target[Any]) -> Arrangement:
+    if target.can_repack(stored):
+        repacked: Arrangement = target.repack(stored)
+        return repacked
+    model = stored
+    if target.request.keeps_types:
+        model = complete_source(model, target.request.original, zero_biases=True)
+    model = make_plain(model) if target.takes_plain_model else decode_checkpoint(model)
+    arranged: Arrangement = target.arrange(model)
+    return arranged
+
+
+def _plan_variant(
+    arrangement: Arrangement, target: Target[Any], assignment: Assignment
+) -> PlannedVariant:
+    types = assignment.assign(arrangement, target)
+    recoded: list[Recoded] = []
+
+    def store(
+        name: str, view: View, choice: TypeChoice, importance: Importance | None = None
+    ) -> View:
+        source_type = "+".join(list_quantized_types(view)) or view.codec.name
+        if choice.reason is not None and source_type != choice.codec.name:
+            recoded.append(Recoded(name, source_type, choice.codec.name, choice.reason))
+        view = encode_view(view, choice.codec, importance)
+        return (
+            Finite(view) if assignment.checks_values and _is_dense_parameter(name, view) else view
+        )
+
+    layers, requested = {}, {}
+    for key, layer in arrangement.layers.items():
+        codec, wanted, reason, importance, _ = types[key]
+        weight = store(f"{key}.weight", layer.weight, TypeChoice(codec, reason), importance)
+        bias = layer.bias
+        if bias is not None:
+            bias = store(f"{key}.bias", bias, target.choose_bias_type(arrangement, bias, weight))
+        layers[key] = layer._replace(weight=weight, bias=bias)
+        requested[key] = TypeChoice(wanted, reason)
+    residual = {
+        name: store(name, view, target.choose_residual_type(arrangement, view))
+        for name, view in arrangement.residual.items()
+    }
+    return PlannedVariant(Variant(assignment.name, layers, residual, requested), types, recoded)
+
+
+def _is_dense_parameter(name: str, view: View) -> bool:
+    """Other buffers, such as attention masks, may hold infinities by design."""
+    return view.is_dense and view.dtype.is_float and name.endswith((".weight", ".bias"))
+
+
+def _warn_of(obstacles: Iterable[Obstacle]) -> None:
+    """Tell of each obstacle once, although several variants may have it."""
+    for cause, tensors, is_intended in dict.fromkeys(obstacles):
+        message = cause
+        if tensors:
+            others = f" and {len(tensors) - 1:,} more" if len(tensors) > 1 else ""
+            message += f" (in {quote(tensors[0])}{others})"
+        if is_intended:
+            logging.getLogger("uqff").info("note: %s", message)
+        else:
+            warn(message)

@@ -1,1 +1,0 @@
-"""What is known about model architectures: their tensors, their names in each format, and how they are quantized."""

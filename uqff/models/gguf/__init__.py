@@ -1,1 +1,0 @@
-"""What a model is in GGUF: its names, keys and tokenizer, from a checkpoint's and back."""

@@ -1,0 +1,48 @@
+"""The one stage between an open model and whatever reads its weights.
+
+The stage has three steps, and each function here includes those before it:
+
+1. `show_as_checkpoint` gives the tensors the names and the order of rows that transformers has.
+   `uqff.open(layout="hf")` and `uqff.load` stop here.
+2. `decode_checkpoint` makes every tensor mean its own values, by applying the scales of a
+   checkpoint that is quantized already. Comparing and checking stop here, as they must see what
+   the files hold.
+3. `make_plain` stacks the experts and settles whether the head is tied. A runtime's target takes
+   this.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from uqff.architectures.experts import stack_experts
+from uqff.core.model import Layout, Model
+from uqff.opening.record_names import require_names
+from uqff.sources.gguf import show_gguf_as_checkpoint
+from uqff.sources.prequantized import apply_scales, drop_quantization_config
+from uqff.sources.tying import settle_tying
+from uqff.sources.uqff_export import show_export_as_checkpoint
+
+_CONVERTERS: dict[Layout, Callable[[Model], Model]] = {
+    Layout.UQFF: show_export_as_checkpoint,
+    Layout.GGUF: show_gguf_as_checkpoint,
+}
+
+
+def show_as_checkpoint(model: Model) -> Model:
+    """Return the model with the tensors, config and side files that `from_pretrained` expects."""
+    if model.layout == Layout.CHECKPOINT:
+        return model
+    return replace(_CONVERTERS[model.layout](model), is_converted=True)
+
+
+def decode_checkpoint(model: Model) -> Model:
+    """Return the model as a checkpoint whose tensors need no scales."""
+    require_names(model)
+    return apply_scales(show_as_checkpoint(model))
+
+
+def make_plain(model: Model) -> Model:
+    """Return the model as a decoded checkpoint with stacked experts, and a head only if untied."""
+    model = decode_checkpoint(model)
+    config = None if model.config is None else drop_quantization_config(model.config)
+    return settle_tying(replace(model, views=stack_experts(model.views), config=config))

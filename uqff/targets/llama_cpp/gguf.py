@@ -1,0 +1,96 @@
+"""The target that writes GGUF: one file for each variant, which may be split into parts."""
+
+from collections.abc import Iterable, Sequence
+
+from uqff.core.model import Layout, Model
+from uqff.core.plan import Outputs
+from uqff.core.view import View
+from uqff.errors import ArgumentError
+from uqff.formats.gguf.writing import find_type_obstacle, plan_gguf_files
+from uqff.quant.codec import Codec
+from uqff.quant.dense import Dense
+from uqff.quant.types import TYPES
+from uqff.targets.llama_cpp.arranging import (
+    GgufArrangement,
+    arrange_plain_model,
+    arrange_stored_gguf,
+)
+from uqff.targets.llama_cpp.obstacles import find_gguf_obstacles
+from uqff.targets.target import Layer, Obstacle, Target, TypeChoice, Variant
+from uqff.targets.types import (
+    check_portable_dtype,
+    choose_portable_dtype,
+    fit_shape,
+    list_quantized_types,
+)
+
+
+class LlamaCpp(Target[GgufArrangement]):
+    def check_request(self) -> None:
+        request = self.request
+        if request.output.suffix.lower() in (".safetensors", ".uqff"):
+            message = f"GGUF goes into a folder or a .gguf file, not {request.output.name}"
+            raise ArgumentError(message)
+        if request.file is not None and len(request.types) > 1:
+            message = "each type gets a GGUF file of its own; name a folder, with --to gguf (to=)"
+            raise ArgumentError(message)
+        check_portable_dtype(request.dtype, "llama.cpp runs dense matrices")
+        for codec in filter(None, (*request.types, request.fallback)):
+            _check_requested_type(codec)
+
+    def arrange(self, model: Model) -> GgufArrangement:
+        return arrange_plain_model(model)
+
+    def can_repack(self, stored: Model) -> bool:
+        return stored.layout == Layout.GGUF
+
+    def repack(self, stored: Model) -> GgufArrangement:
+        if self.request.original is not None:
+            raise ArgumentError(
+                "--original does not apply from GGUF to GGUF, "
+                "which copies the tensors that are there"
+            )
+        return arrange_stored_gguf(stored)
+
+    def find_nearest_type(
+        self, arrangement: GgufArrangement, layer: Layer, codec: Codec, *, is_pinned: bool = False
+    ) -> TypeChoice:
+        _check_requested_type(codec)
+        return fit_shape(layer.weight, codec)
+
+    def explain_recoding(self, arrangement: GgufArrangement, layer: Layer) -> str | None:
+        if not layer.weight.is_dense:
+            return find_type_obstacle(layer.weight.codec)
+        decoded = list_quantized_types(layer.weight)
+        if len(decoded) > 1:
+            return f"its pieces have different types, {' and '.join(decoded)}, and a tensor has one"
+        return f"GGUF has no type {decoded[0]}" if decoded else None
+
+    def choose_dense_type(self, arrangement: GgufArrangement, weight: View) -> TypeChoice:
+        if self.request.dtype is not None:
+            return TypeChoice(Dense(self.request.dtype))
+        reason = "llama.cpp runs a dense matrix in f32, f16 or bf16"
+        return TypeChoice(Dense(choose_portable_dtype(weight)), reason)
+
+    def plan_files(self, arrangement: GgufArrangement, variants: Sequence[Variant]) -> Outputs:
+        files = []
+        for variant in variants:
+            views = arrangement.list_views(variant)
+            stem = "model" if variant.name is None else f"model-{variant.name}"
+            files += plan_gguf_files(
+                self.request.file or f"{stem}.gguf",
+                arrangement.metadata,
+                views,
+                self.request.max_shard_size,
+                retyped=variant.name is not None or views != arrangement.model.views,
+            )
+        return Outputs(files)
+
+    def find_obstacles(self, arrangement: GgufArrangement, variant: Variant) -> Iterable[Obstacle]:
+        return find_gguf_obstacles(arrangement.metadata, arrangement.list_views(variant))
+
+
+def _check_requested_type(codec: Codec) -> None:
+    if cause := find_type_obstacle(codec):
+        usable = [name for name, other in TYPES.items() if not find_type_obstacle(other)]
+        raise ArgumentError(f"{cause}; choose from {', '.join(usable)}")

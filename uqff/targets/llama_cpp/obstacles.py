@@ -1,0 +1,29 @@
+"""What keeps llama.cpp from running a GGUF that is sound as a file.
+
+The limits of its file reader, such as the length of a name, are checked when a GGUF is opened.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from uqff.core.view import View
+from uqff.gguf_mapping.forms import find_form_of_gguf
+from uqff.gguf_mapping.tokenizer_keys import PREFIX
+from uqff.quant.dtypes import F32
+from uqff.targets.target import Obstacle, group_obstacles
+
+
+def find_gguf_obstacles(
+    metadata: Mapping[str, Any], views: Mapping[str, View]
+) -> Iterator[Obstacle]:
+    """List the obstacles in a text model of a known architecture. Other files are not judged."""
+    if find_form_of_gguf(metadata) is None:
+        return
+    if f"{PREFIX}.tokens" not in metadata:
+        yield Obstacle("it has no list of tokens, so llama.cpp cannot run it on text")
+    cause = "llama.cpp aborts on a norm or a bias that is not f32"
+    yield from group_obstacles(
+        (name, cause)
+        for name, view in views.items()
+        if len(view.shape) == 1 and not (view.is_dense and view.dtype == F32)
+    )

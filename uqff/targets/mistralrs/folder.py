@@ -1,0 +1,150 @@
+"""The files of a UQFF 1.2 export, and how they join those that the folder holds already.
+
+A folder may hold several variants of one model. Each has its own shards, and all share the
+residual, the config, the tokenizer and the report that lists them.
+"""
+
+import contextlib
+import errno
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from uqff.architectures.tying import TIE_KEY, is_tied
+from uqff.core.model import Config, Model
+from uqff.core.plan import OutputFile, Outputs
+from uqff.core.view import UNIT, View
+from uqff.errors import InvalidError, warn
+from uqff.formats.assets import CONFIG, NAMES, read_config
+from uqff.formats.safetensors.reading import read_container
+from uqff.formats.uqff1.folder import SUFFIX, parse_stem
+from uqff.formats.uqff1.report import (
+    REPORT,
+    RequestedType,
+    build_report,
+    describe_output,
+    read_report,
+)
+from uqff.formats.uqff1.writing import RESIDUAL, LayerViews, plan_residual_file, plan_shard_files
+from uqff.quant.dense import Dense
+from uqff.quant.dtypes import F32
+from uqff.quant.floats import split_range
+from uqff.quant.types import TYPES
+from uqff.sources.uqff_export import ROPE_LAYOUT
+from uqff.storage.folder import Folder, LocalFolder
+from uqff.targets.files import list_present_files, plan_side_files, select_carried_metadata
+from uqff.targets.mistralrs.common import name_shard_set
+from uqff.targets.target import Variant
+
+
+def plan_export(
+    output: Path, model: Model, variants: Sequence[Variant], max_shard_size: int | None
+) -> Outputs:
+    """Lay out the variants' shards, and those shared files that the folder must get."""
+    metadata, residual = select_carried_metadata(model), variants[0].residual
+    files, descriptions = [], []
+    for variant in variants:
+        stem = name_shard_set(model, variant)
+        layers = {
+            key: LayerViews(layer.weight, layer.bias) for key, layer in variant.layers.items()
+        }
+        shards = plan_shard_files(stem, layers, metadata, max_shard_size)
+        descriptions.append(_describe_variant(stem, shards, variant))
+        files += shards
+    shared_files = [plan_residual_file(residual, metadata), *plan_side_files(model)]
+
+    stems, present = {entry["quant"] for entry in descriptions}, list_present_files(output)
+    present_shards = [name for name in present if name.endswith(SUFFIX)]
+    replaced = {name for name in present_shards if parse_stem(name) in stems}
+    others = [name for name in present_shards if name not in replaced]
+    report = None
+    if others:  # the new variants join them, and what those rely on stays as it is
+        with contextlib.closing(LocalFolder(str(output), mapped=False)) as folder:
+            report = read_report(folder)
+            _check_same_residual(residual, folder, others[0])
+            _check_same_config(model.config, folder, others[0])
+            shared_files = [file for file in shared_files if not folder.has(file.name)]
+    elif replaced:
+        _warn_of_leftovers(output, present, shared_files)
+
+    kept = _list_kept_descriptions(output, report, others, stems)
+    files += shared_files
+    files.append(OutputFile.of_bytes(REPORT, build_report([*kept, *descriptions], report)))
+    stale = sorted(replaced - {file.name for file in files})
+    return Outputs(files, stale, amended=frozenset([REPORT] if others else []))
+
+
+def _describe_variant(stem: str, shards: Sequence[OutputFile], variant: Variant) -> dict[str, Any]:
+    """Return a variant's entry in the report."""
+    requested = {
+        key: RequestedType(stem if stem in TYPES else codec.name, codec.name, reason)
+        for key, (codec, reason) in variant.requested.items()
+        if not isinstance(codec, Dense)
+    }
+    weights = {key: layer.weight for key, layer in variant.layers.items()}
+    return describe_output(stem, [shard.name for shard in shards], weights, requested)
+
+
+def _list_kept_descriptions(
+    output: Path, report: Mapping[str, Any] | None, other_shards: list[str], stems: set[str]
+) -> list[dict[str, Any]]:
+    """Return the earlier report's entries for the variants that stay."""
+    entries = [] if report is None else report["outputs"]
+    kept = [entry for entry in entries if set(entry["shards"]) <= set(other_shards)]
+    for entry in kept:
+        if entry["quant"].lower() in stems:
+            clash = f"it holds {entry['quant']} already, as {entry['shards'][0]}"
+            raise FileExistsError(errno.EEXIST, f"{clash}; write to another folder", str(output))
+    return kept
+
+
+def _make_sharing_error(what: str, other_shard: str, file: str) -> InvalidError:
+    message = f"{what} differs from this model's, and {other_shard} needs it as it is"
+    return InvalidError("residual-shared", f"{message}; write to another folder", file=file)
+
+
+def _check_same_residual(ours: Mapping[str, View], folder: Folder, other_shard: str) -> None:
+    if not folder.has(RESIDUAL):
+        return
+    theirs = read_container(folder.open(RESIDUAL)).entries
+    for name in sorted(ours.keys() | theirs.keys()):
+        is_in_both = name in ours and name in theirs
+        if not is_in_both or not _have_same_values(ours[name], theirs[name].view(name)):
+            error = _make_sharing_error("it", other_shard, folder.path(RESIDUAL))
+            error.tensor = name
+            raise error
+
+
+def _have_same_values(ours: View, theirs: View) -> bool:
+    dtype = ours.dtype if ours.dtype == theirs.dtype else F32  # mistral.rs widens its residual
+    return ours.shape == theirs.shape and all(
+        np.array_equal(ours.read_values(start, stop, dtype), theirs.read_values(start, stop, dtype))
+        for start, stop in split_range(ours.size, UNIT)
+    )
+
+
+def _check_same_config(ours: Config | None, folder: Folder, other_shard: str) -> None:
+    theirs = read_config(folder)
+    if ours is None or theirs is None:
+        return
+    our_settings, their_settings = _select_hidden_settings(ours), _select_hidden_settings(theirs)
+    for key, value in our_settings.items():
+        if value != their_settings[key]:
+            raise _make_sharing_error(f"its {key}", other_shard, folder.path(CONFIG))
+
+
+def _select_hidden_settings(config: Config) -> dict[str, object]:
+    """Return the settings that say how to read shards, and that no shape would show to be wrong."""
+    return {TIE_KEY: is_tied(config), ROPE_LAYOUT: config.get(ROPE_LAYOUT, "half_split")}
+
+
+def _warn_of_leftovers(output: Path, present: list[str], written: list[OutputFile]) -> None:
+    """They may be the user's own, so they stay. But an old chat template would override ours."""
+    leftovers = sorted(set(present).intersection(NAMES) - {file.name for file in written})
+    if leftovers:
+        warn(
+            f"{output} holds {', '.join(leftovers)}, which this model lacks; "
+            "remove what belongs to another model"
+        )

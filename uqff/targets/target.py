@@ -1,0 +1,156 @@
+"""The contract between a job and the runtime that it writes for.
+
+A job asks its target, in this order:
+
+1. `check_request`: can these options be met at all?
+2. `arrange`, or `repack` where `can_repack` allows: which tensors are layers, whose type is chosen
+   one by one, and which are the rest?
+3. `find_nearest_type`, or `explain_recoding` and `choose_dense_type`: which type can a layer have?
+4. `choose_bias_type` and `choose_residual_type`: which type do the other tensors need?
+5. `plan_files`: which files hold it all?
+6. `find_obstacles`: what will keep the runtime from running the result?
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Generic, NamedTuple, TypeVar
+
+from uqff.architectures.roles import Place
+from uqff.core.model import Model
+from uqff.core.plan import Outputs
+from uqff.core.view import View
+from uqff.quant.codec import Codec
+from uqff.quant.dtypes import DType
+
+
+class Request(NamedTuple):
+    """What the caller has asked for, as far as a target needs to know."""
+
+    output: Path
+    file: str | None = None  # the output's name if it is a file, and not a folder
+    max_shard_size: int | None = None
+    types: tuple[Codec, ...] = ()  # one for each variant; none if layers keep the types they have
+    dtype: DType | None = None  # for the tensors that are dense
+    fallback: Codec | None = None  # for the layers that cannot keep their type
+    original: Model | None = None  # supplies what the source lacks
+
+    @property
+    def keeps_types(self) -> bool:
+        return not self.types
+
+
+class Layer(NamedTuple):
+    """A matrix, or a stack of experts' matrices, whose type is chosen on its own."""
+
+    weight: View
+    bias: View | None
+    place: Place
+
+
+class TypeChoice(NamedTuple):
+    """A type for a tensor, with the reason if the user should hear of it."""
+
+    codec: Codec
+    reason: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Arrangement:
+    """A model divided as a target needs it. No layer has changed its type yet."""
+
+    model: Model  # with the config, the side files and the dropped tensors of the output
+    layers: Mapping[str, Layer]  # by their keys in a checkpoint
+    residual: Mapping[str, View]  # all other tensors, by name
+
+
+@dataclass(frozen=True, slots=True)
+class Variant:
+    """An arrangement whose tensors have their types. A job may write several of one model."""
+
+    name: str | None  # None if the target is to name it
+    layers: Mapping[str, Layer]
+    residual: Mapping[str, View]
+    # The type that was asked of each layer, with the reason if the layer has another.
+    requested: Mapping[str, TypeChoice] = field(default_factory=dict)
+
+
+class Obstacle(NamedTuple):
+    """Something that keeps a runtime from running a model with its default options."""
+
+    cause: str
+    tensors: tuple[str, ...] = ()  # those that it is about, if any
+    is_intended: bool = False  # it follows from the very format that the caller has chosen
+
+
+ArrangementT = TypeVar("ArrangementT", bound=Arrangement)
+
+
+class Target(ABC, Generic[ArrangementT]):
+    """The rules of one runtime, for one request."""
+
+    takes_plain_model = True
+    """If false, `arrange` gets a decoded checkpoint, whose experts and tying are as published."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+
+    @property
+    def needs_layers(self) -> bool:
+        """Whether a model without any layer is an error, as it is when layers are to be encoded."""
+        return not self.request.keeps_types
+
+    @abstractmethod
+    def check_request(self) -> None:
+        """Refuse options or an output that the runtime could not use, before any work is done."""
+
+    @abstractmethod
+    def arrange(self, model: Model) -> ArrangementT:
+        """Divide a plain model into layers and the rest."""
+
+    @abstractmethod
+    def can_repack(self, stored: Model) -> bool:
+        """Tell whether a source is in the target's layout already, and should stay as it is."""
+
+    @abstractmethod
+    def repack(self, stored: Model) -> ArrangementT:
+        """Divide such a source without making it plain, so that nothing of it is lost."""
+
+    def find_nearest_type(
+        self, arrangement: ArrangementT, layer: Layer, codec: Codec, *, is_pinned: bool = False
+    ) -> TypeChoice:
+        """Return `codec` if the layer can have it, and otherwise the most similar type that can."""
+        return TypeChoice(codec)
+
+    def explain_recoding(self, arrangement: ArrangementT, layer: Layer) -> str | None:
+        """Say why a layer cannot keep its quantized blocks, or return None if it can."""
+        return None
+
+    def choose_dense_type(self, arrangement: ArrangementT, weight: View) -> TypeChoice:
+        """Return the type for a layer that is dense in the source and is to stay so."""
+        return TypeChoice(weight.codec)
+
+    def choose_bias_type(self, arrangement: ArrangementT, bias: View, weight: View) -> TypeChoice:
+        """Return the type for a layer's bias. `weight` has its final type."""
+        return TypeChoice(bias.codec)
+
+    def choose_residual_type(self, arrangement: ArrangementT, view: View) -> TypeChoice:
+        """Return the type for a tensor that is in no layer."""
+        return TypeChoice(view.codec)
+
+    @abstractmethod
+    def plan_files(self, arrangement: ArrangementT, variants: Sequence[Variant]) -> Outputs:
+        """Lay out every file of the output."""
+
+    def find_obstacles(self, arrangement: ArrangementT, variant: Variant) -> Iterable[Obstacle]:
+        """List what `verify` will find in the way of running the variant."""
+        return ()
+
+
+def group_obstacles(causes: Iterable[tuple[str, str]]) -> Iterator[Obstacle]:
+    """Make one obstacle of each cause, from pairs of a tensor's name and a cause."""
+    tensors: dict[str, list[str]] = {}
+    for name, cause in causes:
+        tensors.setdefault(cause, []).append(name)
+    return (Obstacle(cause, tuple(names)) for cause, names in tensors.items())
