@@ -11,7 +11,7 @@ import pytest
 
 from tests.conformance.rules import SPEC, TOOL_ERRORS, definitions, rules_in_source
 from tests.support import FIXTURES, ROOT
-from uqff.architectures.registry import ARCHITECTURES
+from uqff.architectures.record_order import HISTORIES
 from uqff.conformance.adapter import FEATURES
 from uqff.conformance.cases import generate_all_cases
 
@@ -89,9 +89,7 @@ def test_every_tool_error_is_expected_by_a_test():
 
 def test_every_architecture_has_its_record_order_stated():
     assert [
-        name
-        for name in ARCHITECTURES
-        if f"`{name}`" not in (SPEC / "records.md").read_text("utf-8")
+        name for name in HISTORIES if f"`{name}`" not in (SPEC / "records.md").read_text("utf-8")
     ] == []
 
 

@@ -8,6 +8,7 @@ from tests.interop import engine
 from tests.interop.closeness import NOISE, usual_distance
 from tests.peers import need
 from tests.support import REAL, unpack
+from uqff.architectures.record_order import HISTORIES
 from uqff.architectures.registry import ARCHITECTURES
 from uqff.quant.types import TYPES
 from uqff.targets.mistralrs.types import UNLOADABLE
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.peer
 
 SMALL = {"hidden_size": 128, "intermediate_size": 192, "heads": 2}
 # The engine reads GPT-OSS's experts only in the MXFP4 form that they were published in.
-RUNNABLE = [name for name in ARCHITECTURES if name != "gpt_oss"]
+RUNNABLE = [name for name, known in ARCHITECTURES.items() if known.mistralrs and name != "gpt_oss"]
 BROKEN_EXPORTS = ("glm4", "phi")
 
 
@@ -136,8 +137,11 @@ def test_a_generated_export_of_each_type_runs_as_its_own_values(name, type, tmp_
     )
 
 
-@pytest.mark.parametrize("format", ["uqff", "uqff-0"])
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.filterwarnings("ignore:mistral.rs has no loader")
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [(name, "uqff") for name in ARCHITECTURES] + [(name, "uqff-0") for name in HISTORIES],
+)
 def test_transformers_loads_what_comes_back(name, format, tmp_path):
     uqff.make_model(tmp_path / "source", name, **SMALL)
     uqff.make_model(tmp_path / "export", name, format, "bf16", **SMALL)

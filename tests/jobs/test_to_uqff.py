@@ -18,7 +18,7 @@ from tests.jobs.old_files import (
 )
 from tests.support import REAL, TINY, copy, f32, floats, hashes, relative_rmse, unpack, weights
 from uqff import InvalidError, UnsupportedError, UqffWarning
-from uqff.architectures.registry import ARCHITECTURES
+from uqff.architectures.record_order import HISTORIES
 
 MIXED, MIXTRAL = REAL / "mistralrs-0.3.2/mixed", REAL / "mistralrs-0.6.0/mixtral-q8_0"
 ATTENTION = [f"self_attn.{name}_proj" for name in "qkvo"]
@@ -80,7 +80,7 @@ def test_an_unquant_record_becomes_a_layer_that_runs_in_any_dtype(tmp_path):
     )  # GGML, f16
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", HISTORIES)
 def test_every_architecture_keeps_its_blocks_there_and_back(name, pair, tmp_path):
     old, source = pair(name)
     assert uqff.convert(old, tmp_path / "new", "uqff").recoded == ()

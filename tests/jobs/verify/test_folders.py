@@ -20,7 +20,9 @@ from tests.support import REAL, TINY, checkpoint, f32, floats, pack, unpack
 from uqff.architectures.registry import ARCHITECTURES
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "architecture", [name for name, known in ARCHITECTURES.items() if known.mistralrs]
+)
 def test_every_architecture_is_sound_as_a_checkpoint_and_as_an_export(tmp_path, architecture):
     uqff.make_model(source := tmp_path / "source", architecture=architecture, hidden_size=64)
     assert uqff.verify(source).findings == ()

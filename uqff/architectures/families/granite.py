@@ -1,16 +1,34 @@
-"""Granite 4 (`granitemoehybrid`), whose blocks may hold Mamba modules and experts."""
+"""Granite 3 (`granite`), a Llama with four scale factors, and Granite 4 (`granitemoehybrid`).
+
+A block of Granite 4 may hold a Mamba module in place of attention, and experts beside its MLP. Its
+smallest models, such as granite-4.0-350m, have neither.
+"""
 
 from collections.abc import Iterator
 from typing import Any
 
 from uqff.architectures.description import Architecture, MistralRsLoader
 from uqff.architectures.example import Dimensions
-from uqff.architectures.modules import Attention
+from uqff.architectures.modules import Attention, GatedMlp
 from uqff.architectures.parts import Linear, ModulePart, Parameter, list_norm
 from uqff.architectures.roles import Role
 from uqff.architectures.settings import Settings
 
 _ATTENTION = Attention(bias="attention_bias")
+
+GRANITE = Architecture(
+    name="granite",
+    class_name="GraniteForCausalLM",
+    attention=_ATTENTION,
+    mlp=GatedMlp(bias="mlp_bias"),
+    mistralrs=None,
+    example=lambda _: {
+        "attention_multiplier": 0.125,
+        "embedding_multiplier": 2.0,
+        "residual_multiplier": 0.5,
+        "logits_scaling": 2.0,
+    },
+)
 
 
 def _list_mamba(settings: Settings) -> Iterator[ModulePart]:
@@ -77,4 +95,4 @@ GRANITE_MOE_HYBRID = Architecture(
     example=_make_hybrid_example,
 )
 
-ARCHITECTURES = (GRANITE_MOE_HYBRID,)
+ARCHITECTURES = (GRANITE, GRANITE_MOE_HYBRID)
