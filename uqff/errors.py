@@ -13,6 +13,7 @@ break that line or send control characters to a terminal.
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Literal
 
@@ -101,6 +102,46 @@ class UqffWarning(UserWarning):
 def warn(message: str) -> None:
     """Issue a `UqffWarning`."""
     warnings.warn(message, UqffWarning, stacklevel=3)
+
+
+_collected_faults: ContextVar[list[str] | None] = ContextVar("collected_faults", default=None)
+
+
+def warn_of_fault(message: str) -> None:
+    """Warn that a job's output will not run, or will be wrong. A strict job is refused instead.
+
+    Call this on the thread that runs the job. What other threads find while they fill a file
+    reaches that thread through `OutputFile.review`.
+    """
+    faults = _collected_faults.get()
+    if faults is None:
+        warnings.warn(message, UqffWarning, stacklevel=3)
+    elif message not in faults:
+        faults.append(message)
+
+
+@contextmanager
+def collect_faults() -> Iterator[list[str]]:
+    """Gather what a `with` block passes to `warn_of_fault`, in place of issuing warnings."""
+    faults: list[str] = []
+    token = _collected_faults.set(faults)
+    try:
+        yield faults
+    finally:
+        _collected_faults.reset(token)
+
+
+@contextmanager
+def refuse_faults(strict: bool) -> Iterator[None]:
+    """If `strict`, end a `with` block with one error that lists all the faults that it met."""
+    if not strict:
+        yield
+        return
+    with collect_faults() as faults:
+        yield
+    if faults:
+        message = f"nothing is written, as the job is strict: {'. Also, '.join(faults)}"
+        raise InvalidError("strict-job", message)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from uqff.cli.options import (
     resolve_source,
 )
 from uqff.cli.output import print_json, say, show_progress
-from uqff.cli.written import describe_written, print_dropped, print_groups
+from uqff.cli.written import describe_written, print_dropped, print_groups, print_repairs
 
 if TYPE_CHECKING:
     from uqff.jobs.convert import ConvertResult
@@ -40,6 +40,7 @@ def _print_result(result: "ConvertResult", dry_run: bool) -> None:
     print_groups(recoded, "tensor")
     print_groups([("Took {} from the original", name) for name in result.restored], "tensor")
     print_dropped(result.dropped)
+    print_repairs(result.repairs)
     say(f"{describe_written(result.files, result.output, dry_run)}.")
 
 

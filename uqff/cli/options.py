@@ -95,6 +95,11 @@ def add_writing_options(function: Function) -> Function:
             is_flag=True,
             help="Show what would be written, with exact sizes, and write nothing.",
         ),
+        click.option(
+            "--strict",
+            is_flag=True,
+            help="Write nothing if the output would not run, or would be wrong.",
+        ),
         add_force_option,
         add_shard_size_option,
         add_threads_option,

@@ -14,7 +14,7 @@ from uqff.cli.options import (
     resolve_source,
 )
 from uqff.cli.output import format_count, format_size, print_json, print_table, say, show_progress
-from uqff.cli.written import describe_written, print_dropped, print_groups
+from uqff.cli.written import describe_written, print_dropped, print_groups, print_repairs
 
 if TYPE_CHECKING:
     from uqff.jobs.quantize import QuantizeResult
@@ -49,6 +49,7 @@ def _print_deviations(result: "QuantizeResult") -> None:
     unguided = dict.fromkeys(layer.name for layer in result.layers if layer.importance is False)
     print_groups([("{} had no entry in the importance matrix", name) for name in unguided], "layer")
     print_dropped(result.dropped)
+    print_repairs(result.repairs)
 
 
 def _print_type_counts(result: "QuantizeResult") -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from uqff.cli.output import format_count, format_size, say
 
 if TYPE_CHECKING:
+    from uqff.core.model import Repair
     from uqff.core.plan import Dropped, WrittenFile
 
 _NUMBER_IN_NAME = re.compile(r"(?<=\.)\d+(?=\.|$)")
@@ -43,6 +44,12 @@ def print_dropped(dropped: Iterable["Dropped"]) -> None:
     """Print the tensors that a job left out, grouped by the reason."""
     items = [(f"Dropped {{}} ({tensor.reason})", tensor.name) for tensor in dropped]
     print_groups(items, "tensor")
+
+
+def print_repairs(repairs: Iterable["Repair"]) -> None:
+    """Print what a job changed so that the runtime reads the model rightly."""
+    for repair in repairs:
+        say(f"Repaired {repair.subject}: {repair.change}.")
 
 
 def describe_written(files: tuple["WrittenFile", ...], output: str, dry_run: bool) -> str:

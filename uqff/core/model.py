@@ -5,7 +5,7 @@ came with them. It is the same whatever format it was read from, and it holds no
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, Self, TypeAlias
 
@@ -40,6 +40,19 @@ class File:
     metadata: Mapping[str, Any]
 
 
+@dataclass(frozen=True, slots=True)
+class Repair:
+    """A change that lets the runtime compute from the output what the source means.
+
+    Attributes:
+        subject: What was changed: the name of a file, such as "config.json", or "tensors".
+        change: What was done to it, and why.
+    """
+
+    subject: str
+    change: str
+
+
 class Layout(Enum):
     """Whose names and conventions a model's tensors follow."""
 
@@ -69,6 +82,7 @@ class Model:
         is_converted: Whether the tensors have been brought into a checkpoint's layout.
         dropped: The tensors of the files that have been left out, each with the reason.
         restored: The tensors that the files lack, and that came from the original checkpoint.
+        repairs: The exact repairs that have been made to it, which a job lists in its result.
     """
 
     name: str
@@ -84,6 +98,11 @@ class Model:
     is_converted: bool = False
     dropped: Mapping[str, str] = field(default_factory=dict)
     restored: tuple[str, ...] = ()
+    repairs: tuple[Repair, ...] = ()
+
+    def note_repair(self, subject: str, change: str) -> Self:
+        """Return the model with one more entry in `repairs`. See `Repair` for the arguments."""
+        return replace(self, repairs=(*self.repairs, Repair(subject, change)))
 
     @property
     def layout(self) -> Layout:

@@ -18,7 +18,7 @@ from typing import Any
 
 from uqff._version import __version__
 from uqff.core.plan import OutputFile
-from uqff.errors import ArgumentError, warn
+from uqff.errors import ArgumentError, warn_of_fault
 from uqff.execution.cluster_task import ClusterJob, list_identities, make_task_function
 from uqff.execution.recipe import Inputs, Recipe
 from uqff.extras import require
@@ -198,7 +198,7 @@ def _collect_result(ray: Any, task: Any, file: OutputFile) -> str:
         outcome.add_note(f"This happened on the Ray worker {host}.")
         raise outcome
     for message in outcome:
-        warn(message)
+        warn_of_fault(message)
     return str(node)
 
 

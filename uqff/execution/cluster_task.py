@@ -17,12 +17,12 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from uqff.core.plan import OutputFile, Outputs
-from uqff.errors import InvalidError, UqffWarning
+from uqff.errors import InvalidError, collect_faults
 from uqff.execution.fill import fill
 from uqff.execution.recipe import Inputs, Recipe, name_staged_file
 
 TaskResult: TypeAlias = tuple[str, str, Exception | list[str]]
-"""The ID of a task's node, that node's host name, and the task's error or else its warnings."""
+"""The ID of a task's node, that node's host name, and the task's error or else its faults."""
 
 _ADVICE = "put the source and the output on storage that every node has at the same path"
 
@@ -53,7 +53,7 @@ class ClusterJob:
     resumable: bool
 
     def fill_file(self, staged_name: str) -> list[str]:
-        """Fill one staged file, and return the warnings that this gave."""
+        """Fill one staged file, and return the faults that this found."""
         staging_folder = self.witness.parent
         if not self.witness.exists():
             message = f"it is not shared; {_ADVICE}"
@@ -71,12 +71,11 @@ class ClusterJob:
             self._check_same_inputs(inputs)
             file = self._find_file(outputs, staged_name)
             path = staging_folder / staged_name
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always", UqffWarning)
+            with collect_faults() as faults:
                 fill(file, path, threads=self.threads, resumable=self.resumable)
             for source in inputs.sources:
                 source.check_unchanged()
-        return [str(warning.message) for warning in caught]
+        return faults
 
     def _check_same_inputs(self, inputs: Inputs) -> None:
         differing = set(list_identities(inputs)) ^ set(self.identities)

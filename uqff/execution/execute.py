@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from uqff.core.plan import OutputFile, Outputs
-from uqff.errors import ArgumentError, UqffError
+from uqff.errors import ArgumentError, UqffError, refuse_faults
 from uqff.execution.fill import fill
 from uqff.execution.recipe import Inputs, R, Recipe, compute_fingerprint, name_staged_file
 from uqff.execution.workers import Progress, choose_thread_count
@@ -44,12 +44,14 @@ class Running:
         progress: Is told the bytes done and the bytes in all.
         dry_run: Whether to plan only, and write nothing.
         ray: The address of a Ray cluster on which to fill the files.
+        strict: Whether to refuse a job whose output would not run, or would be wrong.
     """
 
     threads: int | None = None
     progress: Progress | None = None
     dry_run: bool = False
     ray: str | None = None
+    strict: bool = False
 
 
 def execute(recipe: Recipe[R], running: Running) -> R:
@@ -69,14 +71,15 @@ def execute(recipe: Recipe[R], running: Running) -> R:
     """
     _check_arguments(recipe, running)
     if running.dry_run:
-        with Inputs() as inputs:
+        with Inputs() as inputs, refuse_faults(running.strict):
             _, result = recipe.plan(inputs)
             return result
 
     with contextlib.ExitStack() as stack:
         stage = stack.enter_context(_make_staging(recipe.folder, recipe.file))
         inputs = stack.enter_context(Inputs())
-        outputs, result = recipe.plan(inputs)
+        with refuse_faults(running.strict):
+            outputs, result = recipe.plan(inputs)
         # Another job may have been given this very file as its output, and would lock only that.
         if recipe.file is None and any(file.name.startswith(_USUAL_FILE) for file in outputs.files):
             stack.enter_context(_make_staging(recipe.folder, _USUAL_FILE))
@@ -125,7 +128,8 @@ def _write_outputs(
     files = {stage.path / name_staged_file(file, job_id): file for file in outputs.files}
     try:
         _check_free_space(files, stage)
-        _fill_files(recipe, running, inputs, files, job_id=job_id, resumable=resumable)
+        with refuse_faults(running.strict):
+            _fill_files(recipe, running, inputs, files, job_id=job_id, resumable=resumable)
         for source in inputs.sources:
             source.check_unchanged()
         if not recipe.force:  # Hours may have passed since the first check.

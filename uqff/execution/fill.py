@@ -25,7 +25,7 @@ from typing import TypeAlias
 
 from uqff.core.plan import Hashed, OutputFile
 from uqff.core.view import View
-from uqff.errors import warn
+from uqff.errors import warn_of_fault
 from uqff.execution.hashing import hash_span, hash_staged_range, schedule_hashes
 from uqff.execution.workers import Crew
 from uqff.storage import disk
@@ -129,7 +129,7 @@ class _Filler:
         entry_digests = {name: self._digests[name] for name in self._file.hashed}
         disk.write_at(self._fd, self._file.header(entry_digests), 0)
         for message in self._file.review(self._digests):
-            warn(message)
+            warn_of_fault(message)
 
     def close(self) -> None:
         self._crew.call_when_ended(partial(os.close, self._fd))

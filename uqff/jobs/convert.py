@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from uqff.core.model import Repair
 from uqff.core.plan import Dropped, Outputs, WrittenFile
 from uqff.errors import ArgumentError
 from uqff.execution.execute import Running, execute
@@ -33,6 +34,7 @@ class ConvertResult:
         recoded: The tensors that could not keep their type.
         dropped: The source's tensors that the output does not hold, with the reason.
         restored: The names of the tensors that were taken from the original checkpoint.
+        repairs: What was changed so that the runtime reads the model as its source means it.
     """
 
     output: str
@@ -42,6 +44,7 @@ class ConvertResult:
     recoded: tuple[Recoded, ...]
     dropped: tuple[Dropped, ...]
     restored: tuple[str, ...]
+    repairs: tuple[Repair, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +72,7 @@ class ConvertRecipe(Recipe[ConvertResult]):
             nbytes=sum(file.nbytes for file in job.outputs.files),
             recoded=tuple(job.variants[0].recoded),
             dropped=job.dropped,
+            repairs=job.repairs,
             restored=job.restored,
         )
 
@@ -82,6 +86,7 @@ def convert(
     fallback: str | None = None,
     original: Location | None = None,
     dry_run: bool = False,
+    strict: bool = False,
     variant: str | None = None,
     allow_newer: bool = False,
     world_size: int | None = None,
@@ -105,6 +110,7 @@ def convert(
             is an error.
         original: The checkpoint that the source was made from, to supply what the source lacks.
         dry_run: Plan the job and return its result, with exact sizes, but write nothing.
+        strict: Raise an error, and write nothing, if the output would not run or would be wrong.
         variant: Which model to take from a source folder that holds several.
         allow_newer: Try a UQFF 1.x source that is newer than 1.2.
         world_size: How many ranks wrote the source, if it is a distributed checkpoint.
@@ -136,7 +142,7 @@ def convert(
         fallback=None if fallback is None else find_layer_codec(fallback).name,
         original=original,
     )
-    return execute(recipe, Running(threads, progress, dry_run, ray))
+    return execute(recipe, Running(threads, progress, dry_run, ray, strict))
 
 
 def _find_float_dtype(name: Any) -> DType:

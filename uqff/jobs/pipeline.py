@@ -14,12 +14,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from uqff.core.model import Model
+from uqff.core.model import Model, Repair
 from uqff.core.plan import Dropped, Outputs
 from uqff.core.recode import Finite
 from uqff.core.tensor import encode_view
 from uqff.core.view import View
-from uqff.errors import InvalidError, quote, warn
+from uqff.errors import InvalidError, quote, warn_of_fault
 from uqff.execution.source_digests import watch_sources
 from uqff.jobs.assignment import Assignment, LayerType
 from uqff.quant.codec import Importance
@@ -59,6 +59,7 @@ class PlannedJob(NamedTuple):
     variants: list[PlannedVariant]
     dropped: tuple[Dropped, ...]
     restored: tuple[str, ...]
+    repairs: tuple[Repair, ...]
 
 
 def plan_job(stored: Model, target: Target[Any], assignments: Sequence[Assignment]) -> PlannedJob:
@@ -78,7 +79,7 @@ def plan_job(stored: Model, target: Target[Any], assignments: Sequence[Assignmen
 
     model = arrangement.model
     dropped = tuple(Dropped(name, reason) for name, reason in sorted(model.dropped.items()))
-    return PlannedJob(outputs, planned, dropped, model.restored)
+    return PlannedJob(outputs, planned, dropped, model.restored, model.repairs)
 
 
 def _arrange(stored: Model, target: Target[Any]) -> Arrangement:
@@ -141,4 +142,4 @@ def _warn_of(obstacles: Iterable[Obstacle]) -> None:
         if is_intended:
             logging.getLogger("uqff").info("note: %s", message)
         else:
-            warn(message)
+            warn_of_fault(message)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from uqff.core.model import Repair
 from uqff.core.plan import Dropped, Outputs, WrittenFile
 from uqff.errors import ArgumentError, quote, warn
 from uqff.execution.execute import Running, execute
@@ -68,6 +69,7 @@ class QuantizeResult:
         layers: Every layer of every variant.
         dropped: The source's tensors that the output does not hold, with the reason.
         kernels: What did the encoding: `avx2` or `baseline` for the C kernels, or `numpy`.
+        repairs: What was changed so that the runtime reads the model as its source means it.
     """
 
     output: str
@@ -77,6 +79,7 @@ class QuantizeResult:
     layers: tuple[QuantizedLayer, ...]
     dropped: tuple[Dropped, ...]
     kernels: str
+    repairs: tuple[Repair, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,6 +111,7 @@ class QuantizeRecipe(Recipe[QuantizeResult]):
             source_nbytes=sum(file.nbytes for file in stored.files),
             layers=layers,
             dropped=job.dropped,
+            repairs=job.repairs,
             kernels=kernels.choose_variant(),
         )
 
@@ -161,6 +165,7 @@ def quantize(
     pin: Mapping[str, str] | Iterable[str] = (),
     topology: Location | None = None,
     dry_run: bool = False,
+    strict: bool = False,
     variant: str | None = None,
     allow_newer: bool = False,
     world_size: int | None = None,
@@ -185,6 +190,7 @@ def quantize(
             or texts of the form `REGEX=TYPE`. The last that matches wins.
         topology: A YAML file that gives types to layers as mistral.rs does. A pin wins over it.
         dry_run: Plan the job and return its result, with exact sizes, but write nothing.
+        strict: Raise an error, and write nothing, if the output would not run or would be wrong.
         variant: Which model to take from a source folder that holds several.
         allow_newer: Try a UQFF 1.x source that is newer than 1.2.
         world_size: How many ranks wrote the source, if it is a distributed checkpoint.
@@ -218,7 +224,7 @@ def quantize(
         imatrix=imatrix,
         topology=topology,
     )
-    return execute(recipe, Running(threads, progress, dry_run, ray))
+    return execute(recipe, Running(threads, progress, dry_run, ray, strict))
 
 
 def _list_pins(pin: Mapping[str, str] | Iterable[str]) -> tuple[tuple[str, str], ...]:

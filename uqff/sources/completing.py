@@ -18,7 +18,7 @@ from uqff.architectures.tying import find_head_and_embedding, is_tied
 from uqff.core.model import Layout, Model
 from uqff.core.recode import decode_view
 from uqff.core.view import ArrayView, View
-from uqff.errors import Findings, InvalidError, warn
+from uqff.errors import Findings, InvalidError, warn_of_fault
 from uqff.opening.record_names import is_unnamed, name_records, require_names
 from uqff.quant.codec import Shape
 from uqff.quant.dtypes import F32
@@ -167,11 +167,13 @@ def _report_missing(
         lack = f"lacks {_join_names(needed)}; {remedy}"
         if model.has_records:
             raise InvalidError("config-tensors", f"it {lack}", file=model.name)
-        warn(f"{model.name} {lack}")  # named layers may be in a form that no blueprint lists
+        warn_of_fault(
+            f"{model.name} {lack}"
+        )  # named layers may be in a form that no blueprint lists
     if biases:
         effect = "zeros are written instead" if zero_biases else "the output lacks the same"
         lack = f"lacks {_join_names(biases)}, which mistral.rs ran without"
-        warn(f"{model.name} {lack}, so {effect}; {remedy}")
+        warn_of_fault(f"{model.name} {lack}, so {effect}; {remedy}")
     if not zero_biases:
         return model
     zeros = {name: ArrayView(np.zeros(missing[name], np.float32), name) for name in biases}

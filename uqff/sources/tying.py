@@ -19,7 +19,7 @@ from uqff.architectures.tying import (
 )
 from uqff.core.model import Config, Model
 from uqff.core.view import View
-from uqff.errors import quote, warn
+from uqff.errors import quote, warn_of_fault
 from uqff.quant.dtypes import F32
 
 _SAMPLE_SIZE = 4096
@@ -41,7 +41,7 @@ def settle_tying(model: Model) -> Model:
             dropped[head] = "tied to the embedding"
     elif embedding is not None and (is_known or not _may_have_other_head(views, embedding)):
         if not is_tied(config) and get_class_name(config).endswith("CausalLM"):
-            warn(
+            warn_of_fault(
                 f"{model.name} has no lm_head.weight, though its config is untied; "
                 "the embedding serves as the head"
             )
@@ -70,7 +70,7 @@ def _is_head_spare(head: View, embedding: View, config: Config, source: str) -> 
     stated = [level.get(TIE_KEY) for level in (config, get_text_config(config))]
     if True not in stated or False in stated:
         return False
-    warn(
+    warn_of_fault(
         f"{source} is tied by its config, yet {quote(head.name)} differs from the embedding; "
         "it is dropped, as mistral.rs drops it; "
         "to keep it, set tie_word_embeddings to false in config.json"

@@ -12,7 +12,7 @@ from uqff.architectures.tying import find_head_and_embedding, is_tied, set_tied
 from uqff.core.model import Config, Model
 from uqff.core.recode import recode
 from uqff.core.view import View
-from uqff.errors import InvalidError, quote, warn
+from uqff.errors import InvalidError, quote, warn_of_fault
 from uqff.quant.dense import Dense
 from uqff.quant.dtypes import F32
 from uqff.sources.editing import apply_edits
@@ -122,7 +122,7 @@ def warn_if_incomplete(model: Model) -> None:
         present = model.views.keys() | unstack_experts(model.views).keys()
         absent = [name for name in wanted if name not in present]
         if 0 < 2 * len(absent) < len(wanted):
-            warn(
+            warn_of_fault(
                 f"{model.name} lacks {len(absent):,} of the weights that config.json calls for, "
                 f"such as {quote(absent[0])}; mistral.rs will not run the export"
             )

@@ -16,7 +16,7 @@ from uqff.architectures.tying import TIE_KEY, is_tied
 from uqff.core.model import Config, Model
 from uqff.core.plan import OutputFile, Outputs
 from uqff.core.view import UNIT, View
-from uqff.errors import InvalidError, warn
+from uqff.errors import InvalidError, warn_of_fault
 from uqff.formats.assets import CONFIG, NAMES, read_config
 from uqff.formats.safetensors.reading import read_container
 from uqff.formats.uqff1.folder import SUFFIX, parse_stem
@@ -144,7 +144,7 @@ def _warn_of_leftovers(output: Path, present: list[str], written: list[OutputFil
     """They may be the user's own, so they stay. But an old chat template would override ours."""
     leftovers = sorted(set(present).intersection(NAMES) - {file.name for file in written})
     if leftovers:
-        warn(
+        warn_of_fault(
             f"{output} holds {', '.join(leftovers)}, which this model lacks; "
             "remove what belongs to another model"
         )
