@@ -2,7 +2,7 @@
 
 import importlib
 import pkgutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from uqff.architectures import families
@@ -11,15 +11,38 @@ from uqff.architectures.settings import Settings
 from uqff.errors import quote
 
 
-def _list_architectures() -> Iterator[Architecture]:
-    """Read every family file, so that adding one is all that a new architecture takes."""
-    names = [module.name for module in pkgutil.iter_modules(families.__path__)]
-    for name in sorted(names, key=lambda name: name != "llama"):  # the best known leads every list
-        yield from importlib.import_module(f"{families.__name__}.{name}").ARCHITECTURES
+class _Registry(Mapping[str, Architecture]):
+    """Every family file's architectures by name, so that a new file needs no entry anywhere.
+
+    Looking one up imports the files only until it is found, which keeps the start of a job short.
+    """
+
+    def __init__(self) -> None:
+        names = [module.name for module in pkgutil.iter_modules(families.__path__)]
+        self._files = sorted(names, key=lambda name: name != "llama")  # the best known comes first
+        self._found: dict[str, Architecture] = {}
+
+    def _read(self, files: Iterable[str]) -> Iterator[Architecture]:
+        for file in files:
+            yield from importlib.import_module(f"{families.__name__}.{file}").ARCHITECTURES
+
+    def __getitem__(self, name: str) -> Architecture:
+        if name not in self._found:
+            likely_first = sorted(self._files, key=lambda file: not name.startswith(file))
+            for known in self._read(likely_first):
+                self._found[known.name] = known
+                if known.name == name:
+                    break
+        return self._found[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return (known.name for known in self._read(self._files))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
-ARCHITECTURES = {architecture.name: architecture for architecture in _list_architectures()}
-_BY_CLASS_NAME = {known.class_name.lower(): known for known in ARCHITECTURES.values()}
+ARCHITECTURES = _Registry()
 _USUAL_LOADER = MistralRsLoader()
 
 
@@ -29,7 +52,11 @@ def find_architecture(config: Mapping[str, Any] | None) -> Architecture | None:
         return None
     name = config.get("model_type")
     if name is None:
-        found = _BY_CLASS_NAME.get(get_class_name(config).lower())
+        class_name = get_class_name(config).lower()
+        matches = (
+            known for known in ARCHITECTURES.values() if known.class_name.lower() == class_name
+        )
+        found = next(matches, None) if class_name else None
     else:
         found = ARCHITECTURES.get(name) if isinstance(name, str) else None
     if found is not None and found.text_model is not None and get_text_config(config) is config:

@@ -6,6 +6,7 @@ whatever they raise into a message and an exit status.
 """
 
 import contextlib
+import gc
 import importlib
 import logging
 import os
@@ -181,4 +182,9 @@ def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError):
             stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    sys.exit(run())
+    # Imports and headers make many objects and hardly a cycle. At its usual pace, and once more at
+    # the exit, the garbage collector would spend a good part of a short command looking at them.
+    gc.set_threshold(100_000)
+    status = run()
+    gc.freeze()
+    sys.exit(status)

@@ -15,8 +15,8 @@ import numpy as np
 from uqff import limits
 from uqff.core.view import View
 from uqff.errors import InvalidError, MalformedError, quote
+from uqff.formats.gguf.identity import MAGIC
 from uqff.formats.gguf.reading import read_gguf
-from uqff.formats.gguf.schemas import MAGIC
 from uqff.formats.impostors import HEAD_NBYTES
 from uqff.formats.side_files import explain_failure
 from uqff.quant.codec import Importance

@@ -7,6 +7,7 @@ so the tensors keep their numbers here.
 
 import re
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from uqff.core.model import Version
 from uqff.core.view import View
@@ -15,7 +16,9 @@ from uqff.formats.containers import merge_entries
 from uqff.formats.safetensors.reading import Container
 from uqff.quant.dtypes import U8
 from uqff.records.families import Slot
-from uqff.records.parsing import Cursor, ParsedLayer, parse_layer
+
+if TYPE_CHECKING:
+    from uqff.records.parsing import ParsedLayer
 
 _RECORD_NUMBER = re.compile(r"0|[1-9][0-9]{0,8}")
 # A record starts with any patch number, a minor from 1 to 9, the major 0, and a known layer kind.
@@ -37,7 +40,9 @@ def starts_with_record(container: Container) -> bool:
     return dtype == U8 and len(shape) == 1 and _RECORD_START.fullmatch(head) is not None
 
 
-def _read_record(name: str, slot: Slot, findings: Findings) -> ParsedLayer:
+def _read_record(name: str, slot: Slot, findings: Findings) -> "ParsedLayer":
+    from uqff.records.parsing import Cursor, parse_layer  # its schemas take long to import
+
     if not _RECORD_NUMBER.fullmatch(name) or slot.dtype != U8 or len(slot.shape) != 1:
         message = "an entry of a 0.x file must be a U8 vector named by a plain number"
         raise InvalidError("record-entry", message)

@@ -18,7 +18,7 @@ from uqff.jobs.pipeline import Recoded, plan_job
 from uqff.opening.models import Reading
 from uqff.quant.dtypes import DType, find_dtype
 from uqff.storage.folder import Location
-from uqff.targets.registry import TARGETS
+from uqff.targets.registry import TARGETS, make_target
 from uqff.targets.target import Request
 
 
@@ -64,7 +64,7 @@ class ConvertRecipe(Recipe[ConvertResult]):
             fallback=None if self.fallback is None else find_layer_codec(self.fallback),
             original=None if self.original is None else inputs.model(self.original),
         )
-        job = plan_job(stored, TARGETS[self.to](request), [KeepTypes(request.fallback)])
+        job = plan_job(stored, make_target(self.to, request), [KeepTypes(request.fallback)])
         return job.outputs, ConvertResult(
             output=str(self.output),
             format=self.to,

@@ -19,7 +19,7 @@ from uqff.execution.arguments import check_metadata, check_text
 from uqff.execution.fill import fill
 from uqff.execution.recipe import name_staged_file
 from uqff.execution.workers import Progress, choose_thread_count
-from uqff.formats.gguf.header import is_gguf
+from uqff.formats.gguf.identity import is_gguf
 from uqff.formats.safetensors.patching import find_torn_header, patch_header
 from uqff.formats.safetensors.reading import FRAME_NBYTES, parse_header, read_container
 from uqff.formats.safetensors.writing import SPARE_NBYTES, encode_header, frame_header

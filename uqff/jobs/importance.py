@@ -1,10 +1,9 @@
 """Finding a layer's entry in an importance matrix, whose names are mistral.rs's or llama.cpp's."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from uqff.architectures.roles import Place, Role
-from uqff.formats.imatrix import Entries
 from uqff.gguf_mapping.names import name_gguf_key
 from uqff.quant.codec import Importance
 
@@ -21,7 +20,7 @@ class ImportanceMatrix(NamedTuple):
     """How much each column of each layer matters, as measured by running the model on text."""
 
     name: str  # of its file
-    entries: Entries
+    entries: Mapping[str, Callable[[], Importance]]  # each is read when it is called
 
     def read_entry(self, key: str, place: Place) -> Importance | None:
         """Return a weight for each column of a layer, or None if there is no entry for it."""

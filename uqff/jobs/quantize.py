@@ -12,7 +12,6 @@ from uqff.errors import ArgumentError, quote, warn
 from uqff.execution.execute import Running, execute
 from uqff.execution.recipe import Inputs, Recipe
 from uqff.execution.workers import Progress
-from uqff.formats.imatrix import read_imatrix
 from uqff.formats.shard_sizes import parse_size
 from uqff.formats.side_files import read_side_file
 from uqff.jobs.assignment import OneType
@@ -25,7 +24,7 @@ from uqff.quant.codec import Shape
 from uqff.quant.names import find_codec
 from uqff.quant.types import TYPES
 from uqff.storage.folder import Location
-from uqff.targets.registry import TARGETS
+from uqff.targets.registry import make_target
 from uqff.targets.target import Request
 
 _FORMATS = ("uqff", "gguf")
@@ -99,7 +98,7 @@ class QuantizeRecipe(Recipe[QuantizeResult]):
                 "use the original"
             )
         codecs = tuple(TYPES[name] for name in self.types)
-        target = TARGETS[self.to](Request(self.output, self.file, self.max_shard_size, codecs))
+        target = make_target(self.to, Request(self.output, self.file, self.max_shard_size, codecs))
         job = plan_job(stored, target, [OneType(codec, pins, importances) for codec in codecs])
 
         layers = tuple(layer for planned in job.variants for layer in _describe_layers(planned))
@@ -126,6 +125,8 @@ class QuantizeRecipe(Recipe[QuantizeResult]):
     def _read_importances(self, inputs: Inputs) -> ImportanceMatrix | None:
         if self.imatrix is None:
             return None
+        from uqff.formats.imatrix import read_imatrix  # it brings GGUF's schemas along
+
         source = inputs.file(self.imatrix)
         return ImportanceMatrix(source.name, read_imatrix(source))
 

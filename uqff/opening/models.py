@@ -14,11 +14,10 @@ from uqff.errors import Findings, InvalidError
 from uqff.formats import uqff0
 from uqff.formats.assets import make_asset_lister, read_config
 from uqff.formats.containers import merge_entries, read_containers
-from uqff.formats.gguf.header import is_gguf
+from uqff.formats.gguf.identity import is_gguf
 from uqff.formats.safetensors.index_file import check_index, read_index
 from uqff.formats.safetensors.reading import Container
 from uqff.opening import dcp, uqff_export
-from uqff.opening.gguf import open_gguf
 from uqff.opening.interrupted import check_headers_whole, check_published
 from uqff.opening.siblings import ShardSet, find_set_of_file, resolve_sharded_name
 from uqff.opening.variants import choose_set
@@ -115,6 +114,8 @@ def _open_containers(request: _Request) -> Model:
 
 
 def _open_gguf(request: _Request) -> Model:
+    from uqff.opening.gguf import open_gguf  # its schemas take long to import
+
     file = request.given_file or request.files.names[0]
     return open_gguf(request.name, request.folder, file, request.findings)
 

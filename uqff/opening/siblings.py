@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from uqff.errors import Findings, InvalidError, UqffError
-from uqff.formats.gguf import splits
+from uqff.formats.gguf import identity as gguf
 from uqff.formats.safetensors import index_file
 from uqff.formats.safetensors.dcp import RANK_FILE
 from uqff.formats.uqff1 import folder as export
@@ -101,10 +101,10 @@ def _find_gguf_sets(names: list[str]) -> Iterator[ShardSet]:
     # The count of shards is a part of the key, since a whole file and a split may share a stem.
     shards_by_model: dict[tuple[str, str | None], list[str]] = defaultdict(list)
     for name in names:
-        if match := splits.NUMBERED.fullmatch(name):
+        if match := gguf.NUMBERED.fullmatch(name):
             shards_by_model[match["stem"], match["count"]].append(name)
-        elif name.lower().endswith(splits.SUFFIX):
-            shards_by_model[name[: -len(splits.SUFFIX)], None].append(name)
+        elif name.lower().endswith(gguf.SUFFIX):
+            shards_by_model[name[: -len(gguf.SUFFIX)], None].append(name)
     for (stem, _), shards in shards_by_model.items():
         yield ShardSet("gguf", stem, tuple(shards))
 

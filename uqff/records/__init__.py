@@ -8,30 +8,34 @@ The functions here read, skip and write one record at a time. The names that end
 exception is `Layer` itself, which `read_layer` returns. To open a whole file, use `uqff.open`.
 """
 
-from uqff.records.schemas import (
-    AfqLayer,
-    DTypeCode,
-    F8q8Layer,
-    Fp8Layer,
-    GgmlLayer,
-    HqqLayer,
-    LayerRecord,
-    Mxfp4Layer,
-    TensorRecord,
-    UnquantLayer,
-    VersionWord,
-)
-from uqff.records.streams import (
-    Layer,
-    LayerHeader,
-    TensorHeader,
-    read_layer,
-    read_tensor,
-    skip_layer,
-    skip_tensor,
-    write_layer,
-    write_tensor,
-)
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from uqff.records.schemas import (
+        AfqLayer,
+        DTypeCode,
+        F8q8Layer,
+        Fp8Layer,
+        GgmlLayer,
+        HqqLayer,
+        LayerRecord,
+        Mxfp4Layer,
+        TensorRecord,
+        UnquantLayer,
+        VersionWord,
+    )
+    from uqff.records.streams import (
+        Layer,
+        LayerHeader,
+        TensorHeader,
+        read_layer,
+        read_tensor,
+        skip_layer,
+        skip_tensor,
+        write_layer,
+        write_tensor,
+    )
 
 __all__ = [
     "AfqLayer",
@@ -55,3 +59,18 @@ __all__ = [
     "write_layer",
     "write_tensor",
 ]
+
+_MODULES = ("schemas", "streams")
+
+
+def __getattr__(name: str) -> Any:
+    """Import a public name when it is first used, as jobs on other formats need no `construct`."""
+    for module_name in _MODULES if name in __all__ else ():
+        module = importlib.import_module(f"{__name__}.{module_name}")
+        if hasattr(module, name):
+            return getattr(module, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

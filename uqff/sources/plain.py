@@ -17,14 +17,20 @@ from dataclasses import replace
 from uqff.architectures.experts import stack_experts
 from uqff.core.model import Layout, Model
 from uqff.opening.record_names import require_names
-from uqff.sources.gguf import show_gguf_as_checkpoint
 from uqff.sources.prequantized import apply_scales, drop_quantization_config
 from uqff.sources.tying import settle_tying
 from uqff.sources.uqff_export import show_export_as_checkpoint
 
+
+def _show_gguf_as_checkpoint(model: Model) -> Model:
+    from uqff.sources.gguf import show_gguf_as_checkpoint  # its tables take long to import
+
+    return show_gguf_as_checkpoint(model)
+
+
 _CONVERTERS: dict[Layout, Callable[[Model], Model]] = {
     Layout.UQFF: show_export_as_checkpoint,
-    Layout.GGUF: show_gguf_as_checkpoint,
+    Layout.GGUF: _show_gguf_as_checkpoint,
 }
 
 

@@ -26,7 +26,7 @@ from uqff.quant.dense import Dense
 from uqff.quant.dtypes import BF16
 from uqff.storage.folder import LocalFolder
 from uqff.targets.files import plan_side_files
-from uqff.targets.registry import TARGETS
+from uqff.targets.registry import make_target
 from uqff.targets.target import Request
 from uqff.testing.configs import make_config
 from uqff.testing.seeded import make_seeded_views, make_side_files
@@ -73,7 +73,7 @@ def _plan_as_job(
 ) -> Outputs:
     """Hand the model to the jobs' own pipeline, so that a fixture is what a job would write."""
     types = (assignment.default,) if isinstance(assignment, OneType) else ()
-    target = TARGETS[to](Request(recipe.output, None, max_shard_size, types))
+    target = make_target(to, Request(recipe.output, None, max_shard_size, types))
     return plan_job(model, target, [assignment]).outputs
 
 

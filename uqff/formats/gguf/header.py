@@ -12,8 +12,8 @@ import construct as cs
 
 from uqff import limits
 from uqff.errors import InvalidError, MalformedError, UnsupportedError, locate_errors, quote
+from uqff.formats.gguf.identity import MAGIC
 from uqff.formats.gguf.schemas import (
-    MAGIC,
     STRUCT_FORMATS,
     VALUE_TYPES,
     ByteOrder,
@@ -219,11 +219,6 @@ class _Parser:
             limits.RANK.check(info.rank)
             limits.check_shape(shape)
         return TensorInfo(name, shape, info.type, info.offset)
-
-
-def is_gguf(source: Source) -> bool:
-    """Tell whether a file starts with GGUF's magic bytes."""
-    return source.read_bytes(0, min(source.size, len(MAGIC))) == MAGIC
 
 
 def _identify_file(stream: _HeaderStream) -> ByteOrder:

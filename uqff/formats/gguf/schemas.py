@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import construct as cs
 
-MAGIC = b"GGUF"
+from uqff.formats.gguf.identity import MAGIC
 
 ALIGNMENT = "general.alignment"
 DEFAULT_ALIGNMENT = 32

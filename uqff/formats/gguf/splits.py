@@ -5,21 +5,16 @@ model-00002-of-00003.gguf, and each repeats its number and their count in its `s
 messages here call a shard a "part".
 """
 
-import re
 from collections.abc import Sequence
 
 from uqff import limits
 from uqff.core.view import View
 from uqff.errors import Findings, InvalidError, quote
 from uqff.formats.containers import make_missing_shard_error
+from uqff.formats.gguf.identity import NUMBERED, SUFFIX
 from uqff.formats.gguf.reading import Gguf, read_gguf
 from uqff.formats.gguf.schemas import SPLIT_COUNT, SPLIT_NUMBER, SPLIT_TENSORS
 from uqff.storage.folder import Folder
-
-SUFFIX = ".gguf"
-NUMBERED = re.compile(
-    r"(?P<stem>.+)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})(?P<suffix>\.gguf)", re.S | re.I
-)
 
 
 def name_shard(stem: str, index: int, count: int, suffix: str = SUFFIX) -> str:

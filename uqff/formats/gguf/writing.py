@@ -14,6 +14,7 @@ from uqff._version import __version__
 from uqff.core.plan import OutputFile, PartOf
 from uqff.core.view import View
 from uqff.errors import InvalidError, UnsupportedError, locate_errors, quote
+from uqff.formats.gguf.identity import SUFFIX
 from uqff.formats.gguf.payloads import find_type_code, pack_for_gguf
 from uqff.formats.gguf.reading import UNRUNNABLE
 from uqff.formats.gguf.schemas import (
@@ -28,7 +29,7 @@ from uqff.formats.gguf.schemas import (
     Metadata,
     make_schemas,
 )
-from uqff.formats.gguf.splits import SUFFIX, name_shard
+from uqff.formats.gguf.splits import name_shard
 from uqff.formats.safetensors.writing import PRODUCER
 from uqff.formats.shard_sizes import split_by_size
 from uqff.quant.codec import Codec

@@ -13,8 +13,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeGuard
 
-import construct as cs
-
 from uqff import limits
 from uqff.core.lazy import Lazy
 from uqff.core.model import File
@@ -33,8 +31,7 @@ from uqff.quant.dtypes import DTYPES, DType
 from uqff.records.families import Slot
 from uqff.storage.source import Source, Span
 
-Frame = cs.Struct("header_length" / cs.Int64ul)  # is followed by that much JSON, then the payloads
-FRAME_NBYTES = 8
+FRAME_NBYTES = 8  # the length of the JSON that follows, little-endian; then come the payloads
 METADATA = "__metadata__"
 
 _DTYPES_BY_HEADER_NAME = {name.upper(): dtype for name, dtype in DTYPES.items()}
@@ -79,7 +76,7 @@ def _parse_header_length(head: bytes, file_size: int) -> int:
     json_start = head[FRAME_NBYTES:].lstrip()
     if json_start and not json_start.startswith(b"{"):
         raise MalformedError("file-is-model", "it is not a UQFF, safetensors or GGUF file")
-    length: int = Frame.parse(head).header_length
+    length = int.from_bytes(head[:FRAME_NBYTES], "little")
     limits.HEADER_NBYTES.check(length)
     if FRAME_NBYTES + length > file_size:
         message = (

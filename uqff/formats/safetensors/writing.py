@@ -14,7 +14,7 @@ from uqff._version import __version__
 from uqff.core.plan import OutputFile, PartOf, Piece, measure_piece
 from uqff.core.view import View
 from uqff.errors import ArgumentError, locate_errors
-from uqff.formats.safetensors.reading import FRAME_NBYTES, METADATA, Frame
+from uqff.formats.safetensors.reading import FRAME_NBYTES, METADATA
 from uqff.quant.codec import Shape
 from uqff.quant.dense import DATA
 from uqff.quant.dtypes import DTYPES, DType
@@ -80,7 +80,7 @@ def frame_header(header: bytes, payload_offset: int) -> bytes:
     """Return all the bytes before the payloads: the length, and the JSON padded with spaces."""
     length = payload_offset - FRAME_NBYTES
     limits.HEADER_NBYTES.check(length)
-    frame: bytes = Frame.build({"header_length": length})
+    frame = length.to_bytes(FRAME_NBYTES, "little")
     return frame + header.ljust(length)
 
 
