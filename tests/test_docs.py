@@ -1,16 +1,22 @@
 """Every example in the docs runs: `python` blocks, and the `$ ` lines of `console` blocks."""
 
 import contextlib
+import io
 import re
 import runpy
 import shlex
 
 import pytest
 
+from tests.interop import llama_cpp
+from tests.peers import need
 from tests.support import FIXTURES, ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+README = ROOT / "README.md"
+PAGES = [README, ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(python|console)\n(.*?)^```", re.M | re.S)
+# This section needs the network and both runtimes, so only a test against peers runs it.
+HUB_SECTION = re.compile(r"^## From the Hub to a running model\n.*?(?=^## )", re.M | re.S)
 
 
 def check_printed(expected, printed):
@@ -23,26 +29,46 @@ def check_printed(expected, printed):
     assert re.search(pattern, printed, re.S), f"expected:\n{expected}\nprinted:\n{printed}"
 
 
+def run_examples(text, page, cli):
+    """Run the examples in the text of a page, and return what its Python printed."""
+    names, printed = {}, io.StringIO()
+    for language, block in BLOCK.findall(text):
+        if language == "python":
+            with contextlib.redirect_stdout(printed):
+                exec(compile(block, str(page), "exec"), names)
+            continue
+        for example in re.split(r"^\$ ", block, flags=re.M)[1:]:
+            command, *shown = example.splitlines()
+            program, *arguments = shlex.split(command, comments=True)
+            if program.startswith("llama-"):
+                check_printed(shown, llama_cpp.run(program, *arguments))
+                continue
+            status, out, err = cli(*arguments)
+            assert (program, status) == ("uqff", int("# exit status 1" in command)), (
+                f"{command}\n{err}"
+            )
+            check_printed(shown, err + out)
+    return printed.getvalue()
+
+
 @pytest.mark.filterwarnings("ignore::uqff.errors.UqffWarning")
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
 )
 def test_the_examples_run(page, cli, tmp_path):
     (tmp_path / "fixtures").symlink_to(FIXTURES)
-    names = {}
     with contextlib.chdir(tmp_path):
-        for language, text in BLOCK.findall(page.read_text()):
-            if language == "python":
-                exec(compile(text, str(page), "exec"), names)
-                continue
-            for example in re.split(r"^\$ ", text, flags=re.M)[1:]:
-                command, *shown = example.splitlines()
-                program, *arguments = shlex.split(command, comments=True)
-                status, out, err = cli(*arguments)
-                assert (program, status) == ("uqff", int("# exit status 1" in command)), (
-                    f"{command}\n{err}"
-                )
-                check_printed(shown, err + out)
+        run_examples(HUB_SECTION.sub("", page.read_text()), page, cli)
+
+
+@pytest.mark.peer
+def test_the_readme_takes_a_real_model_from_the_hub_to_both_runtimes(cli, tmp_path):
+    need("huggingface_hub")
+    need("mistralrs")
+    (section,) = HUB_SECTION.findall(README.read_text())
+    assert "$ llama-completion" in section
+    with contextlib.chdir(tmp_path):
+        assert "The capital of France is Paris" in run_examples(section, README, cli)
 
 
 @pytest.mark.parametrize(
@@ -54,9 +80,7 @@ def test_the_links_lead_somewhere(page):
 
 
 def test_the_readmes_first_command_can_run_twice(cli, tmp_path):
-    line = next(
-        line for line in (ROOT / "README.md").read_text().splitlines() if ".venv/bin/uqff" in line
-    )
+    line = next(line for line in README.read_text().splitlines() if ".venv/bin/uqff" in line)
     commands = [shlex.split(part)[1:] for part in line.split("&&") if "bin/uqff" in part]
     (tmp_path / "fixtures").symlink_to(FIXTURES)
     with contextlib.chdir(tmp_path):
