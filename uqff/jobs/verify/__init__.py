@@ -1,6 +1,12 @@
-"""`uqff.verify`: the checks of opening, collected, and then those that opening has no need or no time for."""
+"""`uqff.verify`, which lists everything that is wrong with a model.
+
+It first collects what the checks of opening find. Then it runs the checks that opening has no
+need or no time for: of the headers, the runtime's rules, the config, the payloads and, if one is
+given, the original checkpoint.
+"""
 
 import os
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 
@@ -9,7 +15,8 @@ from uqff.execution.workers import Progress, choose_thread_count
 from uqff.jobs.verify.config import check_config
 from uqff.jobs.verify.headers import check_headers
 from uqff.jobs.verify.original import Comparison
-from uqff.jobs.verify.payloads import Payloads
+from uqff.jobs.verify.payload_plan import PayloadPlan
+from uqff.jobs.verify.payloads import check_payloads
 from uqff.jobs.verify.runtime import check_runtime
 from uqff.jobs.verify.subject import Subject
 from uqff.opening.models import Reading, open_model
@@ -20,37 +27,23 @@ from uqff.storage.locating import locate
 
 @dataclass(frozen=True, slots=True)
 class VerifyResult:
-    ok: bool  # whether no finding is an error
-    findings: tuple[Finding, ...]  # errors first
-    files: tuple[str, ...]  # those with tensors whose headers could be read
+    """What `verify` found, and how much it looked at.
+
+    Attributes:
+        ok: Whether no finding is an error.
+        findings: The errors, and then the warnings.
+        files: The paths of the files with tensors whose headers could be read.
+        tensors: How many tensors those files hold.
+        payload_nbytes: How many bytes of tensors were read and checked. It is 0 with `quick`.
+        digests: How many entries were compared with a recorded digest.
+    """
+
+    ok: bool
+    findings: tuple[Finding, ...]
+    files: tuple[str, ...]
     tensors: int
-    payload_nbytes: int  # read and checked; 0 with `quick`
-    digests: int  # how many entries were held to a digest
-
-
-def _readings(source: Location, reading: Reading) -> list[Reading]:
-    """One reading for each UQFF shard set, where a folder holds several and none was chosen."""
-    if reading.variant is not None or not isinstance(source, str | os.PathLike):
-        return [reading]
-    folder, given = locate(source, mapped=False)
-    with closing(folder):
-        sets = (
-            []
-            if given
-            else [s for s in list_shard_sets(folder, Findings(collect=True)) if s.kind == "uqff"]
-        )
-    return [replace(reading, variant=s.names[0]) for s in sets] if len(sets) > 1 else [reading]
-
-
-def _check_side_files(subject: Subject) -> None:
-    """A cut tokenizer stops every runtime. Reading a side file checks it, and holds one in memory at a time."""
-    with subject.findings.guard():
-        for name, read in subject.model.assets().items():
-            if not name.endswith(
-                ".safetensors"
-            ):  # an embedding model's module, which reading does not check
-                with subject.findings.guard():
-                    read()
+    payload_nbytes: int
+    digests: int
 
 
 def verify(
@@ -64,52 +57,107 @@ def verify(
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> VerifyResult:
-    """List all that is wrong with a model. Damage is a finding; only a source that cannot be reached raises.
+    """List all that is wrong with a model. Damage to it is a finding, and is never raised.
 
-    `quick` reads headers only. `original` is the checkpoint that the model was made from. Without `variant`, every UQFF
-    shard set of a folder is checked. `progress` is called with the bytes done and the bytes in all.
+    Args:
+        source: A folder, a file, any one shard, a URL, bytes, or an open binary file.
+        quick: Read only the headers, and no tensor's values.
+        original: The checkpoint that the model was made from, to compare it with.
+        variant: Which model to take from a folder that holds several. By default every UQFF
+            shard set of a folder is checked.
+        allow_newer: Try a UQFF 1.x file that is newer than 1.2.
+        world_size: How many ranks wrote the model, if it is a distributed checkpoint.
+        threads: How many threads to use. By default there is one for each core.
+        progress: Is called with the bytes done and the bytes in all.
+
+    Returns:
+        The findings, and the counts of what was checked.
+
+    Raises:
+        OSError: The source or the original cannot be reached.
+        UqffError: The original is damaged, or cannot be decoded.
+        ValueError: An argument is wrong.
     """
-    workers, tell = choose_thread_count(threads), progress or (lambda *_: None)
-    logs, subjects = [], []
+    thread_count = choose_thread_count(threads)
+    logs: list[Findings] = []
+    subjects: list[Subject] = []
     with ExitStack() as stack:
-        for reading in _readings(source, Reading(variant, allow_newer, world_size)):
-            logs.append(findings := Findings(collect=True))
+        for reading in _list_readings(source, Reading(variant, allow_newer, world_size)):
+            findings = Findings(collect=True)
+            logs.append(findings)
             with findings.guard():
-                subjects.append(
-                    Subject(stack.enter_context(open_model(source, reading, findings)), findings)
-                )
+                model = stack.enter_context(open_model(source, reading, findings))
+                subjects.append(Subject(model, findings))
+
         for subject in subjects:
             for check in (check_headers, check_runtime, check_config):
                 with subject.findings.guard():
                     check(subject)
-        comparison = Comparison(
-            subjects, None if original is None else stack.enter_context(open_model(original))
-        )
-        payloads = Payloads([] if quick else subjects)
+
+        original_model = None if original is None else stack.enter_context(open_model(original))
+        comparison = Comparison(subjects, original_model)
+        plan = PayloadPlan([] if quick else subjects)
         if not quick:
-            for subject in subjects[:1]:  # shard sets share them
-                _check_side_files(subject)
-            total = payloads.nbytes + comparison.nbytes
-            payloads.check(workers, lambda done: tell(done, total))
-            comparison.check_values(
-                payloads.undecodable, workers, lambda done: tell(payloads.nbytes + done, total)
-            )
-            tell(total, total)
-    # Shard sets share their residual, config and report, and so the findings about those.
-    found = sorted(
-        dict.fromkeys(f for log in logs for f in log.found), key=lambda f: f.severity != "error"
+            _check_contents(plan, comparison, thread_count, progress or (lambda *_: None))
+    return _gather_result(logs, subjects, plan)
+
+
+def _list_readings(source: Location, reading: Reading) -> list[Reading]:
+    """Return one reading for each UQFF shard set, if a folder holds several and none was chosen."""
+    if reading.variant is not None or not isinstance(source, str | os.PathLike):
+        return [reading]
+    folder, given_file = locate(source, mapped=False)
+    with closing(folder):
+        if given_file:
+            return [reading]
+        shard_sets = list_shard_sets(folder, Findings(collect=True))
+    first_shards = [shard_set.names[0] for shard_set in shard_sets if shard_set.kind == "uqff"]
+    if len(first_shards) < 2:
+        return [reading]
+    return [replace(reading, variant=name) for name in first_shards]
+
+
+def _check_contents(
+    plan: PayloadPlan, comparison: Comparison, threads: int, progress: Progress
+) -> None:
+    """Run the checks that read more than headers, and which `quick` therefore leaves out."""
+    if plan.subjects:
+        _check_side_files(plan.subjects[0])  # All shard sets share the same side files.
+    total = plan.nbytes + comparison.nbytes
+    check_payloads(plan, threads, lambda done: progress(done, total))
+    comparison.check_values(
+        plan.list_undecodable_types(), threads, lambda done: progress(plan.nbytes + done, total)
     )
+    progress(total, total)
+
+
+def _check_side_files(subject: Subject) -> None:
+    """Read the side files, since a tokenizer that is cut short stops every runtime.
+
+    Reading a side file checks it. Only one is held in memory at a time.
+    """
+    with subject.findings.guard():
+        for name, read in subject.model.assets().items():
+            if name.endswith(".safetensors"):
+                continue  # This is a module of an embedding model, which reading does not check.
+            with subject.findings.guard():
+                read()
+
+
+def _gather_result(
+    logs: Sequence[Findings], subjects: Sequence[Subject], plan: PayloadPlan
+) -> VerifyResult:
+    # Shard sets share their residual, config and report, and so the findings about those.
+    distinct = dict.fromkeys(finding for log in logs for finding in log.found)
+    errors_first = sorted(distinct, key=lambda finding: finding.severity != "error")
+    models = [subject.model for subject in subjects]
+    paths = dict.fromkeys(file.path for model in models for file in model.files)
+    tensors = {(view.file, name) for model in models for name, view in model.views.items()}
     return VerifyResult(
-        not any(finding.severity == "error" for finding in found),
-        tuple(found),
-        tuple(dict.fromkeys(file.path for subject in subjects for file in subject.model.files)),
-        len(
-            {
-                (view.file, name)
-                for subject in subjects
-                for name, view in subject.model.views.items()
-            }
-        ),
-        payloads.nbytes,
-        payloads.digests,
+        ok=not any(finding.severity == "error" for finding in errors_first),
+        findings=tuple(errors_first),
+        files=tuple(paths),
+        tensors=len(tensors),
+        payload_nbytes=plan.nbytes,
+        digests=len(plan.digests),
     )

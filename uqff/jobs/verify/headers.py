@@ -1,4 +1,7 @@
-"""What the headers of any safetensors container show: alignment, the list of digests, and the sizes in an index."""
+"""Checks that need only the headers of safetensors containers, UQFF's shards included.
+
+They cover the alignment of payloads, the list of digests, and the total size that an index states.
+"""
 
 import re
 
@@ -7,24 +10,40 @@ from uqff.formats.jsontext import parse_object
 from uqff.formats.safetensors.index_file import INDEX, Index, read_index
 from uqff.formats.safetensors.reading import Container
 from uqff.formats.safetensors.writing import DIGESTS
-from uqff.jobs.verify.lost import note_lost
+from uqff.jobs.verify.lost import note_lost_bytes
 from uqff.jobs.verify.subject import Subject
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
+def check_headers(subject: Subject) -> None:
+    """Check a model's headers, and keep the digests that they list in `subject.digests`."""
+    for container in subject.containers:
+        _check_alignment(subject, container)
+        digests_text = (container.metadata or {}).get(DIGESTS)
+        if digests_text is not None:
+            with subject.findings.guard(container.source.name):
+                _check_digest_list(subject, container, _parse_digests(digests_text))
+
+    # The only index among the files that are open is the one that opening went by.
+    folder = subject.model.folder
+    for name in list(folder.sources):
+        if INDEX.fullmatch(name):
+            _check_total_size(subject, read_index(folder, name))
+
+
 def _check_alignment(subject: Subject, container: Container) -> None:
+    file = container.source.name
     found = []
     for name, (dtype, _, span) in container.entries.items():
         if span.nbytes and span.offset % dtype.word_nbytes:
             message = (
-                f"its {dtype.name} values start at byte {span.offset:,}, which is no multiple of {dtype.word_nbytes}, "
+                f"its {dtype.name} values start at byte {span.offset:,}, "
+                f"which is no multiple of {dtype.word_nbytes}, "
                 "so readers must copy them; uqff convert writes an aligned file"
             )
-            found.append(
-                Finding("payload-aligned", "warning", container.source.name, name, message)
-            )
-    subject.report(found, 1)
+            found.append(Finding("payload-aligned", "warning", file, name, message))
+    subject.report(found, limit=1)
 
 
 def _parse_digests(text: str) -> dict[str, str]:
@@ -32,52 +51,46 @@ def _parse_digests(text: str) -> dict[str, str]:
         digests = parse_object(text, DIGESTS)
     except MalformedError as error:
         raise MalformedError("digests-listed", error.message) from None
-    if not all(
-        isinstance(digest, str) and _SHA256.fullmatch(digest) for digest in digests.values()
-    ):
-        raise MalformedError(
-            "digests-listed", f"{DIGESTS} holds a value that is not 64 hexadecimal digits"
-        )
+    for digest in digests.values():
+        if not isinstance(digest, str) or not _SHA256.fullmatch(digest):
+            message = f"{DIGESTS} holds a value that is not 64 hexadecimal digits"
+            raise MalformedError("digests-listed", message)
     return digests
 
 
-def _check_digest_list(subject: Subject, container: Container, text: str) -> None:
-    digests = _parse_digests(text)
-    subject.digests |= {(container.name, entry): digest for entry, digest in digests.items()}
-    found: dict[str, Finding] = {}
+def _check_digest_list(subject: Subject, container: Container, digests: dict[str, str]) -> None:
+    """Check that a file lists a digest for each of its entries and for nothing else."""
+    for entry, digest in digests.items():
+        subject.digests[container.name, entry] = digest
+
+    file = container.source.name
+    reported = subject.faulty
+    found = []
     for entry in sorted(digests.keys() ^ container.entries.keys()):
+        tensor = subject.find_tensor(entry)
+        if tensor in reported:
+            continue
+        reported.add(tensor)
         cause = "is gone from the file, and has a digest" if entry in digests else "has no digest"
-        message = f"the entry {quote(entry)} {cause} in {DIGESTS}, so the file was changed after it was written"
-        tensor = subject.tensor_of(entry)
-        found.setdefault(
-            tensor, Finding("digests-listed", "error", container.source.name, tensor, message)
+        message = (
+            f"the entry {quote(entry)} {cause} in {DIGESTS}, "
+            "so the file was changed after it was written"
         )
-    faulty = subject.faulty
-    subject.report([finding for tensor, finding in found.items() if tensor not in faulty])
+        found.append(Finding("digests-listed", "error", file, tensor, message))
+    subject.report(found)
 
 
 def _check_total_size(subject: Subject, index: Index) -> None:
-    total, findings = index.metadata.get("total_size"), subject.findings
-    read = {container.name for container in subject.containers}
-    if type(total) is not int or not read <= set(index.shards):
+    """Compare an index's `total_size` with its shards, or tell from it how much is lost."""
+    findings, containers = subject.findings, subject.containers
+    stated = index.metadata.get("total_size")
+    opened = {container.name for container in containers}
+    if type(stated) is not int or not opened <= set(index.shards):
         return
-    held = sum(
-        slot.span.nbytes for container in subject.containers for slot in container.entries.values()
-    )
-    lost = {subject.model.folder.path(name) for name in index.shards if name not in read}
-    if not lost and total != held and not findings.errors:
-        message = f"its total_size is {total:,}, and the shards hold {held:,} bytes of tensors"
+    held = sum(slot.span.nbytes for container in containers for slot in container.entries.values())
+    lost = {subject.model.folder.path(name) for name in index.shards if name not in opened}
+    if lost and stated > held:
+        note_lost_bytes(findings, lost, "index", f"{stated - held:,}")
+    elif not lost and stated != held and not findings.errors:
+        message = f"its total_size is {stated:,}, and the shards hold {held:,} bytes of tensors"
         findings.warn("index-matches", message, file=index.path)
-    if lost and total > held:
-        note_lost(findings, lost, "index", f"{total - held:,}")
-
-
-def check_headers(subject: Subject) -> None:
-    folder = subject.model.folder
-    for container in subject.containers:
-        _check_alignment(subject, container)
-        if (text := (container.metadata or {}).get(DIGESTS)) is not None:
-            with subject.findings.guard(container.source.name):
-                _check_digest_list(subject, container, text)
-    for name in filter(INDEX.fullmatch, list(folder.sources)):  # the index that opening went by
-        _check_total_size(subject, read_index(folder, name))

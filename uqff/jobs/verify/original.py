@@ -1,11 +1,12 @@
-"""A model against the checkpoint that it was made from."""
+"""Comparing a model with the checkpoint that it was made from, for `verify --original`."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from uqff.core.model import Layout, Model
 from uqff.core.view import View
 from uqff.errors import Finding
-from uqff.jobs.distance import count_compared_bytes, measure_distances
+from uqff.jobs.distance import Distance, count_compared_bytes, measure_distances
 from uqff.jobs.pairing import (
     add_views,
     find_spare_head,
@@ -20,6 +21,117 @@ from uqff.quant.dense import Dense
 from uqff.quant.dtypes import BF16
 from uqff.sources.plain import decode_checkpoint
 
+_RULE = "original-matches"
+
+
+class _Match(NamedTuple):
+    """A tensor that a subject and the original both have, in the same shape."""
+
+    subject: Subject
+    name: str
+    original: View
+    view: View
+
+
+class Comparison:
+    """A comparison in two steps. Making it checks names and shapes, and reads no values.
+
+    Args:
+        subjects: The models to check. Each receives its own findings.
+        original: The checkpoint that they were made from. With None, nothing is compared.
+
+    Attributes:
+        nbytes: How many bytes `check_values`, the second step, has to read.
+    """
+
+    def __init__(self, subjects: Sequence[Subject], original: Model | None) -> None:
+        self._matches: list[_Match] = []
+        if original is not None:
+            source = decode_checkpoint(original)
+            for subject in subjects:
+                with subject.findings.guard():
+                    self._matches += _match_tensors(
+                        subject, source, find_spare_head(original, source)
+                    )
+        self.nbytes = count_compared_bytes(_list_pairs(self._matches))
+
+    def check_values(
+        self, skipped_types: set[str], threads: int, tick: Callable[[int], object]
+    ) -> None:
+        """Report each tensor that is further from the original than its type explains.
+
+        Args:
+            skipped_types: The names of the types that cannot be decoded.
+            threads: How many threads to use.
+            tick: Is called now and then with the bytes done.
+        """
+        found: dict[Subject, list[Finding]] = {match.subject: [] for match in self._matches}
+        faulty = {subject: subject.faulty for subject in found}
+        matches = [
+            match
+            for match in self._matches
+            if get_stored_codec(match.view).name not in skipped_types
+        ]
+        distances = measure_distances(_list_pairs(matches), threads, tick)
+        for match, distance in zip(matches, distances, strict=True):
+            subject, view = match.subject, match.view
+            stored_name = name_as_stored(subject.model, match.name)
+            if stored_name in faulty[subject] or view.name in faulty[subject]:
+                continue
+            if message := _explain_excess(match, distance):
+                faulty[subject].add(stored_name)  # Several experts share the name of one stack.
+                found[subject].append(Finding(_RULE, "error", view.file, stored_name, message))
+        for subject, findings in found.items():
+            subject.report(findings)
+
+
+def _list_pairs(matches: Sequence[_Match]) -> list[tuple[View, View]]:
+    return [(match.original, match.view) for match in matches]
+
+
+def _match_tensors(subject: Subject, source: Model, source_head: dict[str, View]) -> list[_Match]:
+    """Report the source's tensors that are absent or have another shape, and return the rest."""
+    model = subject.decode()
+    if model is None:
+        return []
+    if head := find_spare_head(subject.model, model):
+        source = add_views(source, source_head)
+        model = add_views(model, head)
+    originals, views = pair_tensors(source, model)
+
+    # Every runtime computes the rotary frequencies anew, so a model need not keep them.
+    wanted = [name for name in originals if not name.endswith(".inv_freq")]
+    text_prefix = find_text_prefix(source, model)
+    shapes = {name: originals[name].shape for name in wanted if name.startswith(text_prefix)}
+    if outside_count := len(wanted) - len(shapes):
+        message = (
+            f"it holds the text model alone, and so lacks {outside_count:,} "
+            "of the original's tensors"
+        )
+        subject.findings.warn(_RULE, message, file=model.name)
+
+    absent = [name for name in shapes if name not in views]
+    report_absent(subject, _RULE, absent, "the original has it")
+    report_misshapen(subject, _RULE, views, shapes, "the original's is")
+    return [
+        _Match(subject, name, originals[name], views[name])
+        for name, shape in shapes.items()
+        if name in views and views[name].shape == shape
+    ]
+
+
+def _explain_excess(match: _Match, distance: Distance) -> str | None:
+    """Return a message if a tensor's error is more than its type explains."""
+    codec = get_stored_codec(match.view)
+    bound = _bound_error(codec, match.subject.model.layout)
+    if distance.relative_rmse > bound:
+        return (
+            f"its relative RMSE from the original is {distance.relative_rmse:.3g}, "
+            f"and {codec.name} explains at most {bound:.3g}; "
+            "it is damaged, or was made from other weights"
+        )
+    return None
+
 
 def _bound_error(codec: Codec, layout: Layout) -> float:
     """Return the largest relative RMSE that storing weights in this type explains."""
@@ -27,72 +139,3 @@ def _bound_error(codec: Codec, layout: Layout) -> float:
         # mistral.rs may have held a tensor in 16 bits before it stored it in 32.
         return max(codec.max_relative_error, Dense(BF16).max_relative_error)
     return codec.max_relative_error
-
-
-class Comparison:
-    """Making one checks names and shapes."""
-
-    def __init__(self, subjects: Sequence[Subject], original: Model | None) -> None:
-        self._names: list[tuple[Subject, str]] = []
-        self._pairs: list[tuple[View, View]] = []
-        if original is not None:
-            source = decode_checkpoint(original)
-            for subject in subjects:
-                with subject.findings.guard():
-                    self._add(subject, source, find_spare_head(original, source))
-        self.nbytes = count_compared_bytes(self._pairs)
-
-    def _add(self, subject: Subject, source: Model, their_head: dict[str, View]) -> None:
-        if (model := subject.decode()) is None:
-            return
-        if head := find_spare_head(subject.model, model):
-            source, model = add_views(source, their_head), add_views(model, head)
-        theirs, ours = pair_tensors(source, model)
-        # Every runtime computes the rotary frequencies anew.
-        shapes = {
-            name: view.shape for name, view in theirs.items() if not name.endswith(".inv_freq")
-        }
-        prefix = find_text_prefix(source, model)
-        if others := [name for name in shapes if not name.startswith(prefix)]:
-            message = f"it holds the text model alone, and so lacks {len(others):,} of the original's tensors"
-            subject.findings.warn("original-matches", message, file=model.name)
-            shapes = {name: shape for name, shape in shapes.items() if name.startswith(prefix)}
-        report_absent(
-            subject,
-            "original-matches",
-            [name for name in shapes if name not in ours],
-            "the original has it",
-        )
-        report_misshapen(subject, "original-matches", ours, shapes, "the original's is")
-        for name, shape in shapes.items():
-            if name in ours and ours[name].shape == shape:
-                self._names.append((subject, name))
-                self._pairs.append((theirs[name], ours[name]))
-
-    def check_values(
-        self, skipped_types: set[str], threads: int, tick: Callable[[int], object]
-    ) -> None:
-        found: dict[Subject, list[Finding]] = {subject: [] for subject, _ in self._names}
-        faulty = {subject: subject.faulty for subject in found}
-        kept = [
-            at
-            for at, (_, view) in enumerate(self._pairs)
-            if get_stored_codec(view).name not in skipped_types
-        ]
-        for at, distance in zip(
-            kept, measure_distances([self._pairs[at] for at in kept], threads, tick), strict=True
-        ):
-            (subject, name), (_, view) = self._names[at], self._pairs[at]
-            codec, stored = get_stored_codec(view), name_as_stored(subject.model, name)
-            bound = _bound_error(codec, subject.model.layout)
-            if distance.relative_rmse > bound and not {stored, view.name} & faulty[subject]:
-                faulty[subject].add(stored)
-                message = (
-                    f"its relative RMSE from the original is {distance.relative_rmse:.3g}, and {codec.name} explains "
-                    f"at most {bound:.3g}; it is damaged, or was made from other weights"
-                )
-                found[subject].append(
-                    Finding("original-matches", "error", view.file, stored, message)
-                )
-        for subject, findings in found.items():
-            subject.report(findings)

@@ -1,202 +1,163 @@
-"""One pass over the payloads on all cores. Each chunk is hashed and screened while it is in the cache."""
+"""The one pass that `verify` makes over the payloads, on all cores.
 
-import functools
+Each chunk is hashed and screened while it is still in the processor's cache.
+"""
+
 import hashlib
-import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
 
-from uqff.core.view import UNIT, Stored
+from uqff.core.view import UNIT
 from uqff.errors import Finding, UnsupportedError, quote
 from uqff.execution.workers import Crew
-from uqff.jobs.verify.screens import Screen, make_screens
+from uqff.jobs.verify.payload_plan import Digest, PayloadPlan, Screening, identify_span
 from uqff.jobs.verify.subject import Subject
 from uqff.jobs.verify.values import Tally
 from uqff.quant import floats
 from uqff.quant.dense import DATA
-from uqff.storage.buffers import allocate
+from uqff.storage.buffers import Bytes, allocate
 from uqff.storage.source import Span
 
 _CHUNK_NBYTES = 1 << 21
-_TASK_NBYTES = 1 << 25  # of a payload without a digest, which threads can share
-_SMALL_NBYTES = 16  # opening has fetched such entries already
-
-_Place: TypeAlias = tuple[str, int, int]  # a span, whichever shard set opened its file
+_TASK_NBYTES = 1 << 25  # Threads share a payload without a digest in pieces of this size.
+_SMALL_NBYTES = 16  # Opening has already fetched the entries that are this small.
 
 
-def _place(span: Span) -> _Place:
-    return span.source.name, span.offset, span.nbytes
+def check_payloads(plan: PayloadPlan, threads: int, tick: Callable[[int], object]) -> None:
+    """Carry out a plan, and report wrong digests and wrong values to its subjects.
+
+    Args:
+        plan: What to hash, screen and decode.
+        threads: How many threads to use.
+        tick: Is called now and then with the bytes done.
+    """
+    if not plan.subjects:
+        return
+    with plan.subjects[0].findings.guard():  # A file may change while it is read.
+        mismatched = _Pass(plan).run(threads, tick)
+        for digest in plan.digests.values():
+            if digest in mismatched:
+                _report_mismatch(digest)
+        _report_tallies(plan)
 
 
-class _Digest(NamedTuple):
-    subject: Subject
-    entry: str
-    expected: str
-    span: Span
+class _Pass:
+    """The tasks of a plan, and the state that the threads which do them share."""
 
+    def __init__(self, plan: PayloadPlan) -> None:
+        self._plan = plan
+        self._mismatched: set[Digest] = set()
+        self._done_nbytes = 0
+        self._lock = threading.Lock()
+        self._crew = Crew(self._list_tasks(), _run_task)
 
-class _Look(NamedTuple):
-    """How to screen one part of a tensor."""
+    def run(self, threads: int, tick: Callable[[int], object]) -> set[Digest]:
+        """Fill in the plan's tallies, and return the digests that do not match."""
+        self._crew.run(threads, lambda: tick(self._done_nbytes))
+        return self._mismatched
 
-    tally: Tally
-    part: str
-    screen: Screen
-    step: int  # chunks are multiples of it
-    matrix_nbytes: int
-
-
-class Payloads:
-    """Making one plans the pass, and reads nothing."""
-
-    def __init__(self, subjects: Sequence[Subject]) -> None:
-        self._digests: dict[tuple[_Place, str], _Digest] = {}
-        self._tallies: list[tuple[Subject, Tally]] = []
-        self._looks: dict[_Place, tuple[Span, _Look]] = {}
-        self._decoded: list[Tally] = []
-        for subject in subjects:
-            self._plan(subject)
-        self._mismatched: set[_Digest] = set()
-        self._subjects, self._lock, self._done = subjects, threading.Lock(), 0
-        self._crew = Crew(self._tasks(), self._do)
-        self.digests = len(self._digests)
-        places = {place for place, _ in self._digests} | self._looks.keys()
-        self.nbytes = sum(nbytes for *_, nbytes in places) + sum(
-            tally.view.nbytes for tally in self._decoded
-        )
-
-    def _plan(self, subject: Subject) -> None:
-        for container in subject.containers:
-            for entry, (_, _, span) in container.entries.items():
-                if expected := subject.digests.get((container.name, entry)):
-                    self._digests[_place(span), entry] = _Digest(subject, entry, expected, span)
-        for name, view in subject.model.views.items():
-            if not view.size or not view.dtype.is_float:
-                continue
-            known = name.endswith(".weight") and (
-                name in subject.expected or name[:-7] in subject.model.layers
-            )
-            tally, parts = (
-                Tally(
-                    name,
-                    view,
-                    subject.classifier.find_place(name).role,
-                    is_layer=known,
-                    is_gain=name in subject.gains,
-                ),
-                view.parts,
-            )
-            if type(view) is not Stored or (found := make_screens(view.codec, parts)) is None:
-                self._decoded.append(tally)
-            elif _place(view.main) in self._looks:  # a residual that an earlier shard set shares
-                continue
-            else:
-                for key, part in parts.items():
-                    step = part.step or part.dtype.word_nbytes
-                    look = _Look(
-                        tally,
-                        key,
-                        found[key],
-                        step,
-                        part.nbytes // (tally.matrices if part.step else 1),
-                    )
-                    self._looks[_place(view.spans[key])] = view.spans[key], look
-            self._tallies.append((subject, tally))
-
-    def _tasks(self) -> Iterator[Callable[[], None]]:
-        looks = dict(self._looks)
+    def _list_tasks(self) -> Iterator[Callable[[], None]]:
+        screenings = dict(self._plan.screenings)
         # A digest is one thread's work from end to end, so the longest start first.
-        for digest in sorted(self._digests.values(), key=lambda digest: -digest.span.nbytes):
-            look = looks.pop(_place(digest.span), (None, None))[1]
-            yield functools.partial(self._read, digest.span, 0, digest.span.nbytes, look, digest)
-        for span, look in looks.values():
-            for start, stop in floats.split_range(
-                span.nbytes, _TASK_NBYTES // look.step * look.step
-            ):
-                yield functools.partial(self._read, span, start, stop, look, None)
-        for tally in self._decoded:
-            size = tally.view.size // tally.matrices
-            for matrix, (start, stop) in itertools.product(
-                range(tally.matrices), floats.split_range(size, UNIT)
-            ):
-                yield functools.partial(
-                    self._decode, tally, matrix, matrix * size + start, matrix * size + stop
-                )
+        for digest in sorted(self._plan.digests.values(), key=lambda digest: -digest.span.nbytes):
+            span = digest.span
+            screening = screenings.pop(identify_span(span), None)
+            yield partial(self._scan, span, 0, span.nbytes, screening, digest)
 
-    def _do(self, task: Callable[[], None]) -> int:
-        task()
-        return 0
+        for screening in screenings.values():
+            task_nbytes = _round_down(_TASK_NBYTES, screening.step_nbytes)
+            for start, stop in floats.split_range(screening.span.nbytes, task_nbytes):
+                yield partial(self._scan, screening.span, start, stop, screening, None)
 
-    def _advance(self, nbytes: int) -> None:
-        with self._lock:
-            self._done += nbytes
+        for tally in self._plan.decoded:
+            matrix_size = tally.view.size // tally.matrix_count
+            for matrix in range(tally.matrix_count):
+                offset = matrix * matrix_size
+                for start, stop in floats.split_range(matrix_size, UNIT):
+                    yield partial(self._decode, tally, matrix, offset + start, offset + stop)
 
-    def _read(
-        self, span: Span, start: int, stop: int, look: _Look | None, digest: _Digest | None
+    def _scan(
+        self, span: Span, start: int, stop: int, screening: Screening | None, digest: Digest | None
     ) -> None:
-        step, sha256 = look.step if look else 1, hashlib.sha256()
-        buffer = allocate(min(_CHUNK_NBYTES // step * step, stop - start))
+        """Read a range of a span's bytes in chunks, to screen them, to hash them, or both."""
+        step_nbytes = screening.step_nbytes if screening else 1
+        matrix_nbytes = screening.matrix_nbytes if screening else span.nbytes
+        buffer = allocate(min(_round_down(_CHUNK_NBYTES, step_nbytes), stop - start))
+        sha256 = hashlib.sha256()
         while start < stop:
             if self._crew.stopping:
                 return
-            matrix, within = divmod(start, look.matrix_nbytes) if look else (0, 0)
-            data = buffer[: min(stop - start, look.matrix_nbytes - within if look else stop)]
-            if span.nbytes <= _SMALL_NBYTES:
-                data.data[:] = span.source.read_bytes(span.offset + start, data.size)
-            else:
-                span.source.read_within(span, start, data)
+            matrix = start // matrix_nbytes
+            matrix_stop = (matrix + 1) * matrix_nbytes
+            chunk = buffer[: min(stop, matrix_stop) - start]
+            _read_chunk(span, start, chunk)
             if digest:
-                sha256.update(data.data)
-            if look:
-                look.tally.note(look.part, matrix, look.screen(data), data.size)
-            start += data.size
-            self._advance(data.size)
+                sha256.update(chunk.data)
+            if screening:
+                screening.tally.note(screening.part, matrix, screening.screen(chunk), chunk.size)
+            start += chunk.size
+            self._advance(chunk.size)
         if digest and sha256.hexdigest() != digest.expected:
             self._mismatched.add(digest)
 
     def _decode(self, tally: Tally, matrix: int, start: int, stop: int) -> None:
+        """Decode a range of the values of a tensor that has no screen, and note their peak."""
         view = tally.view
+        # The shares are rounded so that those of all ranges add up to the tensor's bytes.
         nbytes = view.nbytes * stop // view.size - view.nbytes * start // view.size
-        try:
-            if tally.unchecked is None:
-                tally.note(
-                    DATA,
-                    matrix,
-                    floats.find_peak(view.read_values(start, stop, view.dtype), view.dtype),
-                    nbytes,
-                )
-        except (UnsupportedError, ModuleNotFoundError) as error:
-            tally.unchecked = getattr(error, "message", str(error))
+        if tally.unchecked_cause is None:
+            try:
+                values = view.read_values(start, stop, view.dtype)
+                tally.note(DATA, matrix, floats.find_peak(values, view.dtype), nbytes)
+            except UnsupportedError as error:
+                tally.unchecked_cause = error.message
+            except ModuleNotFoundError as error:
+                tally.unchecked_cause = str(error)
         self._advance(nbytes)
 
-    def check(self, threads: int, tick: Callable[[int], object]) -> None:
-        if not self._subjects:
-            return
-        with self._subjects[0].findings.guard():  # a file may change while it is read
-            self._crew.run(threads, lambda: tick(self._done))
-            self._report()
+    def _advance(self, nbytes: int) -> None:
+        with self._lock:
+            self._done_nbytes += nbytes
 
-    @property
-    def undecodable(self) -> set[str]:
-        """The types that `check` has warned of, as their values cannot be had."""
-        return {tally.view.codec.name for _, tally in self._tallies if tally.unchecked is not None}
 
-    def _report(self) -> None:
-        for subject, entry, _, span in (d for d in self._digests.values() if d in self._mismatched):
-            tensor = subject.tensor_of(entry)
-            what = "its bytes" if entry == tensor else f"the bytes of its entry {quote(entry)}"
-            message = f"{what} do not have the SHA-256 that was recorded when they were written; get the file again"
-            subject.findings.found.append(
-                Finding("digests-match", "error", span.source.name, tensor, message)
-            )
-        unchecked: dict[tuple[Subject, str], list[Finding]] = {}
-        for subject, tally in self._tallies:
-            with subject.findings.guard(tally.view.file, tally.name):
-                if tally.unchecked is None:
-                    subject.findings.found += tally.findings()
-                else:
-                    unchecked.setdefault((subject, tally.view.codec.name), []).extend(
-                        tally.findings()
-                    )
-        for (subject, _), found in unchecked.items():
-            subject.report(found, 1)
+def _run_task(task: Callable[[], None]) -> int:
+    task()
+    return 0  # Tasks count their own bytes, so that progress shows during a long one.
+
+
+def _round_down(nbytes: int, step_nbytes: int) -> int:
+    return nbytes // step_nbytes * step_nbytes
+
+
+def _read_chunk(span: Span, start: int, chunk: Bytes) -> None:
+    if span.nbytes <= _SMALL_NBYTES:
+        chunk.data[:] = span.source.read_bytes(span.offset + start, chunk.size)
+    else:
+        span.source.read_within(span, start, chunk)
+
+
+def _report_mismatch(digest: Digest) -> None:
+    subject, entry = digest.subject, digest.entry
+    tensor = subject.find_tensor(entry)
+    what = "its bytes" if entry == tensor else f"the bytes of its entry {quote(entry)}"
+    message = (
+        f"{what} do not have the SHA-256 that was recorded when they were written; "
+        "get the file again"
+    )
+    file = digest.span.source.name
+    subject.findings.found.append(Finding("digests-match", "error", file, tensor, message))
+
+
+def _report_tallies(plan: PayloadPlan) -> None:
+    """Report each tally's findings. Tensors that could not be decoded get one for each type."""
+    unchecked: dict[tuple[Subject, str], list[Finding]] = defaultdict(list)
+    for subject, tally in plan.tallies:
+        with subject.findings.guard(tally.view.file, tally.name):
+            if tally.unchecked_cause is None:
+                subject.findings.found += tally.list_findings()
+            else:
+                unchecked[subject, tally.view.codec.name] += tally.list_findings()
+    for (subject, _), findings in unchecked.items():
+        subject.report(findings, limit=1)

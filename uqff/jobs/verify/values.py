@@ -1,8 +1,12 @@
-"""What a tensor's values must be: finite, and for a matrix not all zero."""
+"""The two rules for a tensor's values: they are finite, and those of a matrix are not all zero.
+
+The pass over the payloads screens each chunk and notes the outcome in the tensor's `Tally`.
+Afterwards the tally turns what it has gathered into findings.
+"""
 
 import math
 from collections.abc import Iterator
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -16,102 +20,156 @@ from uqff.quant.dense import DATA
 from uqff.quant.dtypes import F32, to_array
 from uqff.quant.fp8 import SCALARS
 
-_HOLE_NBYTES = 1 << 20  # what a download in pieces leaves blank when it is cut off
-_PADDED_ROLES = EMBEDDINGS | {Role.HEAD}  # a vocabulary may end in blank rows
+_HOLE_NBYTES = 1 << 20  # A download in pieces leaves runs this long blank when it is cut off.
+_PADDED_ROLES = EMBEDDINGS | {Role.HEAD}  # A vocabulary may end in blank rows.
+
+
+class _NotFinite(NamedTuple):
+    """The values of a tensor that are not finite."""
+
+    first_index: int  # in the flattened tensor
+    nans: int
+    infinities: int
 
 
 class Tally:
-    """What the screens have seen of one tensor. Threads only ever add to it, so it needs no lock."""
+    """What the screens have seen of one tensor. Threads only ever add to it, so it needs no lock.
+
+    Args:
+        name: The tensor's name in its file.
+        view: The tensor.
+        role: What the tensor does in its model.
+        is_layer: Whether it is known to be a weight that the model computes with. A quantized
+            tensor always counts as one.
+        is_gain: Whether it is a norm's weight, which lets no signal pass if it is blank.
+
+    Attributes:
+        matrix_count: How many equal slices are judged apart. It is 1, except that in a stack
+            whose rows are stored on their own each expert is a slice.
+        unchecked_cause: Why the values cannot be decoded, or None if they can.
+    """
 
     def __init__(
         self, name: str, view: View, role: Role, *, is_layer: bool, is_gain: bool = False
     ) -> None:
-        self.is_gain = is_gain  # a norm's weight, which no signal passes if it is blank
-        self.name, self.view, self.is_layer = name, view, is_layer or not view.is_dense
-        is_stack = len(view.shape) == 3 and role in EXPERTS
+        self.name = name
+        self.view = view
+        self.matrix_count = _count_matrices(view, role)
+        self.unchecked_cause: str | None = None
+        self._is_layer = is_layer or not view.is_dense
+        self._is_gain = is_gain
         self._may_end_blank = role in _PADDED_ROLES
-        self.matrices = (
-            view.shape[0]
-            if is_stack and view.codec.can_move_rows(view.size // view.shape[0])
-            else 1
-        )
-        self.suspect = False
-        self.unchecked: str | None = None  # why its values cannot be had
-        self._holes: list[int] = []
+        self._is_suspect = False
+        self._hole_sizes: list[int] = []
         self._bad_scalars: set[str] = set()
-        self._filled: dict[str, set[int]] = {}
+        self._filled_matrices: dict[str, set[int]] = {}  # For each part, those that are not blank.
 
     def note(self, part: str, matrix: int, magnitude: float, nbytes: int) -> None:
-        filled = self._filled.setdefault(part, set())
+        """Record the magnitude that a screen gave for `nbytes` of one part of one matrix."""
+        filled = self._filled_matrices.setdefault(part, set())
         if magnitude:
             filled.add(matrix)
         elif nbytes >= _HOLE_NBYTES and part in VITAL:
-            self._holes.append(nbytes)
-        if not (math.isfinite(magnitude) if self.view.is_dense else magnitude < SUSPECT):
-            self.suspect = True
-        if part in SCALARS and not math.isfinite(magnitude):
+            self._hole_sizes.append(nbytes)
+
+        is_finite = math.isfinite(magnitude)
+        is_sound = is_finite if self.view.is_dense else magnitude < SUSPECT
+        if not is_sound:
+            self._is_suspect = True
+        if part in SCALARS and not is_finite:
             self._bad_scalars.add(part)
 
-    def _not_finite(self) -> Finding | None:
-        view, dtype = self.view, floats.F64 if self.view.dtype == floats.F64 else F32
-        first, nans, infinities = None, 0, 0
-        for start, stop in floats.split_range(view.size, UNIT):
-            values = to_array(view.read_values(start, stop, dtype), dtype)
-            if (bad := np.flatnonzero(~np.isfinite(values))).size:
-                first = start + int(bad[0]) if first is None else first
-                nans, infinities = (
-                    nans + int(np.isnan(values).sum()),
-                    infinities + int(np.isinf(values).sum()),
-                )
-        if first is None and self._bad_scalars:  # those that only a GPU multiplies by
-            message = f"its scale {min(self._bad_scalars)} is not finite"
-            return Finding("values-finite", "error", view.file, self.name, message)
-        if first is None:
-            return None
-        counts = " and ".join(
-            f"{n:,} {kind}" for n, kind in ((nans, "NaN"), (infinities, "infinite")) if n
-        )
-        where = [int(index) for index in np.unravel_index(first, view.shape)]
-        verb = "holds" if view.is_dense else "decodes to"
-        # An attention mask holds infinities by design.
-        is_error = nans or self.is_layer or self.name.endswith((".weight", ".bias"))
-        message = f"it {verb} {counts} value{'s' * (nans + infinities > 1)}, the first at {where}"
-        return Finding(
-            "values-finite", "error" if is_error else "warning", view.file, self.name, message
-        )
-
-    def _blank(self) -> Finding | None:
-        for part in sorted(self._filled.keys() & VITAL):
-            filled = self._filled[part]
-            count = (
-                self.matrices if part not in self.view.parts or self.view.parts[part].step else 1
-            )
-            if len(filled) < count:
-                what = (
-                    "values"
-                    if part == DATA or len(self._filled) == 1
-                    else "codes"
-                    if part == MAIN
-                    else "scales"
-                )
-                message = f"all its {what} are zero"
-                if filled:
-                    first = next(number for number in range(count) if number not in filled)
-                    message += f" in {count - len(filled)} of its {count} experts, the first being expert {first}"
-                # A matrix that is no layer of a known model may be blank by design, as a new LoRA's B is.
-                severity: Literal["error", "warning"] = "error" if self.is_layer else "warning"
-                return Finding("matrix-not-blank", severity, self.view.file, self.name, message)
-        if self._holes and self.is_layer and not self._may_end_blank:
-            message = f"at least {sum(self._holes):,} of its bytes are blank, in long runs; was a download cut off?"
-            return Finding("matrix-not-blank", "warning", self.view.file, self.name, message)
-        return None
-
-    def findings(self) -> Iterator[Finding]:
-        if self.unchecked is not None:
-            message = f"its values were not checked: {self.unchecked}"
-            yield Finding("type-known", "warning", self.view.file, self.name, message)
+    def list_findings(self) -> Iterator[Finding]:
+        """List what is wrong with the tensor. One that a screen has doubted is decoded for this."""
+        if self.unchecked_cause is not None:
+            message = f"its values were not checked: {self.unchecked_cause}"
+            yield self._make_finding("type-known", message, is_error=False)
             return
-        if self.suspect and (finding := self._not_finite()):
-            yield finding
-        if (len(self.view.shape) >= 2 or self.is_gain) and (finding := self._blank()):
-            yield finding
+        if self._is_suspect:
+            yield from self._check_finite()
+        if len(self.view.shape) >= 2 or self._is_gain:
+            yield from self._check_not_blank()
+
+    def _check_finite(self) -> Iterator[Finding]:
+        found = _find_not_finite(self.view)
+        if found is not None:
+            # An attention mask holds infinities by design, so those alone may be no error.
+            is_parameter = self._is_layer or self.name.endswith((".weight", ".bias"))
+            message = _describe_not_finite(self.view, found)
+            yield self._make_finding(
+                "values-finite", message, is_error=found.nans > 0 or is_parameter
+            )
+        elif self._bad_scalars:
+            # Only a GPU multiplies by these scales, so decoding has not shown them.
+            message = f"its scale {min(self._bad_scalars)} is not finite"
+            yield self._make_finding("values-finite", message, is_error=True)
+
+    def _check_not_blank(self) -> Iterator[Finding]:
+        for part in sorted(self._filled_matrices.keys() & VITAL):
+            if message := self._describe_blank(part):
+                # A matrix that is no layer of a known model may be blank by design, as the B of a
+                # new LoRA is.
+                yield self._make_finding("matrix-not-blank", message, is_error=self._is_layer)
+                return
+        if self._hole_sizes and self._is_layer and not self._may_end_blank:
+            message = (
+                f"at least {sum(self._hole_sizes):,} of its bytes are blank, in long runs; "
+                "was a download cut off?"
+            )
+            yield self._make_finding("matrix-not-blank", message, is_error=False)
+
+    def _describe_blank(self, part: str) -> str | None:
+        """Return a message if a part is blank in the whole tensor, or in some of its experts."""
+        parts, filled = self.view.parts, self._filled_matrices[part]
+        is_shared_by_all = part in parts and not parts[part].step
+        count = 1 if is_shared_by_all else self.matrix_count
+        if len(filled) >= count:
+            return None
+        message = f"all its {self._name_contents(part)} are zero"
+        if filled:
+            first = next(number for number in range(count) if number not in filled)
+            blank_count = count - len(filled)
+            message += f" in {blank_count} of its {count} experts, the first being expert {first}"
+        return message
+
+    def _name_contents(self, part: str) -> str:
+        if part == DATA or len(self._filled_matrices) == 1:
+            return "values"
+        return "codes" if part == MAIN else "scales"
+
+    def _make_finding(self, rule: str, message: str, *, is_error: bool) -> Finding:
+        severity: Literal["error", "warning"] = "error" if is_error else "warning"
+        return Finding(rule, severity, self.view.file, self.name, message)
+
+
+def _count_matrices(view: View, role: Role) -> int:
+    is_stack = len(view.shape) == 3 and role in EXPERTS
+    if is_stack and view.codec.can_move_rows(view.size // view.shape[0]):
+        return view.shape[0]
+    return 1
+
+
+def _find_not_finite(view: View) -> _NotFinite | None:
+    """Decode a tensor a unit at a time and count its NaNs and infinities, if it has any."""
+    dtype = floats.F64 if view.dtype == floats.F64 else F32
+    first_index = None
+    nans = infinities = 0
+    for start, stop in floats.split_range(view.size, UNIT):
+        values = to_array(view.read_values(start, stop, dtype), dtype)
+        bad_indexes = np.flatnonzero(~np.isfinite(values))
+        if not bad_indexes.size:
+            continue
+        if first_index is None:
+            first_index = start + int(bad_indexes[0])
+        nans += int(np.isnan(values).sum())
+        infinities += int(np.isinf(values).sum())
+    return None if first_index is None else _NotFinite(first_index, nans, infinities)
+
+
+def _describe_not_finite(view: View, found: _NotFinite) -> str:
+    kinds = {"NaN": found.nans, "infinite": found.infinities}
+    counts = " and ".join(f"{count:,} {kind}" for kind, count in kinds.items() if count)
+    noun = "values" if found.nans + found.infinities > 1 else "value"
+    verb = "holds" if view.is_dense else "decodes to"
+    position = [int(index) for index in np.unravel_index(found.first_index, view.shape)]
+    return f"it {verb} {counts} {noun}, the first at {position}"
