@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
+from uqff.architectures.config_reader import ConfigReader
 from uqff.architectures.example import Dimensions, ExampleTowers
 from uqff.architectures.gguf_form import GgufForm
 from uqff.architectures.modules import Switch
@@ -24,6 +25,7 @@ class MistralRsLoader(NamedTuple):
     These are facts only. `uqff.targets.mistralrs` draws the consequences.
     """
 
+    config: ConfigReader = ConfigReader()
     assumes_tied: bool = False  # where the config has no `tie_word_embeddings`
     quantizes_routers: bool = False  # it reads routers from the shards, not from the residual
     cuts_gate_up: bool = False  # it cuts a fused gate and up projection in two as it loads it
@@ -59,6 +61,7 @@ class Architecture:
 
     # What transformers assumes for keys that a config leaves out.
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    aliases: Mapping[str, str] = field(default_factory=dict)  # the other name of a key
     is_tied_by_default: bool = False
     config_repairs: tuple[Edit, ...] = ()  # make a config written for mistral.rs suit transformers
 

@@ -95,4 +95,8 @@ def get_text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
 def read_settings(config: Mapping[str, Any]) -> Settings:
     """Return the text model's settings, with its architecture's defaults if that is known."""
     architecture = find_architecture(config)
-    return Settings(get_text_config(config), {} if architecture is None else architecture.defaults)
+    text = get_text_config(config)
+    if architecture is None:
+        return Settings(text, {})
+    aliased = {key: text[alias] for key, alias in architecture.aliases.items() if alias in text}
+    return Settings(text, {**architecture.defaults, **aliased})

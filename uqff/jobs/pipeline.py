@@ -11,7 +11,7 @@
 
 import logging
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from uqff.core.model import Model, Repair
@@ -66,6 +66,7 @@ def plan_job(stored: Model, target: Target[Any], assignments: Sequence[Assignmen
     """Plan the output of a model as it was opened, with one variant for each assignment."""
     target.check_request()
     arrangement = _arrange(stored, target)
+    arrangement = replace(arrangement, model=target.repair(arrangement.model))
     if not arrangement.layers and target.needs_layers:
         purpose = "make a layer of" if target.request.keeps_types else "quantize"
         message = f"it has no matrix of floats named *.weight, so there is nothing to {purpose}"

@@ -4,7 +4,7 @@ A job asks its target, in this order:
 
 1. `check_request`: can these options be met at all?
 2. `arrange`, or `repack` where `can_repack` allows: which tensors are layers, whose type is chosen
-   one by one, and which are the rest?
+   one by one, and which are the rest? Then `repair`: how must the config and side files read?
 3. `find_nearest_type`, or `explain_recoding` and `choose_dense_type`: which type can a layer have?
 4. `choose_bias_type` and `choose_residual_type`: which type do the other tensors need?
 5. `plan_files`: which files hold it all?
@@ -116,6 +116,10 @@ class Target(ABC, Generic[ArrangementT]):
     @abstractmethod
     def repack(self, stored: Model) -> ArrangementT:
         """Divide such a source without making it plain, so that nothing of it is lost."""
+
+    def repair(self, model: Model) -> Model:
+        """Return an arranged model with the config and side files as the runtime needs them."""
+        return model
 
     def find_nearest_type(
         self, arrangement: ArrangementT, layer: Layer, codec: Codec, *, is_pinned: bool = False

@@ -4,12 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from uqff.architectures.config_reader import ConfigReader, list_needed_keys
 from uqff.architectures.description import Architecture, MistralRsLoader
 from uqff.architectures.example import Dimensions
 from uqff.architectures.modules import GatedMlp, Switch, list_routed_experts, list_shared_expert
 from uqff.architectures.parts import Linear, ModulePart, Parameter, list_norm
 from uqff.architectures.roles import Role
+from uqff.architectures.rope import read_rope
 from uqff.architectures.settings import Settings
+from uqff.core.model import Config
 
 
 def list_latent_attention(settings: Settings, block: int) -> Iterator[ModulePart]:
@@ -99,13 +102,36 @@ def make_latent_example(sizes: Dimensions) -> dict[str, Any]:
 
 _V2_ROUTING = {"topk_method": "greedy", "scoring_func": "softmax", "norm_topk_prob": False}
 _V3_ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+_DEFAULTS: Config = {"attention_bias": False, "rms_norm_eps": 1e-6, "rope_theta": 1e4}
+_NEEDED_KEYS = list_needed_keys("attention_bias", without=("num_key_value_heads",))
+
+
+def _restate_groups_and_yarn(settings: Settings) -> Config:
+    """mistral.rs needs the groups of experts where there is but one, and both scales of YaRN."""
+    keys: Config = {key: settings.get_size(key, 1) for key in ("n_group", "topk_group")}
+    rope = read_rope(settings)
+    if rope.get("rope_type") == "yarn":
+        scales = {"mscale": 1.0, "mscale_all_dim": rope.get("mscale_all_dim") or 0.0}
+        keys["rope_scaling"] = scales | settings.get("rope_scaling")
+    return keys
+
+
+_READER = ConfigReader(
+    needed_keys=_NEEDED_KEYS,
+    rope_scalings=("yarn",),
+    rope_kind_key="type",
+    restate=_restate_groups_and_yarn,
+    assume=lambda _: {"rope_interleave": True},
+)
 
 DEEPSEEK_V2 = Architecture(
     name="deepseek_v2",
     class_name="DeepseekV2ForCausalLM",
     attention=list_latent_attention,
     mlp=DeepseekMoe(has_score_correction=False, bias="mlp_bias"),
-    mistralrs=MistralRsLoader(honours_adjacent_rope=False),
+    defaults=_DEFAULTS | {"max_position_embeddings": 2048},
+    aliases={"n_routed_experts": "num_experts"},
+    mistralrs=MistralRsLoader(config=_READER, honours_adjacent_rope=False),
     example=lambda sizes: make_latent_example(sizes) | _V2_ROUTING,
 )
 
@@ -114,8 +140,31 @@ DEEPSEEK_V3 = Architecture(
     class_name="DeepseekV3ForCausalLM",
     attention=list_latent_attention,
     mlp=DeepseekMoe(has_score_correction=True),
-    defaults={"first_k_dense_replace": 3},
-    mistralrs=MistralRsLoader(honours_adjacent_rope=False),
+    # transformers has only this way of routing, and so does not save the keys that name it.
+    defaults=_DEFAULTS
+    | _V3_ROUTING
+    | {
+        "first_k_dense_replace": 3,
+        "max_position_embeddings": 4096,
+        "n_group": 8,
+        "topk_group": 4,
+        "num_experts_per_tok": 8,
+        "routed_scaling_factor": 2.5,
+    },
+    aliases={"n_routed_experts": "num_local_experts"},
+    mistralrs=MistralRsLoader(
+        config=_READER._replace(
+            needed_keys=(
+                *_NEEDED_KEYS,
+                *_V3_ROUTING,
+                "first_k_dense_replace",
+                "n_routed_experts",
+                "num_experts_per_tok",
+                "routed_scaling_factor",
+            )
+        ),
+        honours_adjacent_rope=False,
+    ),
     example=lambda sizes: make_latent_example(sizes) | _V3_ROUTING,
 )
 

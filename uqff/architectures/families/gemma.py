@@ -5,6 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from uqff.architectures import siglip
+from uqff.architectures.config_reader import (
+    ConfigReader,
+    find_interval,
+    list_layer_types,
+    list_needed_keys,
+)
 from uqff.architectures.description import Architecture, MistralRsLoader
 from uqff.architectures.example import (
     EXAMPLE_CONTEXT,
@@ -25,7 +31,7 @@ from uqff.architectures.gguf_form import (
 from uqff.architectures.gguf_keys import GgufKeys
 from uqff.architectures.modules import Attention, GatedMlp
 from uqff.architectures.roles import Role, Tower
-from uqff.architectures.rope import read_rope
+from uqff.architectures.rope import LOCAL_THETA, read_rope
 from uqff.architectures.settings import Settings
 from uqff.core.arrange import Transposed
 from uqff.core.model import Config
@@ -52,26 +58,40 @@ def _make_gemma_example(sizes: Dimensions) -> dict[str, Any]:
     return {"head_dim": sizes.head_dim, "attention_bias": False, "hidden_act": _GELU}
 
 
+def _restate_gemma_activation(settings: Settings) -> Config:
+    """The first configs say `gelu` and mean its tanh form. mistral.rs refuses to see both keys."""
+    stated = settings.get("hidden_act")
+    activation = stated or settings.get("hidden_activation") or _GELU
+    activation = _GELU if activation == "gelu" else activation
+    if stated is None and settings.get("hidden_activation") == activation:
+        return {}
+    return {"hidden_act": activation, "hidden_activation": None}
+
+
+_GEMMA_KEYS = list_needed_keys("attention_bias", "head_dim", without=("hidden_act",))
+
 GEMMA = Architecture(
     name="gemma",
     class_name="GemmaForCausalLM",
     attention=Attention(bias="attention_bias"),
     mlp=GatedMlp(),
     norms_add_one=True,
-    defaults={"head_dim": 256},
+    defaults={
+        "head_dim": 256,
+        "attention_bias": False,
+        "max_position_embeddings": 8192,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 1e4,
+    },
     is_tied_by_default=True,
     config_repairs=(_name_activation,),
-    mistralrs=MistralRsLoader(),
+    mistralrs=MistralRsLoader(
+        config=ConfigReader(
+            needed_keys=_GEMMA_KEYS, rope_scalings=(), restate=_restate_gemma_activation
+        )
+    ),
     example=_make_gemma_example,
 )
-
-
-def _list_layer_types(blocks: int, pattern: int) -> list[str]:
-    """Return `layer_types` in which every `pattern`th block has no window."""
-    return [
-        "sliding_attention" if (block + 1) % pattern else "full_attention"
-        for block in range(blocks)
-    ]
 
 
 def _compute_query_scalar(gguf_name: str, settings: Settings) -> int:
@@ -94,7 +114,7 @@ def _read_attention_keys(keys: GgufKeys, settings: Settings, views: GgufViews) -
 
 
 def _write_gemma2_keys(form: GgufForm, settings: Settings) -> Iterator[TypedKey]:
-    if settings.get_list("layer_types") not in ([], _list_layer_types(settings.blocks, 2)):
+    if settings.get_list("layer_types") not in ([], list_layer_types(settings.blocks, 2)):
         instead = "gives a gemma2 a window in every other block"
         raise make_setting_error("layer_types", settings.get("layer_types"), instead)
     for key in _USUAL_CAPS:
@@ -134,6 +154,21 @@ _WINDOWED_DEFAULTS: Config = {
     _QUERY_SCALAR: 256,
 }
 
+
+def _restate_gemma2_activation(settings: Settings) -> Config:
+    """transformers reads `hidden_activation` alone, and mistral.rs prefers `hidden_act`."""
+    activation = settings.get("hidden_activation") or _GELU
+    key = "hidden_activation" if settings.get("hidden_act") is None else "hidden_act"
+    return {key: activation}
+
+
+_GEMMA2_READER = ConfigReader(
+    needed_keys=(*_GEMMA_KEYS, *_USUAL_CAPS, "sliding_window", _QUERY_SCALAR),
+    rope_scalings=(),
+    restate=_restate_gemma2_activation,
+    assume=lambda settings: {"layer_types": list_layer_types(settings.blocks, 2)},
+)
+
 GEMMA2 = replace(
     GEMMA,
     name="gemma2",
@@ -145,8 +180,10 @@ GEMMA2 = replace(
         "post_feedforward_layernorm": Role.POST_MLP_NORM,
     },
     defaults=_WINDOWED_DEFAULTS
-    | {"max_position_embeddings": 8192, "rope_theta": 1e4, **_USUAL_CAPS},
+    | {"max_position_embeddings": 8192, "rope_theta": 1e4, **_USUAL_CAPS}
+    | {"attention_bias": False, "num_key_value_heads": 4},
     config_repairs=(),
+    mistralrs=MistralRsLoader(config=_GEMMA2_READER),
     gguf=_GEMMA2_GGUF,
     example=lambda sizes: _make_windowed_example(sizes) | _USUAL_CAPS,
 )
@@ -157,9 +194,9 @@ def _find_window_pattern(settings: Settings) -> int:
     key, kinds = "layer_types", settings.get_list("layer_types")
     if not kinds:
         key = "sliding_window_pattern"
-        kinds = _list_layer_types(settings.blocks, settings.get_size(key))
+        kinds = list_layer_types(settings.blocks, settings.get_size(key))
     pattern = kinds.index("full_attention") + 1 if "full_attention" in kinds else 0
-    if pattern < 2 or kinds != _list_layer_types(settings.blocks, pattern):
+    if pattern < 2 or kinds != list_layer_types(settings.blocks, pattern):
         instead = "needs blocks with a window, and one without at a fixed interval"
         raise make_setting_error(key, settings.get(key), instead)
     return pattern
@@ -200,6 +237,34 @@ def _make_gemma3_example(sizes: Dimensions) -> dict[str, Any]:
     }
 
 
+def _choose_window_pattern(settings: Settings) -> int:
+    kinds = settings.get_list("layer_types")
+    stated = settings.get_size("sliding_window_pattern")
+    if not kinds or kinds == list_layer_types(settings.blocks, stated):
+        return stated
+    return find_interval(kinds, "full_attention") or stated
+
+
+def _restate_gemma3(settings: Settings) -> Config:
+    """Of the keys for which its loader has transformers' defaults, state those that differ."""
+    keys = {
+        "sliding_window_pattern": _choose_window_pattern(settings),
+        LOCAL_THETA: read_rope(settings, "sliding_attention").get("rope_theta"),
+    }
+    return {key: value for key, value in keys.items() if value != settings.get(key)}
+
+
+def _assume_regular_windows(settings: Settings) -> Config:
+    return {"layer_types": list_layer_types(settings.blocks, _choose_window_pattern(settings))}
+
+
+GEMMA3_READER = ConfigReader(
+    needed_keys=("hidden_size", "intermediate_size", "num_hidden_layers", "sliding_window"),
+    rope_scalings=("linear",),
+    restate=_restate_gemma3,
+    assume=_assume_regular_windows,
+)
+
 GEMMA3_TEXT = replace(
     GEMMA2,
     name="gemma3_text",
@@ -219,7 +284,7 @@ GEMMA3_TEXT = replace(
         "rope_local_base_freq": 1e4,
         "sliding_window_pattern": 6,
     },
-    mistralrs=MistralRsLoader(assumes_tied=True),
+    mistralrs=MistralRsLoader(config=GEMMA3_READER, assumes_tied=True),
     gguf=_GEMMA2_GGUF._replace(
         name="gemma3",
         writers=(_write_attention_keys, _write_gemma3_keys),
@@ -258,7 +323,9 @@ GEMMA3 = replace(
     prefix="language_model.",
     towers={"vision_tower.": Tower.VISION, "multi_modal_projector.": Tower.PROJECTOR},
     text_model=GEMMA3_TEXT,
-    mistralrs=MistralRsLoader(assumes_tied=True, export_repairs=(_repair_projector,)),
+    mistralrs=MistralRsLoader(
+        config=GEMMA3_READER, assumes_tied=True, export_repairs=(_repair_projector,)
+    ),
     gguf=None,  # a GGUF holds the text model alone
     example_towers=ExampleTowers(
         config={

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from uqff.architectures.config_reader import ConfigReader, list_needed_keys
 from uqff.architectures.description import TWO_NORMS, Architecture, MistralRsLoader
 from uqff.architectures.example import Dimensions
 from uqff.architectures.families.deepseek import (
@@ -12,6 +13,12 @@ from uqff.architectures.families.deepseek import (
 )
 from uqff.architectures.modules import Attention, list_fused_mlp
 from uqff.architectures.roles import Role
+from uqff.architectures.settings import Settings
+from uqff.core.model import Config
+
+_DEFAULTS: Config = {"max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "rope_theta": 1e4}
+_MOE_KEYS = ("first_k_dense_replace", "n_routed_experts", "num_experts_per_tok")
+_MOE_ALIASES = {"n_routed_experts": "num_local_experts"}
 
 GLM4 = Architecture(
     name="glm4",
@@ -23,8 +30,23 @@ GLM4 = Architecture(
         "post_self_attn_layernorm": Role.POST_ATTENTION_NORM,
         "post_mlp_layernorm": Role.POST_MLP_NORM,
     },
-    defaults={"head_dim": 128, "attention_bias": True},
-    mistralrs=MistralRsLoader(cuts_gate_up=True, honours_adjacent_rope=False),
+    defaults=_DEFAULTS
+    | {
+        "head_dim": 128,
+        "attention_bias": True,
+        "hidden_act": "silu",
+        "num_key_value_heads": 2,
+        "partial_rotary_factor": 0.5,
+        "rms_norm_eps": 1.5625e-7,
+    },
+    mistralrs=MistralRsLoader(
+        config=ConfigReader(
+            needed_keys=list_needed_keys("attention_bias", "head_dim", "partial_rotary_factor"),
+            rope_scalings=(),
+        ),
+        cuts_gate_up=True,
+        honours_adjacent_rope=False,
+    ),
     example=lambda sizes: {
         "head_dim": sizes.head_dim,
         "attention_bias": True,
@@ -37,8 +59,19 @@ GLM4_MOE = Architecture(
     class_name="Glm4MoeForCausalLM",
     attention=Attention(bias="attention_bias", output_bias=False, head_norms="use_qk_norm"),
     mlp=DeepseekMoe(has_score_correction=True),
-    defaults={"first_k_dense_replace": 1},
-    mistralrs=MistralRsLoader(),
+    defaults=_DEFAULTS
+    | {
+        "first_k_dense_replace": 1,
+        "num_experts_per_tok": 8,
+        "num_key_value_heads": 8,
+        "partial_rotary_factor": 0.5,
+    },
+    aliases=_MOE_ALIASES,
+    mistralrs=MistralRsLoader(
+        config=ConfigReader(
+            needed_keys=list_needed_keys(*_MOE_KEYS, "partial_rotary_factor"), rope_scalings=()
+        )
+    ),
     example=lambda sizes: {
         "head_dim": sizes.head_dim,
         "attention_bias": False,
@@ -55,13 +88,39 @@ def _make_lite_example(sizes: Dimensions) -> dict[str, Any]:
     return make_latent_example(sizes) | {"mlp_layer_types": kinds}
 
 
+def _restate_dense_blocks(settings: Settings) -> Config:
+    """transformers 5 lists the kind of each block, and mistral.rs counts the dense ones."""
+    kinds = settings.get_list("mlp_layer_types")
+    return {"first_k_dense_replace": kinds.count("dense")} if kinds else {}
+
+
+def _assume_dense_blocks_first(settings: Settings) -> Config:
+    kinds = sorted(settings.get_list("mlp_layer_types"), key=lambda kind: kind != "dense")
+    return {"mlp_layer_types": kinds, "rope_interleave": True}
+
+
 GLM4_MOE_LITE = Architecture(
     name="glm4_moe_lite",
     class_name="Glm4MoeLiteForCausalLM",
     attention=list_latent_attention,
     mlp=DeepseekMoe(has_score_correction=True),
-    defaults={"first_k_dense_replace": 1},
-    mistralrs=MistralRsLoader(honours_adjacent_rope=False),
+    defaults=_DEFAULTS
+    | {
+        "first_k_dense_replace": 1,
+        "max_position_embeddings": 202752,
+        "num_experts_per_tok": 4,
+        "routed_scaling_factor": 1.8,
+    },
+    aliases=_MOE_ALIASES,
+    mistralrs=MistralRsLoader(
+        config=ConfigReader(
+            needed_keys=list_needed_keys(*_MOE_KEYS, "routed_scaling_factor"),
+            rope_scalings=(),
+            restate=_restate_dense_blocks,
+            assume=_assume_dense_blocks_first,
+        ),
+        honours_adjacent_rope=False,
+    ),
     example=_make_lite_example,
 )
 

@@ -7,12 +7,14 @@ smallest models, such as granite-4.0-350m, have neither.
 from collections.abc import Iterator
 from typing import Any
 
+from uqff.architectures.config_reader import ConfigReader, assume_even_heads, list_needed_keys
 from uqff.architectures.description import Architecture, MistralRsLoader
 from uqff.architectures.example import Dimensions
 from uqff.architectures.modules import Attention, GatedMlp
 from uqff.architectures.parts import Linear, ModulePart, Parameter, list_norm
 from uqff.architectures.roles import Role
 from uqff.architectures.settings import Settings
+from uqff.core.model import Config
 
 _ATTENTION = Attention(bias="attention_bias")
 
@@ -85,13 +87,36 @@ def _make_hybrid_example(sizes: Dimensions) -> dict[str, Any]:
     }
 
 
+_OLDER_LAYER_TYPES = {"linear_attention": "mamba", "full_attention": "attention"}
+
+
+def _restate_hybrid(settings: Settings) -> Config:
+    """transformers uses rope only if it is asked for, and mistral.rs unless it is ruled out."""
+    kinds = settings.get_list("layer_types") or ["mamba"] * settings.blocks
+    has_rope = settings.get("position_embedding_type") == "rope"
+    return {
+        "layer_types": [_OLDER_LAYER_TYPES.get(str(kind), kind) for kind in kinds],
+        "position_embedding_type": "rope" if has_rope else "nope",
+    }
+
+
 GRANITE_MOE_HYBRID = Architecture(
     name="granitemoehybrid",
     class_name="GraniteMoeHybridForCausalLM",
     attention=_list_attention_or_mamba,
     mlp=_list_hybrid_mlp,
-    defaults={"mamba_conv_bias": True},
-    mistralrs=MistralRsLoader(quantizes_routers=True, needs_recurrent_block=True),
+    defaults={"mamba_conv_bias": True, "max_position_embeddings": 2048, "rms_norm_eps": 1e-6},
+    aliases={"layer_types": "layers_block_type"},
+    mistralrs=MistralRsLoader(
+        config=ConfigReader(
+            needed_keys=list_needed_keys(without=("num_key_value_heads",)),
+            rope_scalings=(),
+            restate=_restate_hybrid,
+            assume=assume_even_heads,
+        ),
+        quantizes_routers=True,
+        needs_recurrent_block=True,
+    ),
     example=_make_hybrid_example,
 )
 

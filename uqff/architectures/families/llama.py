@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from uqff.architectures.config_reader import ConfigReader, assume_even_heads, list_needed_keys
 from uqff.architectures.description import Architecture, MistralRsLoader
 from uqff.architectures.example import Dimensions
 from uqff.architectures.gguf_form import (
@@ -28,13 +29,20 @@ LLAMA_GGUF = GgufForm(
     rope_scalings=("linear", "yarn", "llama3"),
 )
 
+LLAMA_READER = ConfigReader(rope_scalings=("linear", "llama3"), assume=assume_even_heads)
+
 LLAMA = Architecture(
     name="llama",
     class_name="LlamaForCausalLM",
     attention=Attention(bias="attention_bias"),
     mlp=GatedMlp(bias="mlp_bias"),
-    defaults={"max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "rope_theta": 1e4},
-    mistralrs=MistralRsLoader(),
+    defaults={
+        "hidden_act": "silu",
+        "max_position_embeddings": 2048,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 1e4,
+    },
+    mistralrs=MistralRsLoader(config=LLAMA_READER),
     gguf=LLAMA_GGUF,
 )
 
@@ -78,6 +86,8 @@ SMOLLM3 = Architecture(
     attention=LLAMA.attention,
     mlp=LLAMA.mlp,
     defaults={
+        "hidden_act": "silu",
+        "num_key_value_heads": 4,
         "max_position_embeddings": 32768,
         "rms_norm_eps": 1e-6,
         "rope_theta": 2e6,
@@ -85,7 +95,13 @@ SMOLLM3 = Architecture(
         "use_sliding_window": False,
     },
     is_tied_by_default=True,
-    mistralrs=MistralRsLoader(assumes_tied=True),
+    mistralrs=MistralRsLoader(
+        config=LLAMA_READER._replace(
+            needed_keys=list_needed_keys("no_rope_layer_interval"),
+            assume=lambda settings: assume_even_heads(settings) | {"use_sliding_window": False},
+        ),
+        assumes_tied=True,
+    ),
     gguf=GgufForm(
         "smollm3",
         writers=(check_window_unused, _check_rope_blocks),

@@ -1,8 +1,10 @@
 """Phi 2 (whose `model_type` is `phi`), Phi 3, and the mixture Phi 3.5 MoE."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
+from uqff.architectures.config_reader import ConfigReader, assume_even_heads, list_needed_keys
 from uqff.architectures.description import Architecture, MistralRsLoader
 from uqff.architectures.example import EXAMPLE_CONTEXT, Dimensions
 from uqff.architectures.families.mistral import make_mixtral_example
@@ -18,7 +20,7 @@ from uqff.architectures.gguf_keys import GgufKeys
 from uqff.architectures.modules import Attention, UngatedMlp, list_fused_mlp, list_numbered_experts
 from uqff.architectures.parts import Linear, ModulePart
 from uqff.architectures.roles import Role
-from uqff.architectures.rope import ORIGINAL_CONTEXT
+from uqff.architectures.rope import ORIGINAL_CONTEXT, read_rope
 from uqff.architectures.settings import Settings
 from uqff.core.model import Config
 from uqff.core.view import View
@@ -40,7 +42,27 @@ PHI = Architecture(
     norms_have_bias=True,
     head_bias=True,
     final_norm="final_layernorm",
-    mistralrs=MistralRsLoader(export_repairs=(_rename_final_norm,)),
+    defaults={
+        "hidden_act": "gelu_new",
+        "max_position_embeddings": 2048,
+        "layer_norm_eps": 1e-5,
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.5,
+        "qk_layernorm": False,
+    },
+    mistralrs=MistralRsLoader(
+        config=ConfigReader(
+            needed_keys=list_needed_keys(
+                "layer_norm_eps",
+                "partial_rotary_factor",
+                "qk_layernorm",
+                without=("num_key_value_heads",),
+            ),
+            rope_scalings=(),
+            assume=assume_even_heads,
+        ),
+        export_repairs=(_rename_final_norm,),
+    ),
     example=lambda _: {
         "hidden_act": "gelu_new",
         "layer_norm_eps": 1e-5,
@@ -65,18 +87,47 @@ def _read_window(keys: GgufKeys, settings: Settings, views: GgufViews) -> Config
     return {"sliding_window": keys.get_size(WINDOW_KEY, 0, least=0) or None}
 
 
+def _restate_long_rope(settings: Settings) -> Config:
+    """To transformers, `yarn` is an old name of LongRoPE here. mistral.rs scales it otherwise."""
+    rope = read_rope(settings)
+    keys = {ORIGINAL_CONTEXT: rope.get(ORIGINAL_CONTEXT)}
+    if rope.get("rope_type") == "yarn":
+        keys["rope_scaling"] = {**rope.config, "type": "longrope", "rope_type": "longrope"}
+    return keys
+
+
+def _assume_long_rope_scale(settings: Settings) -> Config:
+    """mistral.rs derives the scale of LongRoPE from the two lengths, whatever else is stated."""
+    rope, assumed = read_rope(settings), assume_even_heads(settings)
+    if rope.get("rope_type") == "default":
+        return assumed
+    context = rope.get_size(ORIGINAL_CONTEXT, least=2)
+    factor = settings.get_size("max_position_embeddings") / context
+    scale = math.sqrt(1 + math.log(max(factor, 1)) / math.log(context))
+    scales = dict.fromkeys(("attention_factor", "short_mscale", "long_mscale"), scale)
+    return assumed | scales | {"factor": factor}
+
+
+PHI3_READER = ConfigReader(
+    rope_scalings=("longrope", "su", "yarn"),
+    rope_kind_key="type",
+    restate=_restate_long_rope,
+    assume=_assume_long_rope_scale,
+)
+
 PHI3 = Architecture(
     name="phi3",
     class_name="Phi3ForCausalLM",
     attention=_list_fused_attention,
     mlp=list_fused_mlp,
     defaults={
+        "hidden_act": "silu",
         "max_position_embeddings": 4096,
         ORIGINAL_CONTEXT: 4096,
         "rms_norm_eps": 1e-5,
         "rope_theta": 1e4,
     },
-    mistralrs=MistralRsLoader(),
+    mistralrs=MistralRsLoader(config=PHI3_READER),
     gguf=GgufForm(
         "phi3",
         writers=(check_window_unused, _write_window),
@@ -106,7 +157,21 @@ PHIMOE = Architecture(
     mlp=list_numbered_experts,
     norms_have_bias=True,
     head_bias="lm_head_bias",
-    mistralrs=MistralRsLoader(),
+    defaults={
+        "hidden_act": "silu",
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e6,
+        "attention_bias": False,
+        "lm_head_bias": False,
+        "router_jitter_noise": 0.01,
+    },
+    mistralrs=MistralRsLoader(
+        config=PHI3_READER._replace(
+            needed_keys=list_needed_keys("attention_bias", "lm_head_bias", "router_jitter_noise")
+        )
+    ),
     example=_make_moe_example,
 )
 

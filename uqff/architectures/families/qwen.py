@@ -4,6 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from uqff.architectures.config_reader import (
+    ConfigReader,
+    assume_even_heads,
+    find_interval,
+    list_layer_types,
+    list_needed_keys,
+)
 from uqff.architectures.description import Architecture, MistralRsLoader
 from uqff.architectures.example import Dimensions
 from uqff.architectures.gguf_form import (
@@ -25,6 +32,7 @@ from uqff.core.model import Config
 from uqff.limits import MAX_BLOCKS_OR_EXPERTS
 
 _DEFAULTS: Config = {
+    "hidden_act": "silu",
     "max_position_embeddings": 32768,
     "rms_norm_eps": 1e-6,
     "rope_theta": 1e4,
@@ -46,13 +54,38 @@ def _state_heads(sizes: Dimensions) -> Config:
     return {"head_dim": sizes.head_dim, "attention_bias": False}
 
 
+def _restate_window(settings: Settings) -> Config:
+    """Qwen 2's loader has no default for the size of the window, and Qwen 3's has no list."""
+    if not settings.get_flag("use_sliding_window"):
+        return {}
+    keys = {"sliding_window": settings.get("sliding_window")}
+    if kinds := settings.get_list("layer_types"):
+        keys["max_window_layers"] = kinds.count("full_attention")
+    return keys
+
+
+def _assume_window_in_last_blocks(settings: Settings) -> Config:
+    kinds = settings.get_list("layer_types")
+    return {"layer_types": sorted(kinds, key=lambda kind: kind != "full_attention")}
+
+
+_WINDOW_KEYS = ("max_window_layers", "use_sliding_window")
+QWEN3_READER = ConfigReader(
+    needed_keys=list_needed_keys("head_dim", *_WINDOW_KEYS),
+    rope_scalings=(),
+    restate=_restate_window,
+    assume=_assume_window_in_last_blocks,
+)
+
 QWEN2 = Architecture(
     name="qwen2",
     class_name="Qwen2ForCausalLM",
     attention=Attention(bias=True, output_bias=False),
     mlp=GatedMlp(),
     defaults=_DEFAULTS | {"max_window_layers": 28},
-    mistralrs=MistralRsLoader(),
+    mistralrs=MistralRsLoader(
+        config=ConfigReader(rope_scalings=(), restate=_restate_window, assume=assume_even_heads)
+    ),
     gguf=GgufForm(
         "qwen2", writers=(check_window_unused,), readers=(_read_no_window,), has_free_head_dim=False
     ),
@@ -65,7 +98,7 @@ QWEN3 = Architecture(
     attention=_QWEN3_ATTENTION,
     mlp=GatedMlp(),
     defaults=_DEFAULTS | {"max_window_layers": 28, "head_dim": 128},
-    mistralrs=MistralRsLoader(),
+    mistralrs=MistralRsLoader(config=QWEN3_READER),
     gguf=GgufForm(
         "qwen3", writers=(check_window_unused,), readers=(read_attention_bias, _read_no_window)
     ),
@@ -123,13 +156,38 @@ def _make_moe_example(sizes: Dimensions) -> dict[str, Any]:
     }
 
 
+_MOE_KEYS = ("num_experts", "num_experts_per_tok", "norm_topk_prob")
+_MOE_ALIASES = {"num_experts": "num_local_experts"}
+
+
+def _restate_moe(settings: Settings) -> Config:
+    """transformers gives every block the window, and so has no `max_window_layers` here."""
+    keys: Config = {"mlp_only_layers": settings.get_list("mlp_only_layers")}
+    if settings.get_flag("use_sliding_window"):
+        return keys | {"sliding_window": settings.get("sliding_window"), "max_window_layers": 0}
+    return keys | {"max_window_layers": settings.get_size("max_window_layers", 0, least=0)}
+
+
 QWEN3_MOE = Architecture(
     name="qwen3_moe",
     class_name="Qwen3MoeForCausalLM",
     attention=_QWEN3_ATTENTION,
     mlp=_list_moe,
-    defaults=_DEFAULTS | {"num_experts_per_tok": 8, "norm_topk_prob": False},
-    mistralrs=MistralRsLoader(),
+    defaults=_DEFAULTS
+    | {
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": False,
+        "num_key_value_heads": 4,
+        "decoder_sparse_step": 1,
+    },
+    aliases=_MOE_ALIASES,
+    mistralrs=MistralRsLoader(
+        config=ConfigReader(
+            needed_keys=list_needed_keys(*_MOE_KEYS, "decoder_sparse_step", "use_sliding_window"),
+            rope_scalings=(),
+            restate=_restate_moe,
+        )
+    ),
     gguf=GgufForm(
         "qwen3moe",
         writers=(check_window_unused, write_expert_counts, _write_moe_keys),
@@ -188,14 +246,45 @@ def _make_next_example(sizes: Dimensions) -> dict[str, Any]:
     }
 
 
+def restate_attention_interval(settings: Settings) -> Config:
+    """transformers 5 saves `layer_types` in place of the interval that mistral.rs goes by."""
+    kinds = settings.get_list("layer_types")
+    interval = find_interval(kinds, "full_attention") if kinds else None
+    if interval in (None, settings.get_size("full_attention_interval", 4)):
+        return {}
+    return {"full_attention_interval": interval}
+
+
+def assume_attention_interval(settings: Settings) -> Config:
+    """Return the only `layer_types` that a loader which goes by the interval can compute."""
+    interval = find_interval(settings.get_list("layer_types"), "full_attention")
+    interval = interval or settings.get_size("full_attention_interval", 4)
+    return {"layer_types": list_layer_types(settings.blocks, interval, "linear_attention")}
+
+
 QWEN3_NEXT = Architecture(
     name="qwen3_next",
     class_name="Qwen3NextForCausalLM",
     attention=_list_next_attention,
     mlp=_list_next_moe,
     norms_add_one=True,
-    defaults={"head_dim": 256},
-    mistralrs=MistralRsLoader(),
+    defaults={
+        "head_dim": 256,
+        "hidden_act": "silu",
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 32768,
+        "num_experts_per_tok": 10,
+        "partial_rotary_factor": 0.25,
+    },
+    aliases=_MOE_ALIASES,
+    mistralrs=MistralRsLoader(
+        config=ConfigReader(
+            needed_keys=list_needed_keys("head_dim", *_MOE_KEYS),
+            rope_scalings=(),
+            restate=restate_attention_interval,
+            assume=assume_attention_interval,
+        )
+    ),
     example=_make_next_example,
 )
 

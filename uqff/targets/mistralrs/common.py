@@ -12,6 +12,7 @@ from uqff.quant.dense import Dense
 from uqff.sources.completing import complete_source
 from uqff.sources.prequantized import drop_quantization_config, has_packed_experts
 from uqff.targets.files import list_present_files
+from uqff.targets.mistralrs.config import repair_config
 from uqff.targets.mistralrs.obstacles import list_displacing_files
 from uqff.targets.mistralrs.types import UNLOADABLE
 from uqff.targets.target import Arrangement, Target, TypeChoice, Variant
@@ -41,6 +42,9 @@ class MistralRs(Target[Arrangement]):
 
     def can_repack(self, stored: Model) -> bool:
         return stored.layout == Layout.UQFF and self.request.keeps_types
+
+    def repair(self, model: Model) -> Model:
+        return repair_config(model)
 
     def choose_residual_type(self, arrangement: Arrangement, view: View) -> TypeChoice:
         if self.request.dtype is not None and view.dtype.is_float:

@@ -25,6 +25,7 @@ from uqff.formats.uqff1.writing import RESIDUAL
 from uqff.quant.codec import Family
 from uqff.quant.dtypes import F32
 from uqff.quant.hqq import Hqq
+from uqff.targets.mistralrs.config import explain_misreadings
 from uqff.targets.mistralrs.types import UNLOADABLE, explain_layer_misfit
 from uqff.targets.target import Layer, Obstacle, group_obstacles
 
@@ -127,6 +128,7 @@ def _explain_config(model: Model, config: Config) -> Iterator[str]:
         yield f"mistral.rs has no loader for the architecture {name}"
         return
 
+    yield from explain_misreadings(config, loader.config)
     head, embedding = find_head_and_embedding(model.views, config)
     is_tying_stated = TIE_KEY in config or TIE_KEY in get_text_config(config)
     relies_on_default = architecture.is_tied_by_default and not is_tying_stated
