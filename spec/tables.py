@@ -42,6 +42,8 @@ def _kind(family: Family) -> str:
 def _form(field: Any) -> str:
     if field in _NAMED:
         return _NAMED[field]
+    if isinstance(field, cs.Rebuild | cs.Default):
+        return _form(field.subcon)
     if isinstance(field, cs.IfThenElse):
         return f"{_form(field.thensubcon)}, if {_expression(field.condfunc)}"
     return f"{_expression(field.length)} bytes"

@@ -50,23 +50,32 @@ class UqffError(Exception):
     """A file, or data that is meant for one, breaks a rule of the specification.
 
     This is the base class of `MalformedError`, `InvalidError`, `UnsupportedError` and
-    `LimitError`. The arguments are kept as attributes, and `str` joins the last three.
+    `LimitError`. The arguments are kept as attributes, and `str` joins the file, the tensor and
+    the message.
 
     Args:
         rule: The rule's ID, such as "data-in-bounds". Programs can rely on it.
         message: What is wrong, for people to read. Its wording may change.
         file: The path or URL of the file, if it is known.
         tensor: The name of the tensor, if the fault lies in one.
+        offset: Where the fault lies, in bytes from the start of the file, if that is known.
     """
 
     def __init__(
-        self, rule: str, message: str, *, file: str | None = None, tensor: str | None = None
+        self,
+        rule: str,
+        message: str,
+        *,
+        file: str | None = None,
+        tensor: str | None = None,
+        offset: int | None = None,
     ) -> None:
         super().__init__(rule, message)
         self.rule = rule
         self.message = message
         self.file = file
         self.tensor = tensor
+        self.offset = offset
 
     def __str__(self) -> str:
         return _prefix_with_place(self.message, self.file, self.tensor)
@@ -145,8 +154,10 @@ def refuse_faults(strict: bool) -> Iterator[None]:
 
 
 @contextmanager
-def locate_errors(file: str | None = None, tensor: str | None = None) -> Iterator[None]:
-    """Add a file and a tensor to any `UqffError` from a `with` block that does not name its own.
+def locate_errors(
+    file: str | None = None, tensor: str | None = None, offset: int | None = None
+) -> Iterator[None]:
+    """Add a file, a tensor and an offset to any `UqffError` from a `with` block that lacks them.
 
     Code that parses bytes then need not know where they came from.
     """
@@ -157,6 +168,8 @@ def locate_errors(file: str | None = None, tensor: str | None = None) -> Iterato
             error.file = file
         if error.tensor is None:
             error.tensor = tensor
+        if error.offset is None:
+            error.offset = offset
         raise
 
 
@@ -170,6 +183,8 @@ class Finding:
         file: The path or URL of the file, if it is known.
         tensor: The name of the tensor, if the fault lies in one.
         message: What is wrong, for people to read.
+        offset: Where the fault lies, in bytes from the start of the file. It is None for a fault
+            that has no such place, as when something is missing.
     """
 
     rule: str
@@ -177,6 +192,7 @@ class Finding:
     file: str | None
     tensor: str | None
     message: str
+    offset: int | None = None
 
     def __str__(self) -> str:
         return _prefix_with_place(self.message, self.file, self.tensor)
@@ -204,13 +220,21 @@ class Findings:
         if not self.collect:
             raise error
         self.errors.append(error)
-        self.found.append(Finding(error.rule, "error", error.file, error.tensor, error.message))
+        self.found.append(
+            Finding(error.rule, "error", error.file, error.tensor, error.message, error.offset)
+        )
 
     def warn(
-        self, rule: str, message: str, *, file: str | None = None, tensor: str | None = None
+        self,
+        rule: str,
+        message: str,
+        *,
+        file: str | None = None,
+        tensor: str | None = None,
+        offset: int | None = None,
     ) -> None:
         """Report something that is allowed, but is probably not what was meant."""
-        finding = Finding(rule, "warning", file, tensor, message)
+        finding = Finding(rule, "warning", file, tensor, message, offset)
         self.found.append(finding)
         if not self.collect:
             warn(str(finding))
@@ -223,7 +247,9 @@ class Findings:
         if self.collect:
             self.fail(error)
         else:
-            self.warn(error.rule, error.message, file=error.file, tensor=error.tensor)
+            self.warn(
+                error.rule, error.message, file=error.file, tensor=error.tensor, offset=error.offset
+            )
 
     @contextmanager
     def guard(self, file: str | None = None, tensor: str | None = None) -> Iterator[None]:

@@ -1,4 +1,5 @@
 import io
+import pydoc
 import struct
 
 import ml_dtypes
@@ -166,6 +167,55 @@ def test_what_a_version_lacks_is_refused(weight, version):
     with pytest.raises(uqff.UnsupportedError, match="lacks") as caught:
         written(weight, None, version)
     assert caught.value.rule == "version-holds"
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_building_needs_no_length_and_refuses_a_longer_payload(kind, bias):
+    content = layer(kind, bias=bias)
+    fields = records.LayerRecord.parse(content)
+    body = fields.body
+    for computed in ("data_length", "num_blocks", "has_bias", *(() if bias else ("bias",))):
+        body.pop(computed, None)
+    assert records.LayerRecord.build(fields) == content
+    holder = body.get("weight", body)
+    holder["data"] += bytes(33)
+    with pytest.raises(uqff.InvalidError) as caught:
+        records.LayerRecord.build(fields)
+    assert caught.value.rule == "payload-length"
+
+
+def test_building_refuses_a_bias_that_does_not_fit():
+    body = records.LayerRecord.parse(layer(1)).body
+    with pytest.raises(uqff.InvalidError, match="no bias is given"):
+        records.UnquantLayer.build({"weight": body.weight, "has_bias": True})
+    bias = {"dtype": "f32", "shape": [2], "data": bytes(8)}
+    with pytest.raises(uqff.InvalidError, match="one for each row"):
+        records.UnquantLayer.build({"weight": body.weight, "bias": bias})
+
+
+def test_a_layer_at_an_offset_says_where_it_ends_or_is_cut():
+    content = b"x" + layer(4, bias=True)
+    found, end = records.read_layer_at(content + b"more", 1)
+    assert (found.weight.type, end) == ("afq8", len(content))
+    with pytest.raises(uqff.MalformedError, match=r"field bias\.data,") as caught:
+        records.read_layer_at(content[:-1], 1)
+    assert caught.value.offset == len(content) - 4
+
+
+@pytest.mark.parametrize(
+    ("schema", "shown"),
+    [
+        ("TensorRecord", ["byte_length:", "dtype:", "shape:", "data:"]),
+        ("AfqLayer", ["has_bias:", "weight:", "scales:", "biases:", "bits:", "group_size:"]),
+        ("LayerRecord", ["version:", "kind:", "body:"]),
+        ("DTypeCode", ["0: u8", "5: bf16", "9: f8_e4m3"]),
+    ],
+)
+def test_help_lists_the_fields_in_order(schema, shown):
+    text = pydoc.render_doc(getattr(records, schema))
+    positions = [text.index(f" {field}") for field in shown]
+    assert positions == sorted(positions)
 
 
 def test_other_refusals():

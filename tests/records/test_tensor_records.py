@@ -187,6 +187,44 @@ def test_a_fault_of_the_stream_is_not_blamed_on_the_record():
         records.read_tensor(Broken(bytes(20)))
 
 
+def test_records_follow_each_other_in_a_buffer():
+    content = b"xyz" + record(0, [3], b"abc") + record(2, [], b"\x07\0\0\0")
+    first, end = records.read_tensor_at(content, 3)
+    assert (first.tobytes(), end) == (b"abc", 22)
+    assert records.read_tensor_at(content, end) == (7, len(content))
+    for offset in (-1, len(content) + 1):
+        with pytest.raises(ValueError, match="outside the buffer"):
+            records.read_tensor_at(content, offset)
+
+
+@pytest.mark.parametrize(
+    ("size", "field", "start"),
+    [
+        (2, "byte_length", 0),
+        (7, "dtype", 4),
+        (8, "shape.rank", 8),
+        (17, "shape.dims", 12),
+        (35, "data", 20),
+    ],
+)
+def test_a_truncation_names_the_field_and_its_position(size, field, start):
+    cut = record(6, [2, 2], bytes(16))[:size]
+    with pytest.raises(uqff.MalformedError, match=f"field {field}, .* byte {start}:"):
+        records.read_tensor(Pipe(cut))
+    with pytest.raises(uqff.MalformedError, match=f"field {field}, .* byte {start + 5}:") as caught:
+        records.read_tensor_at(bytes(5) + cut, 5)
+    assert caught.value.offset == start + 5
+
+
+@pytest.mark.parametrize("dtype", ["f32", 6])
+def test_building_computes_the_length_and_refuses_a_misfit(dtype):
+    fields = {"dtype": dtype, "shape": [2], "data": bytes(8)}
+    assert records.TensorRecord.build(fields) == record(6, [2], bytes(8))
+    assert records.TensorRecord.build(fields | {"byte_length": 3}) == record(6, [2], bytes(8))
+    with pytest.raises(uqff.InvalidError, match=r"8 bytes, and f32 of shape \[3\] needs 12"):
+        records.TensorRecord.build(fields | {"shape": [3], "byte_length": 8})
+
+
 def test_wrong_kinds_of_stream_are_named():
     with pytest.raises(TypeError, match="text mode"):
         records.read_tensor(io.StringIO("abc"))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from uqff.core.model import Version
 from uqff.core.view import View
-from uqff.errors import Findings, InvalidError
+from uqff.errors import Findings, InvalidError, locate_errors
 from uqff.formats.containers import merge_entries
 from uqff.formats.safetensors.reading import Container
 from uqff.quant.dtypes import U8
@@ -41,7 +41,8 @@ def starts_with_record(container: Container) -> bool:
 
 
 def _read_record(name: str, slot: Slot, findings: Findings) -> "ParsedLayer":
-    from uqff.records.parsing import Cursor, parse_layer  # its schemas take long to import
+    from uqff.records.cursors import Cursor  # construct takes long to import
+    from uqff.records.parsing import parse_layer
 
     if not _RECORD_NUMBER.fullmatch(name) or slot.dtype != U8 or len(slot.shape) != 1:
         message = "an entry of a 0.x file must be a U8 vector named by a plain number"
@@ -52,7 +53,9 @@ def _read_record(name: str, slot: Slot, findings: Findings) -> "ParsedLayer":
     unread_nbytes = cursor.stop - cursor.position
     if unread_nbytes:
         message = f"{unread_nbytes:,} bytes follow the record"
-        findings.warn("record-fills-entry", message, file=source.name, tensor=name)
+        findings.warn(
+            "record-fills-entry", message, file=source.name, tensor=name, offset=cursor.position
+        )
     return layer
 
 
@@ -88,7 +91,7 @@ def read_records(
     in_numeric_order = sorted(entries, key=lambda name: (len(name), name))
     for name in in_numeric_order:
         slot = entries[name]
-        with findings.guard(slot.span.source.name, name):
+        with findings.guard(slot.span.source.name, name), locate_errors(offset=slot.span.offset):
             layer = _read_record(name, slot, findings)
             versions.append(layer.version)
             views[f"{name}.weight"] = layer.weight

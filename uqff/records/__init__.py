@@ -5,7 +5,8 @@ arrays and fields of one weight, and an optional bias. Each kind is a family of 
 
 The functions here read, skip and write one record at a time. The names that end in `Record` or
 `Layer`, along with `VersionWord` and `DTypeCode`, are `construct` schemas of the bytes; the one
-exception is `Layer` itself, which `read_layer` returns. To open a whole file, use `uqff.open`.
+exception is `Layer` itself, which `read_layer` returns. `help` on a schema lists its fields. To
+open a whole file, use `uqff.open`.
 """
 
 import importlib
@@ -30,7 +31,9 @@ if TYPE_CHECKING:
         LayerHeader,
         TensorHeader,
         read_layer,
+        read_layer_at,
         read_tensor,
+        read_tensor_at,
         skip_layer,
         skip_tensor,
         write_layer,
@@ -53,7 +56,9 @@ __all__ = [
     "UnquantLayer",
     "VersionWord",
     "read_layer",
+    "read_layer_at",
     "read_tensor",
+    "read_tensor_at",
     "skip_layer",
     "skip_tensor",
     "write_layer",

@@ -69,9 +69,8 @@ def _describe_array(array: LayerArray, version: Version) -> dict[str, Any]:
     _check_version_holds(version, f"the dtype {dtype.name}", DTYPE_SINCE.get(dtype.name), tensor)
     limits.check_shape(shape)
     check_u32(max(shape, default=0), "a dimension", tensor)
-    nbytes = measure_piece(payload)
-    check_u32(nbytes, "the size in bytes", tensor)
-    return {"byte_length": nbytes, "dtype": dtype.name, "shape": list(shape), "data": payload}
+    check_u32(measure_piece(payload), "the size in bytes", tensor)
+    return {"dtype": dtype.name, "shape": list(shape), "data": payload}
 
 
 def _describe_dense_view(view: View, version: Version) -> dict[str, Any]:
@@ -109,9 +108,8 @@ def _describe_weight(weight: View, version: Version) -> dict[str, Any]:
     limits.check_shape(weight.shape)
     for name, array in list_arrays(weight).items():
         if LAYOUTS[family].flat:
-            nbytes = measure_piece(array.payload)
-            check_u32(nbytes, "the size in bytes", weight.name)
-            body |= {"data_length": nbytes, "data": array.payload}
+            check_u32(measure_piece(array.payload), "the size in bytes", weight.name)
+            body["data"] = array.payload
         elif family == Family.FP8 and name != WEIGHT:
             body[name] = array.payload  # FP8's scales are bare floats, not tensor records
         else:
@@ -123,11 +121,9 @@ def build_layer_record(weight: View, bias: View | None, version: Version) -> lis
     """Build a layer record of the given version."""
     _check_writable(version)
     body = _describe_weight(weight, version)
-    if bias is None:
-        body |= {"has_bias": False, "bias": None}
-    else:
+    if bias is not None:
         check_bias(weight, bias.shape)
-        body |= {"has_bias": True, "bias": _describe_dense_view(bias, version)}
+        body["bias"] = _describe_dense_view(bias, version)
     major, minor, patch = version
     record = {
         "version": {"major": major, "minor": minor, "patch": patch},

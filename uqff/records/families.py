@@ -7,13 +7,14 @@ names, so both readers end in `make_weight`, and both writers start from its inv
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from uqff import limits
 from uqff.core.plan import PartOf
 from uqff.core.view import Stored, View
-from uqff.errors import InvalidError, UnsupportedError
+from uqff.errors import InvalidError, UnsupportedError, locate_errors
 from uqff.quant.afq import Afq
 from uqff.quant.codec import Codec, Family, Part, Shape
 from uqff.quant.dense import DATA, GGML_DENSE, Dense
@@ -52,7 +53,23 @@ class LayerArray(NamedTuple):
     payload: PartOf
 
 
-Fields: TypeAlias = Mapping[str, Any]
+class Fields(dict[str, Any]):
+    """A layer's integer fields by name. `offsets` says where in the file each lies, if known."""
+
+    def __init__(self, values: Mapping[str, Any], offsets: Mapping[str, int]) -> None:
+        super().__init__(values)
+        self.offsets = offsets
+
+    def locate_errors(self, name: str) -> AbstractContextManager[None]:
+        """Return a context that blames one field for the errors raised within it."""
+        return locate_errors(offset=self.offsets.get(name))
+
+    def check_known(self, name: str, known: tuple[int, ...], what: str) -> None:
+        """Check that a field has one of the known values."""
+        with self.locate_errors(name):
+            _check_known(self[name], known, what)
+
+
 Slots: TypeAlias = Mapping[str, Slot]
 
 
@@ -80,7 +97,7 @@ def _widen_rows(shape: Shape, factor: int) -> Shape:
 
 def _identify_ggml(fields: Fields, slots: Slots) -> tuple[Codec, Shape]:
     code = fields["dtype"]
-    _check_known(code, _GGML_CODES, "the GGML type code")
+    fields.check_known("dtype", _GGML_CODES, "the GGML type code")
     codec = GGML_TYPES.get(code) or Dense(GGML_DENSE[code], Family.GGML)
     return codec, tuple(fields["shape"])
 
@@ -90,12 +107,13 @@ def _identify_unquant(fields: Fields, slots: Slots) -> tuple[Codec, Shape]:
 
 
 def _identify_hqq(fields: Fields, slots: Slots) -> tuple[Codec, Shape]:
-    if not fields["group_size"]:
-        raise InvalidError("layer-shape", "its HQQ group size is 0")
-    limits.GROUP_SIZE.check(fields["group_size"])
-    _check_known(fields["bits"], (1, 2, 3, 4, 8), "HQQ's bit width")
+    with fields.locate_errors("group_size"):
+        if not fields["group_size"]:
+            raise InvalidError("layer-shape", "its HQQ group size is 0")
+        limits.GROUP_SIZE.check(fields["group_size"])
+    fields.check_known("bits", (1, 2, 3, 4, 8), "HQQ's bit width")
     scale_dtype = _find_scale_dtype(slots)
-    _check_known(fields["axis"], (0, 1), "HQQ's axis")
+    fields.check_known("axis", (0, 1), "HQQ's axis")
     codec = Hqq(
         fields["bits"],
         fields["group_size"],
@@ -109,14 +127,14 @@ def _identify_hqq(fields: Fields, slots: Slots) -> tuple[Codec, Shape]:
 
 
 def _identify_fp8(fields: Fields, slots: Slots) -> tuple[Codec, Shape]:
-    _check_known(fields["dtype"], (_F8_E4M3_CODE,), "FP8's dtype code")
+    fields.check_known("dtype", (_F8_E4M3_CODE,), "FP8's dtype code")
     return Fp8(fields["dtype"]), slots[WEIGHT].shape
 
 
 def _identify_afq(fields: Fields, slots: Slots) -> tuple[Codec, Shape]:
     bits, group_size = fields["bits"], fields["group_size"]
-    _check_known(bits, (2, 3, 4, 6, 8), "AFQ's bit width")
-    _check_known(group_size, (32, 64, 128), "AFQ's group size")
+    fields.check_known("bits", (2, 3, 4, 6, 8), "AFQ's bit width")
+    fields.check_known("group_size", (32, 64, 128), "AFQ's group size")
     codec = Afq(bits, group_size, _find_scale_dtype(slots))
     return codec, _widen_rows(slots["scales"].shape, group_size)  # each group has one scale
 
@@ -193,19 +211,30 @@ def _check_array(name: str, slot: Slot, part: Part, flat: bool, weight: str) -> 
         raise InvalidError("layer-parts", message)
 
 
-def make_weight(family: Family, fields: Fields, slots: Slots, name: str | None = None) -> Stored:
-    """Make the view of a layer's weight, after checking each array against its type and shape."""
-    layout = LAYOUTS[family]
+def make_weight(
+    family: Family,
+    values: Mapping[str, Any],
+    slots: Slots,
+    name: str | None = None,
+    offsets: Mapping[str, int] | None = None,
+) -> Stored:
+    """Make the view of a layer's weight, after checking each array against its type and shape.
+
+    `values` are the layer's fields, and `offsets` their places in the file, for errors.
+    """
+    layout, fields = LAYOUTS[family], Fields(values, offsets or {})
     codec, shape = layout.identify(fields, slots)
-    limits.check_shape(shape)
-    if cause := codec.find_misfit(shape):
-        message = f"{codec.name} cannot hold the shape {list(shape)}: {cause}"
-        raise InvalidError("layer-shape", message)
+    with fields.locate_errors("shape"):
+        limits.check_shape(shape)
+        if cause := codec.find_misfit(shape):
+            message = f"{codec.name} cannot hold the shape {list(shape)}: {cause}"
+            raise InvalidError("layer-shape", message)
 
     description = f"{codec.name} of shape {list(shape)}"
     spans = {}
     for array, (part_name, part) in zip(layout.arrays, codec.parts(shape).items(), strict=True):
-        _check_array(array, slots[array], part, layout.flat, description)
+        with fields.locate_errors("shape"):
+            _check_array(array, slots[array], part, layout.flat, description)
         spans[part_name] = slots[array].span
     weight = Stored(shape, codec, spans, name)
 
@@ -214,7 +243,7 @@ def make_weight(family: Family, fields: Fields, slots: Slots, name: str | None =
         message = (
             f"it declares {declared_blocks:,} blocks, and its shape needs {weight.block_count:,}"
         )
-        raise InvalidError("payload-length", message)
+        raise InvalidError("payload-length", message, offset=fields.offsets.get("num_blocks"))
     return weight
 
 

@@ -2,6 +2,7 @@
 
 import io
 import mmap
+import operator
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,12 +14,13 @@ from uqff.core.model import Version
 from uqff.core.plan import Piece, stream_pieces
 from uqff.core.tensor import Tensor, make_view
 from uqff.core.view import Stored
-from uqff.errors import Findings, locate_errors
+from uqff.errors import ArgumentError, Findings, locate_errors
 from uqff.quant.codec import Shape
 from uqff.quant.dtypes import to_array
 from uqff.records.building import build_layer_record, build_tensor_record, find_lowest_version
+from uqff.records.cursors import Cursor, PipeCursor
 from uqff.records.families import Slot
-from uqff.records.parsing import Cursor, PipeCursor, parse_layer, parse_tensor
+from uqff.records.parsing import parse_layer, parse_tensor
 from uqff.storage.buffers import Array, as_bytes
 from uqff.storage.source import MemorySource, StreamSource, is_seekable, name_stream
 
@@ -96,13 +98,20 @@ def _open_seeking_cursor(stream: BinaryIO) -> Iterator[Cursor]:
         stream.seek(final_position)
 
 
+def _make_buffer_cursor(buffer: Any, offset: int) -> Cursor:
+    memory = MemorySource(as_bytes(buffer))
+    offset = operator.index(offset)
+    if not 0 <= offset <= memory.size:
+        raise ArgumentError(f"the offset {offset:,} is outside the buffer of {memory.size:,} bytes")
+    return Cursor(memory, offset, memory.size)
+
+
 @contextmanager
 def _open_cursor(source: Any) -> Iterator[Cursor]:
     """Give a cursor on a buffer, on a stream that can seek, or on one that cannot."""
     is_buffer = not hasattr(source, "read") or isinstance(source, mmap.mmap)
     if is_buffer:
-        memory = MemorySource(as_bytes(source))
-        yield Cursor(memory, 0, memory.size)
+        yield _make_buffer_cursor(source, 0)
     elif is_seekable(source):
         with _open_seeking_cursor(source) as cursor:
             yield cursor
@@ -115,6 +124,13 @@ def _open_cursor(source: Any) -> Iterator[Cursor]:
 def _read_array(slot: Slot) -> Array:
     source, offset, nbytes = slot.span
     return to_array(source.view(offset, nbytes), slot.dtype, slot.shape)
+
+
+def _load_layer(cursor: Cursor) -> Layer:
+    version, weight, bias = parse_layer(cursor, Findings())
+    loaded_weight = Stored.in_memory(weight.shape, weight.codec, weight.read_parts())
+    loaded_bias = None if bias is None else _read_array(bias)
+    return Layer(version, Tensor(loaded_weight), loaded_bias)
 
 
 def _make_tensor_header(slot: Slot) -> TensorHeader:
@@ -144,7 +160,8 @@ def read_tensor(source: Any) -> Array:
         read-only view of the buffer. Otherwise it is a copy.
 
     Raises:
-        MalformedError: The record is cut short.
+        MalformedError: The record is cut short. The message names the field, and `offset` is
+            where that starts.
         InvalidError: The length of its payload does not fit its dtype and shape.
         UnsupportedError: Its dtype is unknown or reserved.
         LimitError: It has too many axes or elements.
@@ -152,6 +169,26 @@ def read_tensor(source: Any) -> Array:
     """
     with _open_cursor(source) as cursor:
         return _read_array(parse_tensor(cursor))
+
+
+def read_tensor_at(buffer: Any, offset: int) -> tuple[Array, int]:
+    """Read the tensor record that starts at an offset of a buffer.
+
+    Args:
+        buffer: Anything that holds bytes, such as `bytes` or an `mmap`.
+        offset: Where the record starts.
+
+    Returns:
+        The array, as `read_tensor` gives it, and the offset just past the record.
+
+    Raises:
+        UqffError: The record is faulty, in one of the ways that `read_tensor` lists. The error's
+            `offset` counts from the start of the buffer.
+        ValueError: The offset is outside the buffer.
+        TypeError: `buffer` is not a buffer.
+    """
+    cursor = _make_buffer_cursor(buffer, offset)
+    return _read_array(parse_tensor(cursor)), cursor.position
 
 
 def skip_tensor(stream: BinaryIO) -> TensorHeader:
@@ -198,17 +235,35 @@ def read_layer(source: Any) -> Layer:
         The record's version, weight and bias. They stay usable after a stream is closed.
 
     Raises:
-        MalformedError: The record is cut short.
+        MalformedError: The record is cut short. The message names the field, and `offset` is
+            where that starts.
         InvalidError: Its arrays or its bias do not fit the weight's type and shape.
         UnsupportedError: Its major version, its kind or its type is unknown.
         LimitError: A shape or a group size is too large.
         TypeError: The source is neither a buffer nor a binary stream.
     """
     with _open_cursor(source) as cursor:
-        version, weight, bias = parse_layer(cursor, Findings())
-        loaded_weight = Stored.in_memory(weight.shape, weight.codec, weight.read_parts())
-        loaded_bias = None if bias is None else _read_array(bias)
-        return Layer(version, Tensor(loaded_weight), loaded_bias)
+        return _load_layer(cursor)
+
+
+def read_layer_at(buffer: Any, offset: int) -> tuple[Layer, int]:
+    """Read the layer record that starts at an offset of a buffer.
+
+    Args:
+        buffer: Anything that holds bytes, such as `bytes` or an `mmap`.
+        offset: Where the record starts.
+
+    Returns:
+        The layer, as `read_layer` gives it, and the offset just past the record.
+
+    Raises:
+        UqffError: The record is faulty, in one of the ways that `read_layer` lists. The error's
+            `offset` counts from the start of the buffer.
+        ValueError: The offset is outside the buffer.
+        TypeError: `buffer` is not a buffer.
+    """
+    cursor = _make_buffer_cursor(buffer, offset)
+    return _load_layer(cursor), cursor.position
 
 
 def skip_layer(stream: BinaryIO) -> LayerHeader:

@@ -37,6 +37,10 @@ _MIN_VALUE_NBYTES = {"str": 8, "array": 12} | {
 _MIN_KEY_NBYTES = 13
 _MIN_TENSOR_INFO_NBYTES = 24
 
+_TYPE_CODE_NBYTES = 4
+# Where the fields of the preamble lie.
+_VERSION_OFFSET, _TENSOR_COUNT_OFFSET, _KEY_COUNT_OFFSET = 4, 8, 16
+
 
 class TensorInfo(NamedTuple):
     """What the header says of one tensor."""
@@ -45,6 +49,16 @@ class TensorInfo(NamedTuple):
     shape: Shape  # in numpy's order
     type_code: int
     offset: int  # from the start of the data section
+    position: int  # where this info starts in the file
+    stop: int  # where it ends
+
+    def locate_type(self) -> int:
+        """Return where the field `type` lies in the file. Only the u64 `offset` follows it."""
+        return self.locate_offset() - _TYPE_CODE_NBYTES
+
+    def locate_offset(self) -> int:
+        """Return where the field `offset` lies in the file."""
+        return self.stop - 8
 
 
 class Header(NamedTuple):
@@ -54,6 +68,7 @@ class Header(NamedTuple):
     metadata: Metadata
     tensors: list[TensorInfo]
     nbytes: int  # without the padding that follows it
+    key_positions: dict[str, int]  # where each key starts in the file
 
 
 class _HeaderStream:
@@ -146,6 +161,7 @@ class _Parser:
         self._schemas = make_schemas(order)
         self._key_count = 0
         self._item_count = 0
+        self.key_positions: dict[str, int] = {}
 
     def _count_keys(self, count: int) -> None:
         self._key_count += count
@@ -205,20 +221,31 @@ class _Parser:
         self._count_keys(key_count)
         metadata = Metadata()
         for _ in range(key_count):
-            key = self._stream.parse(self._schemas.key)
-            name, value_type = _decode_name(key.name), _find_value_type(key.type)
-            if name in metadata:
-                raise InvalidError("names-unique", f"the key {quote(name)} appears more than once")
-            metadata.put(name, value_type, self._parse_value(value_type))
+            with locate_errors(offset=self._stream.position):
+                self._parse_key(metadata)
         return metadata
 
+    def _parse_key(self, metadata: Metadata) -> None:
+        position = self._stream.position
+        key = self._stream.parse(self._schemas.key)
+        name = _decode_name(key.name)
+        if name in metadata:
+            raise InvalidError("names-unique", f"the key {quote(name)} appears more than once")
+        self.key_positions[name] = position
+        with locate_errors(offset=self._stream.position - _TYPE_CODE_NBYTES):
+            value_type = _find_value_type(key.type)
+        with locate_errors(offset=self._stream.position):
+            metadata.put(name, value_type, self._parse_value(value_type))
+
     def parse_tensor_info(self) -> TensorInfo:
-        info = self._stream.parse(self._schemas.tensor_info)
-        name, shape = _decode_name(info.name), tuple(info.dims[::-1])
-        with locate_errors(tensor=name):
+        position = self._stream.position
+        with locate_errors(offset=position):
+            info = self._stream.parse(self._schemas.tensor_info)
+            name, shape = _decode_name(info.name), tuple(info.dims[::-1])
+        with locate_errors(tensor=name, offset=position):
             limits.RANK.check(info.rank)
             limits.check_shape(shape)
-        return TensorInfo(name, shape, info.type, info.offset)
+        return TensorInfo(name, shape, info.type, info.offset, position, self._stream.position)
 
 
 def _identify_file(stream: _HeaderStream) -> ByteOrder:
@@ -228,25 +255,29 @@ def _identify_file(stream: _HeaderStream) -> ByteOrder:
         impostor = diagnose_impostor(stream.data, stream.source.name)
         raise impostor or MalformedError("file-is-model", "it is not a GGUF file")
     stream.check_room(8)
-    version_field = stream.data[4:8]
+    version_field = stream.data[_VERSION_OFFSET:_TENSOR_COUNT_OFFSET]
     # A version is a small number, so its field starts with two zeros only in a big-endian file.
     order: ByteOrder = ">" if version_field.startswith(b"\0\0") else "<"
     version = make_schemas(order).scalars["u32"].parse(version_field)
     if version not in VERSIONS:
         message = f"it is GGUF version {version}, and versions 2 and 3 can be read"
-        raise UnsupportedError("gguf-version", message)
+        raise UnsupportedError("gguf-version", message, offset=_VERSION_OFFSET)
     return order
 
 
 def read_header(source: Source) -> Header:
     """Parse the header of a GGUF file, reading little beyond its end."""
     stream = _HeaderStream(source)
-    order = _identify_file(stream)
-    preamble = stream.parse(make_schemas(order).preamble)
+    with locate_errors(offset=0):
+        order = _identify_file(stream)
+        preamble = stream.parse(make_schemas(order).preamble)
     key_count, tensor_count = preamble.key_count, preamble.tensor_count
-    stream.check_room(key_count * _MIN_KEY_NBYTES + tensor_count * _MIN_TENSOR_INFO_NBYTES)
-    limits.TENSOR_COUNT.check(tensor_count)
+    with locate_errors(offset=_KEY_COUNT_OFFSET):
+        stream.check_room(key_count * _MIN_KEY_NBYTES)
+    with locate_errors(offset=_TENSOR_COUNT_OFFSET):
+        stream.check_room(key_count * _MIN_KEY_NBYTES + tensor_count * _MIN_TENSOR_INFO_NBYTES)
+        limits.TENSOR_COUNT.check(tensor_count)
     parser = _Parser(stream, order)
     metadata = parser.parse_metadata(key_count)
     tensors = [parser.parse_tensor_info() for _ in range(tensor_count)]
-    return Header(order, metadata, tensors, stream.position)
+    return Header(order, metadata, tensors, stream.position, parser.key_positions)

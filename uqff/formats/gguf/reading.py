@@ -53,20 +53,27 @@ def _make_views(header: Header, source: Source, alignment: int) -> dict[str, Sto
     data_offset = padded(header.nbytes, alignment)
     big_endian = header.order == ">"
     views: dict[str, Stored] = {}
-    for name, shape, type_code, offset in header.tensors:
-        with locate_errors(tensor=name):
+    for info in header.tensors:
+        name, offset = info.name, info.offset
+        with locate_errors(tensor=name, offset=info.locate_type()):
             if name in views:
-                raise InvalidError("names-unique", "it is listed more than once")
+                message = "it is listed more than once"
+                raise InvalidError("names-unique", message, offset=info.position)
             if offset % alignment:
                 message = f"its offset {offset:,} is no multiple of {alignment}"
-                raise InvalidError("gguf-alignment", message)
+                raise InvalidError("gguf-alignment", message, offset=info.locate_offset())
             views[name] = make_stored_view(
-                name, shape, type_code, source, data_offset + offset, big_endian=big_endian
+                name,
+                info.shape,
+                info.type_code,
+                source,
+                data_offset + offset,
+                big_endian=big_endian,
             )
     return views
 
 
-def _check_payload_bounds(views: dict[str, Stored], file_size: int) -> None:
+def _check_payload_bounds(header: Header, views: dict[str, Stored], file_size: int) -> None:
     """Check that no two payloads overlap, and that all lie within the file."""
     not_empty = [view for view in views.values() if view.size]
     not_empty.sort(key=lambda view: view.main.offset)
@@ -74,33 +81,40 @@ def _check_payload_bounds(views: dict[str, Stored], file_size: int) -> None:
         overlap = previous.main.offset + previous.nbytes - view.main.offset
         if overlap > 0:
             message = f"its payload overlaps that of {quote(previous.name)} by {overlap:,} bytes"
-            raise InvalidError("payloads-tile", message, tensor=view.name)
+            offset = next(info for info in header.tensors if info.name == view.name).locate_offset()
+            raise InvalidError("payloads-tile", message, tensor=view.name, offset=offset)
     end = max((view.main.offset + view.nbytes for view in views.values()), default=0)
     if end > file_size:
         message = f"the file is cut short: it has {file_size:,} bytes of {end:,}; download it again"
-        raise MalformedError("data-in-bounds", message)
+        raise MalformedError("data-in-bounds", message, offset=file_size)
 
 
 def _find_unportable_features(
     header: Header, views: dict[str, Stored], alignment: int
-) -> Iterator[tuple[str, str | None]]:
-    """Yield what the format allows and llama.cpp refuses, each with its tensor if it has one."""
+) -> Iterator[tuple[str, str | None, int]]:
+    """Yield what the format allows and llama.cpp refuses, with its tensor, if any, and offset."""
     if not _is_power_of_two(alignment) or header.metadata.types.get(ALIGNMENT, "u32") != "u32":
-        yield f"{ALIGNMENT} is no power of two of the type u32", None
+        yield (
+            f"{ALIGNMENT} is no power of two of the type u32",
+            None,
+            header.key_positions[ALIGNMENT],
+        )
     for key, value in header.metadata.items():
         if isinstance(value, Items) and value.type == "array":
-            yield f"the key {quote(key)} holds nested arrays", None
+            yield f"the key {quote(key)} holds nested arrays", None, header.key_positions[key]
     expected_offset = 0
-    for name, shape, _, offset in header.tensors:
+    for name, shape, _, offset, position, _ in header.tensors:
         view = views[name]
         if len(name.encode()) > MAX_NAME_NBYTES:
-            yield f"its name has more than {MAX_NAME_NBYTES} bytes", name
+            yield f"its name has more than {MAX_NAME_NBYTES} bytes", name, position
         if len(shape) > MAX_RANK:
-            yield f"it has more than {MAX_RANK} dimensions", name
+            yield f"it has more than {MAX_RANK} dimensions", name, position
+        if not view.size:
+            yield "it is empty", name, position
         if view.codec.name in UNRUNNABLE:
-            yield f"its type is {view.codec.name}", name
+            yield f"its type is {view.codec.name}", name, position
         if offset != expected_offset:
-            yield "its payload does not follow that of the tensor listed before it", name
+            yield "its payload does not follow that of the tensor listed before it", name, position
         expected_offset = padded(offset + view.nbytes, alignment)
 
 
@@ -114,14 +128,17 @@ def read_gguf(source: Source, name: str = "", findings: Findings | None = None) 
     """
     with locate_errors(source.name):
         header = read_header(source)
-        alignment = _read_alignment(header.metadata)
+        with locate_errors(offset=header.key_positions.get(ALIGNMENT)):
+            alignment = _read_alignment(header.metadata)
         views = _make_views(header, source, alignment)
-        _check_payload_bounds(views, source.size)
+        _check_payload_bounds(header, views, source.size)
     if findings is not None and findings.collect:
         reported = set()
-        for cause, tensor in _find_unportable_features(header, views, alignment):
+        for cause, tensor, offset in _find_unportable_features(header, views, alignment):
             if cause not in reported:  # the first tensor stands for all that share a cause
                 reported.add(cause)
                 message = f"{cause}, which llama.cpp does not take"
-                findings.warn("gguf-portable", message, file=source.name, tensor=tensor)
+                findings.warn(
+                    "gguf-portable", message, file=source.name, tensor=tensor, offset=offset
+                )
     return Gguf(name, source, header.metadata, views)

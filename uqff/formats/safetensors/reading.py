@@ -26,6 +26,7 @@ from uqff.errors import (
 )
 from uqff.formats.impostors import HEAD_NBYTES, diagnose_impostor
 from uqff.formats.jsontext import check_nesting, parse_object
+from uqff.formats.safetensors.members import find_header_fault
 from uqff.quant.codec import Shape
 from uqff.quant.dtypes import DTYPES, DType
 from uqff.records.families import Slot
@@ -93,11 +94,13 @@ def _read_header_text(source: Source) -> tuple[str, int]:
     try:
         length = _parse_header_length(head, source.size)
     except UqffError as error:
-        raise diagnose_impostor(head, source.name) or error from None
+        with locate_errors(offset=0):
+            raise diagnose_impostor(head, source.name) or error from None
     try:
         text = source.read_bytes(FRAME_NBYTES, length).decode()
     except UnicodeDecodeError as error:
-        raise MalformedError("json-valid", f"the header is not UTF-8: {error}") from None
+        message = f"the header is not UTF-8: {error}"
+        raise MalformedError("json-valid", message, offset=FRAME_NBYTES + error.start) from None
     return text.rstrip(" "), FRAME_NBYTES + length
 
 
@@ -218,9 +221,10 @@ def _check_payloads_fill_file(
         end += span.nbytes
     if file_size < end:
         message = f"the file is cut short: it has {file_size:,} bytes of {end:,}; download it again"
-        raise MalformedError("data-in-bounds", message)
+        raise MalformedError("data-in-bounds", message, offset=file_size)
     if file_size > end:
-        raise InvalidError("payloads-tile", f"{file_size - end:,} bytes follow the last payload")
+        message = f"{file_size - end:,} bytes follow the last payload"
+        raise InvalidError("payloads-tile", message, offset=end)
 
 
 def _check_names(names: Collection[str]) -> None:
@@ -311,6 +315,11 @@ def read_container(source: Source, name: str = "") -> Container:
         text, payload_offset = _read_header_text(source)
         contents = read_usual_header(text, source, payload_offset)
         if contents is None:
-            contents = read_any_header(text, source, payload_offset)
+            try:
+                contents = read_any_header(text, source, payload_offset)
+            except UqffError as error:
+                if error.offset is None:
+                    error.offset = FRAME_NBYTES + find_header_fault(text.encode(), error)
+                raise
     metadata, entries = contents
     return Container(name, source, payload_offset, metadata, entries)

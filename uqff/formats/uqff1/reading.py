@@ -14,7 +14,7 @@ import numpy as np
 from uqff import limits
 from uqff.core.model import Version
 from uqff.core.view import View
-from uqff.errors import Findings, InvalidError, UnsupportedError
+from uqff.errors import Findings, InvalidError, UnsupportedError, locate_errors
 from uqff.formats.containers import merge_entries
 from uqff.formats.safetensors.reading import Container
 from uqff.quant.dtypes import U8, U32, DType
@@ -45,7 +45,8 @@ def _read_field(name: str, slot: Slot, dtype: DType, rule: str) -> Any:
     if slot.dtype != dtype or len(slot.shape) != int(is_vector):
         found = f"{slot.dtype.name} {list(slot.shape)}"
         expected = f"a {dtype.name} {'vector' if is_vector else 'scalar'}"
-        raise InvalidError(rule, f"its entry {name} is {found}, not {expected}")
+        message = f"its entry {name} is {found}, not {expected}"
+        raise InvalidError(rule, message, file=slot.span.source.name, offset=slot.span.offset)
     if is_vector:
         limits.RANK.check(slot.shape[0])
     values = np.frombuffer(slot.span.read_bytes(), f"<u{dtype.word_nbytes}")
@@ -63,7 +64,8 @@ def _read_version(containers: Sequence[Container], findings: Findings) -> Versio
                 number = _read_field(name, container.entries[name], U32, "version-entries")
                 if numbers.setdefault(name, number) != number:
                     message = f"{name} is {number}, and {numbers[name]} in another shard"
-                    raise InvalidError("version-entries", message)
+                    offset = container.entries[name].span.offset
+                    raise InvalidError("version-entries", message, offset=offset)
 
     absent = [name for name in VERSION_ENTRIES if name not in numbers]
     if not absent:
@@ -78,7 +80,14 @@ def _read_version(containers: Sequence[Container], findings: Findings) -> Versio
     return None
 
 
-def _check_version(version: Version, file: str, findings: Findings, allow_newer: bool) -> None:
+def _check_version(
+    version: Version, containers: Sequence[Container], findings: Findings, allow_newer: bool
+) -> None:
+    def locate_entry(name: str) -> dict[str, Any]:
+        span = next(shard.entries[name].span for shard in containers if name in shard.entries)
+        return {"file": span.source.name, "offset": span.offset}
+
+    major_entry, minor_entry, _ = VERSION_ENTRIES
     major, minor, _ = version
     newest_major, newest_minor, _ = NEWEST
     message = (
@@ -86,20 +95,27 @@ def _check_version(version: Version, file: str, findings: Findings, allow_newer:
         f"and named layers are known from 1.0.0 to {format_version(NEWEST)}"
     )
     if major != newest_major:
-        raise UnsupportedError("version-major", message, file=file)
+        raise UnsupportedError("version-major", message, **locate_entry(major_entry))
     if minor <= newest_minor:
         return
     if not allow_newer:
         message += "; --allow-newer (allow_newer=True) tries anyway"
-        raise UnsupportedError("version-minor", message, file=file)
-    findings.warn("version-minor", message, file=file)
+        raise UnsupportedError("version-minor", message, **locate_entry(minor_entry))
+    findings.warn("version-minor", message, **locate_entry(minor_entry))
 
 
-def _read_weight(key: str, slots: Mapping[str, Slot]) -> View:
-    """Make the weight of one layer from its entries, which are given by their last names."""
+def _read_weight(key: str, slots: Mapping[str, Slot], file: str) -> View:
+    """Make the weight of one layer from its entries, which are given by their last names.
+
+    Errors are reported as faults of `file`, so they get an offset only from the entries in it.
+    """
+    offsets = {
+        name: slot.span.offset for name, slot in slots.items() if slot.span.source.name == file
+    }
     if FORMAT not in slots:
         raise InvalidError("layer-entries", "it has no entry weight.format, so its type is unknown")
-    family = find_family(_read_field(FORMAT, slots[FORMAT], U8, "layer-fields"))
+    with locate_errors(offset=offsets.get(FORMAT)):
+        family = find_family(_read_field(FORMAT, slots[FORMAT], U8, "layer-fields"))
     layout = LAYOUTS[family]
     expected = {FORMAT, *layout.fields, *layout.arrays}
     if slots.keys() != expected:
@@ -113,7 +129,7 @@ def _read_weight(key: str, slots: Mapping[str, Slot]) -> View:
         name: _read_field(name, slots[name], dtype, "layer-fields")
         for name, dtype in layout.fields.items()
     }
-    return make_weight(family, fields, slots, f"{key}.weight")
+    return make_weight(family, fields, slots, f"{key}.weight", offsets)
 
 
 def _group_entries(
@@ -148,13 +164,13 @@ def read_layers(
         )
     version = _read_version(containers, findings)
     if version is not None:
-        _check_version(version, containers[0].source.name, findings, allow_newer)
+        _check_version(version, containers, findings, allow_newer)
 
     layers, views = _group_entries(merge_entries(containers, findings, VERSION_ENTRIES))
     for key, slots in layers.items():
         file = next(iter(slots.values())).span.source.name
         with findings.guard(file, f"{key}.weight"):
-            weight = _read_weight(key, slots)
+            weight = _read_weight(key, slots, file)
             views[f"{key}.weight"] = weight
             if bias := views.get(f"{key}.bias"):
                 check_bias(weight, bias.shape)
