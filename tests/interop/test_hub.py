@@ -136,7 +136,7 @@ def test_the_cache_is_used_and_serves_without_the_hub(site, settings, tmp_path, 
     (repo / "refs").mkdir()
     (repo / "refs" / "main").write_text(OLD)
     assert_right("hf://org/tiny")
-    assert len(site.log) == 1
+    assert all(exchange.path.startswith("/api/") for exchange in site.log)
     site.meddle = lambda exchange: exchange.answer(503)
     assert_right("hf://org/tiny")
     site.log.clear()

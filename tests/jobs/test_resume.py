@@ -164,14 +164,17 @@ def test_an_output_file_resumes_too(source, tmp_path, monkeypatch, cli, units, j
     assert (redone, found) == (count - 19, whole)
 
 
-def test_ctrl_c_exits_with_130_even_from_a_stuck_read_and_says_how_to_go_on(
+def test_ctrl_c_ends_by_the_signal_even_from_a_stuck_read_and_says_how_to_go_on(
     source, expected, tmp_path, cli, units
 ):
     arguments = make_command(source, tmp_path / "out", "--threads", "1")
     ended = run_and_signal(signal.SIGINT, "read_unit", 11, arguments)
     staging = tmp_path / "out" / STAGING
     note = f"Run the same command to resume, or remove {staging} to drop the staged files."
-    assert (ended.returncode, ended.stderr.splitlines()[-2:]) == (130, ["interrupted", note])
+    assert (ended.returncode, ended.stderr.splitlines()[-2:]) == (
+        -signal.SIGINT,
+        ["interrupted", note],
+    )
     assert os.listdir(tmp_path / "out") == [STAGING]
     assert cli(*arguments).status == 0
     assert (len(units), hashes(tmp_path / "out")) == (UNITS - 10, expected)

@@ -10,6 +10,7 @@ import gc
 import importlib
 import logging
 import os
+import signal
 import sys
 import traceback
 import warnings
@@ -173,10 +174,28 @@ def _raise_open_file_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
+def _replace_closed_streams() -> None:
+    """Let the null device stand in for each standard stream that was closed, as by `2>&-`.
+
+    It takes the stream's descriptor too, which would otherwise go to one of the model's files.
+    """
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+
+
+def _end_by_interrupt() -> None:
+    """Die of the signal itself. A shell goes on with its loop or script after any mere exit."""
+    if os.name == "posix":
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+
+
 def main() -> NoReturn:
     """Run the program `uqff`: set up the process, run the command in its arguments, and exit."""
     # No job multiplies matrices, and idle BLAS threads would spin.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    _replace_closed_streams()
     _raise_open_file_limit()
     # A name that the terminal's encoding lacks is then spelled out, and does not stop the command.
     for stream in (sys.stdout, sys.stderr):
@@ -186,5 +205,7 @@ def main() -> NoReturn:
     # the exit, the garbage collector would spend a good part of a short command looking at them.
     gc.set_threshold(100_000)
     status = run()
+    if status == _INTERRUPTED:
+        _end_by_interrupt()
     gc.freeze()
     sys.exit(status)

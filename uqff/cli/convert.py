@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from uqff.cli.options import (
+    FormatChoice,
     add_json_option,
     add_output_option,
     add_reading_options,
@@ -17,8 +18,6 @@ from uqff.cli.written import describe_written, print_dropped, print_groups, prin
 if TYPE_CHECKING:
     from uqff.jobs.convert import ConvertResult
 
-_DTYPE_ALIASES = {"fp16": "f16", "fp32": "f32", "fp64": "f64"}
-
 
 def _parse_dtype(context: click.Context, parameter: click.Parameter, value: str | None) -> Any:
     if value is None:
@@ -26,7 +25,7 @@ def _parse_dtype(context: click.Context, parameter: click.Parameter, value: str 
     from uqff.quant.dtypes import find_dtype
 
     try:
-        return find_dtype(_DTYPE_ALIASES.get(value.lower(), value))
+        return find_dtype(value)
     except (TypeError, ValueError, SyntaxError):  # numpy raises all three for text it cannot parse
         message = f"{value!r} is no dtype; the usual ones are bf16, f16 and f32"
         raise click.BadParameter(message) from None
@@ -49,7 +48,7 @@ def _print_result(result: "ConvertResult", dry_run: bool) -> None:
 @add_output_option("A folder, or a .gguf or .safetensors file.")
 @click.option(
     "--to",
-    type=click.Choice(["uqff", "uqff-0", "safetensors", "gguf"]),
+    type=FormatChoice(["uqff", "uqff-0", "safetensors", "gguf"]),
     help="The format.  [default: by OUT]",
 )
 @click.option(

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from uqff.cli.options import (
+    FormatChoice,
     add_force_option,
     add_json_option,
     add_output_option,
@@ -14,6 +15,7 @@ from uqff.cli.options import (
 )
 from uqff.cli.output import format_count, format_size, print_json, say, show_progress
 from uqff.cli.written import describe_written
+from uqff.spelling import make_path
 
 _POSITIVE = click.IntRange(1)
 
@@ -35,7 +37,7 @@ def command() -> None:
 )
 @click.option(
     "--format",
-    type=click.Choice(["safetensors", "sharded", "dcp", "uqff-0", "uqff"]),
+    type=FormatChoice(["safetensors", "sharded", "dcp", "uqff-0", "uqff"]),
     help="How the weights are stored.  [default: safetensors]",
 )
 @click.option(
@@ -83,7 +85,7 @@ def write_model(as_json: bool, **keywords: Any) -> None:
     "--output",
     required=True,
     metavar="OUT",
-    type=click.Path(path_type=Path),
+    type=make_path,
     help="A folder.",
 )
 @click.option(

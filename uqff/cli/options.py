@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import click
 
 from uqff.cli.output import say
+from uqff.spelling import expand_home, normalize_format_name
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -34,17 +35,24 @@ def resolve_source(text: str) -> str:
     return f"hf://{text}"
 
 
-def _refuse_empty(context: click.Context, parameter: click.Parameter, value: str) -> str:
-    """Keep an unset shell variable from meaning the current folder."""
+class FormatChoice(click.Choice[str]):
+    """The type of an option that names a format. It takes the spellings that the library takes."""
+
+    def normalize_choice(self, choice: object, ctx: click.Context | None) -> str:
+        return normalize_format_name(choice)
+
+
+def _parse_output(context: click.Context, parameter: click.Parameter, value: str) -> str:
+    """Expand `~`, and keep an unset shell variable from meaning the current folder."""
     if not value:
         raise click.BadParameter("it is empty")
-    return value
+    return expand_home(value)
 
 
 def add_output_option(help: str) -> Callable[[Function], Function]:
     """Return a decorator that adds `-o`, with this help text."""
     return click.option(
-        "-o", "--output", required=True, metavar="OUT", callback=_refuse_empty, help=help
+        "-o", "--output", required=True, metavar="OUT", callback=_parse_output, help=help
     )
 
 

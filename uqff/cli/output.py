@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import json
 import math
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -22,7 +23,14 @@ _MAX_COLUMN_WIDTH = 100  # a longer cell sticks out, and does not widen the othe
 
 def say(line: object = "", *, err: bool = False) -> None:
     """Print one line to stdout, or with `err` to stderr."""
-    click.echo(escape_unprintable(line), file=sys.stderr if err else sys.stdout)
+    try:
+        click.echo(escape_unprintable(line), file=sys.stderr if err else sys.stdout)
+    except OSError:
+        if not err:
+            raise
+        # Nobody reads stderr any more, as after `2>&1 | head`. That is no reason to stop a job.
+        with open(os.devnull, "w") as null:
+            os.dup2(null.fileno(), sys.stderr.fileno())
 
 
 def format_size(nbytes: int) -> str:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from uqff.cli.options import (
+    FormatChoice,
     add_json_option,
     add_output_option,
     add_reading_options,
@@ -84,7 +85,7 @@ def _print_result(result: "QuantizeResult", dry_run: bool, seconds: float) -> No
     help="See above.",
 )
 @add_output_option("A folder, or a file that ends in .gguf.")
-@click.option("--to", type=click.Choice(["uqff", "gguf"]), help="The format.  [default: by OUT]")
+@click.option("--to", type=FormatChoice(["uqff", "gguf"]), help="The format.  [default: by OUT]")
 @click.option(
     "--imatrix", metavar="FILE", help="An importance matrix from llama.cpp or mistral.rs."
 )

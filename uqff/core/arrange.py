@@ -6,10 +6,12 @@ kept must therefore look at the result's codec.
 """
 
 import bisect
-import functools
 import itertools
+import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -195,27 +197,29 @@ def stack_views(views: Sequence[View]) -> View:
     return Concat(views, (len(views), *views[0].shape))
 
 
-class _PanelCache:
-    """Holds the last two panels that any transposed view has read.
+class _Panel:
+    """The rows `top` to `bottom` of one transposed matrix. The first thread to ask reads them."""
 
-    All views share one cache, so that memory does not grow with their number.
+    def __init__(self, matrix: int, top: int, bottom: int) -> None:
+        self.matrix = matrix
+        self.top = top
+        self.bottom = bottom
+        self.data: Bytes | None = None
+        self.lock = threading.Lock()
+
+
+class _RecentPanels(threading.local):
+    """The last two panels that each thread has used, in any view. Nothing else keeps a panel.
+
+    So no thread can take away a panel that another still needs, and memory does not grow with the
+    number of views.
     """
 
     def __init__(self) -> None:
-        # The lock is reentrant, because one transposed view may lie under another.
-        self._lock = threading.RLock()
-        self._panels: dict[object, Bytes] = {}
-
-    def get(self, key: object, read: Callable[[], Bytes]) -> Bytes:
-        """Return the panel that has this key, calling `read` for it if it is not held."""
-        with self._lock:
-            if key not in self._panels:
-                self._panels = dict(list(self._panels.items())[-1:])  # Keep only the newest.
-                self._panels[key] = read()
-            return self._panels[key]
+        self.panels: deque[_Panel] = deque(maxlen=2)
 
 
-_PANELS = _PanelCache()
+_RECENT = _RecentPanels()
 
 
 class Transposed(Derived):
@@ -225,13 +229,14 @@ class Transposed(Derived):
     whole matrix. Each pass therefore makes a *panel* of rows, which serves several units of work.
     """
 
-    __slots__ = ("_cache_key",)
+    __slots__ = ("_panels",)
 
     def __init__(self, base: View) -> None:
         base = decode_view(base)
         *outer, height, width = base.shape
         super().__init__(base, (*outer, width, height), base.codec)
-        self._cache_key = object()  # With `self` as its key, the cache would keep the view alive.
+        # The panels that some thread holds, by their process, matrix and first row.
+        self._panels: MutableMapping[tuple[int, int, int], _Panel] = weakref.WeakValueDictionary()
 
     def read_blocks(self, start: int, stop: int) -> dict[str, Bytes]:
         if start == stop:
@@ -239,24 +244,37 @@ class Transposed(Derived):
         height, width = self.shape[-2:]
         # These rows are counted through all the matrices of a stack.
         first_row, stop_row = start // width, divide_up(stop, width)
-        chunks: list[Bytes] = []
-        for matrix in range(first_row // height, divide_up(stop_row, height)):
-            top = matrix * height
-            chunks += self._read_rows(matrix, max(first_row - top, 0), min(stop_row - top, height))
+        # All panels are claimed before any is waited for, or a later one might come and go.
+        claimed = deque(self._claim_panels(first_row, stop_row))
+        chunks = []
+        while claimed:
+            panel = claimed.popleft()
+            top = panel.matrix * height + panel.top
+            chunks.append(self._copy_rows(panel, max(first_row - top, 0), stop_row - top))
         origin = first_row * width
         return {DATA: slice_elements(join(chunks), self.dtype, start - origin, stop - origin)}
 
-    def _read_rows(self, matrix: int, start: int, stop: int) -> Iterator[Bytes]:
-        """Yield the rows `start` to `stop` of one transposed matrix, as a chunk from each panel."""
+    def _claim_panels(self, start: int, stop: int) -> Iterator[_Panel]:
+        """Yield the panels that hold the rows `start` to `stop` of the stack, read or not."""
         height, width = self.shape[-2:]
         panel_height = max(1, _PANEL_UNITS * UNIT // width)
-        row_nbytes = self.dtype.nbytes(width)
-        for top in range(start - start % panel_height, stop, panel_height):
-            bottom = min(top + panel_height, height)
-            read_panel = functools.partial(self._read_columns, matrix, top, bottom)
-            panel = _PANELS.get((self._cache_key, matrix, top), read_panel)
-            wanted = panel[max(start - top, 0) * row_nbytes : (stop - top) * row_nbytes]
-            yield wanted.copy()  # A slice would keep the whole panel in memory.
+        while start < stop:
+            matrix, row = divmod(start, height)
+            top = row - row % panel_height
+            panel = _Panel(matrix, top, min(top + panel_height, height))
+            # A fork must not wait for a panel that one of its parent's threads was reading.
+            yield self._panels.setdefault((os.getpid(), matrix, top), panel)
+            start = matrix * height + panel.bottom
+
+    def _copy_rows(self, panel: _Panel, start: int, stop: int) -> Bytes:
+        """Copy rows out of a panel, counted from its top. A slice would keep all of it alive."""
+        if panel not in _RECENT.panels:
+            _RECENT.panels.append(panel)
+        with panel.lock:
+            if panel.data is None:
+                panel.data = self._read_columns(panel.matrix, panel.top, panel.bottom)
+        row_nbytes = self.dtype.nbytes(self.shape[-1])
+        return panel.data[start * row_nbytes : stop * row_nbytes].copy()
 
     def _read_columns(self, matrix: int, start: int, stop: int) -> Bytes:
         """Read the columns `start` to `stop` of one matrix of the base, one after the other."""

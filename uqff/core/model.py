@@ -7,6 +7,7 @@ came with them. It is the same whatever format it was read from, and it holds no
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from functools import partial
 from typing import Any, Self, TypeAlias
 
 from uqff.core.tensor import Tensor
@@ -140,10 +141,33 @@ class Checkpoint(Mapping[str, Tensor]):
 
     `uqff.open` makes one. No weights are read until a `Tensor` is asked for its values, and many
     threads may read at once. Use it in a `with` statement, or call `close` when you are done.
+
+    A checkpoint of a path or URL can be pickled, as for a worker process. The copy opens the files
+    when it is first used, and raises an `InvalidError` if they are no longer the same.
     """
 
-    def __init__(self, model: Model, /) -> None:
-        self._model = model
+    def __init__(self, model: Model | None, reopen: Callable[[], Model] | None = None, /) -> None:
+        self._open_model = model
+        self._reopen = reopen  # It can be pickled, which open files cannot.
+
+    @property
+    def _model(self) -> Model:
+        # Unpickling opens nothing, since an error at that point leaves a pool of workers hanging.
+        if self._open_model is None:
+            assert self._reopen is not None
+            self._open_model = self._reopen()
+        return self._open_model
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._reopen is None:
+            raise TypeError(
+                "a checkpoint of bytes or a file object cannot be pickled; open it by its path or "
+                "URL, or send its tensors, which then take their bytes along"
+            )
+        return Checkpoint, (None, self._reopen)
+
+    def _find_view(self, name: str) -> View:
+        return self._model.views[name]
 
     @property
     def format(self) -> str:
@@ -182,7 +206,8 @@ class Checkpoint(Mapping[str, Tensor]):
         Raises:
             KeyError: The checkpoint has no tensor of that name.
         """
-        return Tensor(self._model.views[name])
+        find_view = partial(self._find_view, name)
+        return Tensor(find_view(), find_view if self._reopen else None)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._model.views)
@@ -192,7 +217,8 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def close(self) -> None:
         """Close the files. Arrays that have been handed out stay valid."""
-        self._model.folder.close()
+        if self._open_model is not None:
+            self._open_model.folder.close()
 
     def __enter__(self) -> Self:
         return self

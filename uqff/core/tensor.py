@@ -5,7 +5,7 @@ become arrays again. The rest of the package works with views alone.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from uqff.errors import ArgumentError
 from uqff.quant.codec import Codec, Importance, Shape
 from uqff.quant.dtypes import DType, find_dtype, to_array, to_bytes
 from uqff.quant.ggml_only import GgmlOnly
-from uqff.quant.names import find_codec
+from uqff.quant.names import find_codec, normalize_type_name
 from uqff.quant.types import ALL_TYPES
 from uqff.storage.buffers import Array, Bytes
 
@@ -30,12 +30,29 @@ class Tensor:
     You get one from a `Checkpoint`, from `uqff.encode` or from `Tensor.from_parts`. `numpy()` and
     `torch()` give all its values, an index such as `tensor[10:20]` gives some of them, and `parts`
     gives the arrays as they are stored.
+
+    A tensor can be pickled, as for a worker process. If its checkpoint has a path or URL, that is
+    what travels, and the worker opens it again. Any other tensor takes its bytes along.
     """
 
-    __slots__ = ("_view",)
+    __slots__ = ("_find_view", "_known_view")
 
-    def __init__(self, view: View, /) -> None:
-        self._view = view
+    def __init__(self, view: View | None, find_view: Callable[[], View] | None = None, /) -> None:
+        self._known_view = view
+        self._find_view = find_view  # It can be pickled, which a view of an open file cannot.
+
+    @property
+    def _view(self) -> View:
+        if self._known_view is None:
+            assert self._find_view is not None
+            self._known_view = self._find_view()
+        return self._known_view
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._find_view is not None:
+            return Tensor, (None, self._find_view)
+        view = self._view
+        return Tensor, (Stored.in_memory(view.shape, view.codec, view.read_parts()),)
 
     @classmethod
     def from_parts(cls, type: str, shape: Sequence[int], parts: Mapping[str, Any]) -> "Tensor":
@@ -232,10 +249,9 @@ def _choose_dtype(view: View, dtype: Any) -> DType:
 
 def _infer_codec(type_name: str, shape: Shape, arrays: Mapping[str, Array]) -> Codec:
     """Find the named type, and give it the group size and the scale dtype that the arrays show."""
-    codec = ALL_TYPES.get(type_name.lower())
+    codec = ALL_TYPES.get(type_name.lower()) or ALL_TYPES.get(normalize_type_name(type_name))
     if codec is None or isinstance(codec, GgmlOnly):
-        # This knows the other spellings, and refuses the rest.
-        codec = find_codec(type_name)
+        codec = find_codec(type_name)  # It refuses the name, and lists the choices.
     scales = arrays.get("scales")
     if scales is None or not scales.size:
         return codec

@@ -1,4 +1,4 @@
-"""What a Ray worker does for a job: it plans the job again, and fills one whole file of it.
+"""What a Ray worker does for a job: it plans the job again, and fills whole files of it.
 
 No weights and no plans travel over Ray, only the recipe. So a worker must see the same inputs
 and the same staging folder as the *driver*, which is the process that began the job. It checks
@@ -10,9 +10,11 @@ import errno
 import os
 import pickle
 import socket
+import time
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -20,11 +22,17 @@ from uqff.core.plan import OutputFile, Outputs
 from uqff.errors import InvalidError, collect_faults
 from uqff.execution.fill import fill
 from uqff.execution.recipe import Inputs, Recipe, name_staged_file
+from uqff.storage.process import start_thread
 
 TaskResult: TypeAlias = tuple[str, str, Exception | list[str]]
 """The ID of a task's node, that node's host name, and the task's error or else its faults."""
 
 _ADVICE = "put the source and the output on storage that every node has at the same path"
+_POLL_SECONDS = 1
+
+# Ray gives one worker many of a job's tasks in turn, and planning reads the header of every shard.
+# So a worker keeps its plan while the run lasts, under that run's witness.
+_PLANS: dict[Path, tuple[Inputs, Outputs]] = {}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -58,24 +66,41 @@ class ClusterJob:
         if not self.witness.exists():
             message = f"it is not shared; {_ADVICE}"
             raise FileNotFoundError(errno.ENOENT, message, str(staging_folder.parent))
-        with contextlib.ExitStack() as stack:
-            # The driver has given the warnings of planning already.
-            stack.enter_context(warnings.catch_warnings(action="ignore"))
+        inputs, outputs = _PLANS.get(self.witness) or self._plan()
+        file = self._find_file(outputs, staged_name)
+        with collect_faults() as faults:
+            fill(file, staging_folder / staged_name, threads=self.threads, resumable=self.resumable)
+        # Checking a remote file may take a request, and the driver checks them all at the end.
+        used = {span.source for view in file.placements for span in view.payloads()}
+        for source in inputs.sources:
+            if source in used or not source.is_remote:
+                source.check_unchanged()
+        return faults
+
+    def _plan(self) -> tuple[Inputs, Outputs]:
+        """Plan the job, and keep its inputs open for this worker's next tasks."""
+        with contextlib.ExitStack() as cleanup:
+            inputs = cleanup.enter_context(Inputs(self.pins))
             try:
-                stack.enter_context(contextlib.chdir(self.working_folder or os.curdir))
-                inputs = stack.enter_context(Inputs(self.pins))
-                outputs, _ = self.recipe.plan(inputs)
+                # The driver has given the warnings of planning already.
+                with (
+                    warnings.catch_warnings(action="ignore"),
+                    contextlib.chdir(self.working_folder or os.curdir),
+                ):
+                    outputs, _ = self.recipe.plan(inputs)
             except FileNotFoundError as error:
                 message = f"{error.strerror}; {_ADVICE}"
                 raise FileNotFoundError(errno.ENOENT, message, error.filename) from None
             self._check_same_inputs(inputs)
-            file = self._find_file(outputs, staged_name)
-            path = staging_folder / staged_name
-            with collect_faults() as faults:
-                fill(file, path, threads=self.threads, resumable=self.resumable)
-            for source in inputs.sources:
-                source.check_unchanged()
-        return faults
+            _PLANS[self.witness] = inputs, outputs
+            start_thread(partial(self._forget_plan_after_run, cleanup.pop_all()))
+        return inputs, outputs
+
+    def _forget_plan_after_run(self, cleanup: contextlib.ExitStack) -> None:
+        with cleanup:
+            while os.path.exists(self.witness):
+                time.sleep(_POLL_SECONDS)
+            del _PLANS[self.witness]
 
     def _check_same_inputs(self, inputs: Inputs) -> None:
         differing = set(list_identities(inputs)) ^ set(self.identities)

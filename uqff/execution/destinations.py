@@ -32,6 +32,7 @@ from uqff.formats.uqff1.writing import (
 )
 from uqff.quant.codec import Shape
 from uqff.records.families import check_bias
+from uqff.spelling import make_path
 from uqff.storage.folder import LocalFolder
 
 
@@ -182,7 +183,7 @@ def make_destination(
     max_shard_size: int | str | None,
 ) -> Destination:
     """Check a caller's arguments, and return the destination that the path's suffix calls for."""
-    file = Path(path).absolute()  # The working folder may change while a `Writer` is open.
+    file = make_path(path).absolute()  # The working folder may change while a `Writer` is open.
     destination_class = _DESTINATION_OF_SUFFIX.get(file.suffix.lower())
     if destination_class is None:
         suffixes = " or ".join(_DESTINATION_OF_SUFFIX)

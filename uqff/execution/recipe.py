@@ -76,16 +76,17 @@ class Inputs:
         return [source for folder in self._folders for _, source in sorted(folder.sources.items())]
 
     def _apply_pin(self, location: Location) -> Location:
-        return self.pins.get(location, location) if isinstance(location, str) else location
+        if isinstance(location, str | os.PathLike):
+            return self.pins.get(os.fsdecode(location), location)
+        return location
 
     def _track(self, location: Location, folder: Folder) -> None:
         self._folders.append(folder)
         if isinstance(location, str | os.PathLike):
-            self.locations.append(os.fsdecode(location))
+            given = os.fsdecode(location)
+            self.locations.append(self.pins.setdefault(given, folder.pinned(given)))
         else:
             self.locations.append(None)
-        if isinstance(location, str):
-            self.pins.setdefault(location, folder.pinned(location))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,28 +9,32 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Generic, TypeAlias, TypeVar
 
 from uqff.errors import ArgumentError
+from uqff.storage.process import fit_thread_count, start_thread
 
 T = TypeVar("T")
 
 Progress: TypeAlias = Callable[[int, int], object]
 """A callback that is told the bytes done and the bytes in all, on the thread that began the job."""
 
+_MAX_THREADS = 256  # On a machine with more cores, it is one for each.
 _TICK_SECONDS = 0.1
 _PATIENCE_SECONDS = 2  # How long an interrupt waits for a task, which may be stuck on the network.
 
 
 def choose_thread_count(threads: int | None) -> int:
-    """Check a caller's thread count, or for None return how many cores this process may use."""
-    if threads is not None:
-        if threads < 1:
-            raise ArgumentError(f"threads must be at least 1, not {threads}")
-        return threads
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """Check a caller's thread count, or for None take one for each core that we may use.
+
+    A count that could do no good, or for which there is no address space, is lowered.
+    """
+    if threads is not None and threads < 1:
+        raise ArgumentError(f"threads must be at least 1, not {threads}")
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    return fit_thread_count(min(threads or cores, max(cores, _MAX_THREADS)))
 
 
 class Crew(Generic[T]):
@@ -63,6 +67,7 @@ class Crew(Generic[T]):
         """Do all tasks, and call `tick` on this thread about ten times a second meanwhile.
 
         A failure stops the crew. If several tasks fail, the error of the earliest is raised.
+        If the system grants fewer threads, those do the work, and if it grants none, this one does.
         """
         # Each thread sets an event as it ends. `Thread.join` will not do, because an interrupt
         # within it can mark a running thread as ended.
@@ -71,8 +76,13 @@ class Crew(Generic[T]):
         try:
             for _ in range(threads):
                 ended = threading.Event()
-                threading.Thread(target=self._run_thread, args=(ended,), daemon=True).start()
+                if not start_thread(partial(self._run_thread, ended)):
+                    break
                 endings.append(ended)
+                if endings[0].is_set():  # No task is left for another thread.
+                    break
+            if threads and not endings:
+                self._run_thread(threading.Event())
             for ended in endings:
                 while not ended.wait(_TICK_SECONDS):
                     tick()

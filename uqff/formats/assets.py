@@ -19,6 +19,8 @@ CONFIG = "config.json"
 _MODULES = "modules.json"  # lists the subfolders of a sentence-transformers model
 _TEXT_SUFFIXES = (".json", ".jinja", ".txt")
 _LFS_POINTER = b"version https://git-lfs"
+_MODEL_KEYS = ("model_type", "architectures", "hidden_size")
+_CONFIG_HEAD_NBYTES = 64 << 10
 
 NAMES = (
     "added_tokens.json",
@@ -49,6 +51,14 @@ NAMES = (
 def read_config(folder: Folder) -> Config | None:
     """Read the folder's config.json, or return None if it has none."""
     return read_object(folder.open(CONFIG)) if folder.has(CONFIG) else None
+
+
+def mentions_model(folder: Folder) -> bool:
+    """Tell whether a config.json that cannot be parsed starts like a model's all the same."""
+    source = folder.open(CONFIG)
+    head = source.read_bytes(0, min(source.size, _CONFIG_HEAD_NBYTES))
+    text = head.decode(json.detect_encoding(head), "replace")
+    return head.startswith(_LFS_POINTER) or any(f'"{key}"' in text for key in _MODEL_KEYS)
 
 
 def _check_json(text: str) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from uqff import limits
 from uqff.core.lazy import Lazy
 from uqff.errors import Findings, InvalidError
+from uqff.formats.safetensors.dcp import check_piece_count
 from uqff.formats.safetensors.reading import Container, read_container
 from uqff.records.families import Slot
 from uqff.storage.folder import Folder
@@ -25,6 +26,7 @@ def read_containers(folder: Folder, names: Sequence[str], findings: Findings) ->
     """Read the headers of these shards. If `findings` collects, faulty shards are left out."""
     limits.SHARD_COUNT.check(len(names), file=folder.name)
     folder.prefetch(names)
+    check_piece_count(folder, names)
     containers = []
     for name in names:
         with findings.guard():

@@ -17,6 +17,7 @@ from uqff.jobs.pins import find_layer_codec
 from uqff.jobs.pipeline import Recoded, plan_job
 from uqff.opening.models import Reading
 from uqff.quant.dtypes import DType, find_dtype
+from uqff.spelling import make_path, normalize_format_name
 from uqff.storage.folder import Location
 from uqff.targets.registry import TARGETS, make_target
 from uqff.targets.target import Request
@@ -128,12 +129,12 @@ def convert(
         ValueError: An argument is wrong, such as an unknown format.
         OSError: A file cannot be read or written, or it exists and `force` is not set.
     """
-    format = to or Path(output).suffix.lower().removeprefix(".")
+    format = normalize_format_name(to or Path(output).suffix)
     if format not in TARGETS:
         raise ArgumentError(f"say which format to write, with --to (to=): {', '.join(TARGETS)}")
     recipe = ConvertRecipe(
         source=source,
-        output=Path(output),
+        output=make_path(output),
         force=force,
         reading=Reading(variant, allow_newer, world_size),
         max_shard_size=None if max_shard_size is None else parse_size(max_shard_size),

@@ -26,6 +26,7 @@ from uqff.formats.safetensors.writing import SPARE_NBYTES, encode_header, frame_
 from uqff.quant.dense import DATA
 from uqff.quant.dtypes import U8
 from uqff.records.families import Slot
+from uqff.spelling import expand_home
 from uqff.storage import disk
 from uqff.storage.buffers import padded
 from uqff.storage.folder import LocalFolder
@@ -149,6 +150,7 @@ def _parse_setting(text: str) -> tuple[str, str]:
 def _resolve_file(path: str | os.PathLike[str]) -> Path:
     """Check that a file exists, and follow links, so that a link stays a link after a rewrite."""
     disk.check_path(path)
+    path = expand_home(path)
     if os.path.isdir(path):
         message = "each file has metadata of its own; name one in this folder"
         raise IsADirectoryError(errno.EISDIR, message, str(path))

@@ -9,7 +9,8 @@ from typing import Any
 from uqff.errors import ArgumentError, InvalidError, MalformedError, quote, warn
 from uqff.quant.codec import Codec, Family
 from uqff.quant.dense import GGML_DENSE, Dense
-from uqff.quant.names import find_codec, normalize_type_name
+from uqff.quant.names import find_codec
+from uqff.quant.types import TYPES
 
 _BLOCK = re.compile(r"(?:^|\.)(?:layers|h)\.([0-9]{1,9})(?:\.|$)")
 _RANGE = re.compile(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?")
@@ -26,7 +27,7 @@ class Pin:
 def find_layer_codec(name: object) -> Codec:
     """A quantized type, or f32, f16 or bf16 to leave a layer dense."""
     dense = {dtype.name: Dense(dtype, Family.GGML) for dtype in GGML_DENSE.values()}
-    return dense.get(normalize_type_name(name)) or find_codec(name)
+    return find_codec(name, TYPES | dense)
 
 
 def _compiled(pattern: str) -> re.Pattern[str]:

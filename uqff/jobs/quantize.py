@@ -23,6 +23,7 @@ from uqff.quant import kernels
 from uqff.quant.codec import Shape
 from uqff.quant.names import find_codec
 from uqff.quant.types import TYPES
+from uqff.spelling import make_path, normalize_format_name
 from uqff.storage.folder import Location
 from uqff.targets.registry import make_target
 from uqff.targets.target import Request
@@ -210,12 +211,13 @@ def quantize(
         OSError: A file cannot be read or written, or it exists and `force` is not set.
     """
     type_names = str(type).split(",") if isinstance(type, str | int) else list(type)
-    format = to or ("gguf" if Path(output).suffix.lower() == ".gguf" else "uqff")
+    default_format = "gguf" if Path(output).suffix.lower() == ".gguf" else "uqff"
+    format = normalize_format_name(to or default_format)
     if format not in _FORMATS or not type_names:
         raise ArgumentError(f"quantize needs a type, and writes {' or '.join(_FORMATS)}")
     recipe = QuantizeRecipe(
         source=source,
-        output=Path(output),
+        output=make_path(output),
         force=force,
         reading=Reading(variant, allow_newer, world_size),
         max_shard_size=None if max_shard_size is None else parse_size(max_shard_size),

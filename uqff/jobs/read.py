@@ -1,15 +1,18 @@
 """`uqff.open` and `uqff.load`."""
 
+import os
+from functools import partial
 from typing import Any, Literal
 
-from uqff.core.model import Checkpoint
+from uqff.core.model import Checkpoint, Model
 from uqff.core.tensor import read_array
 from uqff.core.torch_bridge import to_torch
-from uqff.errors import ArgumentError
+from uqff.errors import ArgumentError, InvalidError
 from uqff.opening.models import Reading, open_model
 from uqff.quant.dtypes import find_dtype
 from uqff.sources.plain import show_as_checkpoint
-from uqff.storage.folder import Location
+from uqff.spelling import make_path
+from uqff.storage.folder import Location, is_url
 
 _FRAMEWORKS = {"numpy": read_array, "np": read_array, "torch": to_torch, "pt": to_torch}
 
@@ -44,12 +47,40 @@ def open(
     """
     if layout not in ("stored", "hf"):
         raise ArgumentError(f"layout is 'stored' or 'hf', not {layout!r}")
-    model = open_model(source, Reading(variant, allow_newer, world_size), mapped=mmap)
+    reading = Reading(variant, allow_newer, world_size)
+    model = _open_in_layout(source, reading, layout, mmap)
+    if not isinstance(source, str | os.PathLike):
+        return Checkpoint(model)
+    location = model.folder.pinned(os.fsdecode(source))
+    if not is_url(location):
+        location = str(make_path(location).absolute())  # The working folder may change.
+    reopen = partial(_reopen, location, reading, layout, mmap, _list_identities(model))
+    return Checkpoint(model, reopen)
+
+
+def _open_in_layout(source: Location, reading: Reading, layout: str, mapped: bool) -> Model:
+    model = open_model(source, reading, mapped=mapped)
     try:
-        return Checkpoint(show_as_checkpoint(model) if layout == "hf" else model)
+        return show_as_checkpoint(model) if layout == "hf" else model
     except BaseException:
         model.folder.close()
         raise
+
+
+def _list_identities(model: Model) -> dict[str, str | None]:
+    return {name: source.identity for name, source in model.folder.sources.items()}
+
+
+def _reopen(
+    location: str, reading: Reading, layout: str, mapped: bool, identities: dict[str, str | None]
+) -> Model:
+    """Open the model of a checkpoint that was pickled, if its files are still the same."""
+    model = _open_in_layout(location, reading, layout, mapped)
+    if _list_identities(model) != identities:
+        model.folder.close()
+        message = "its files have changed since the checkpoint was opened and pickled"
+        raise InvalidError("source-stable", message, file=model.name)
+    return model
 
 
 def load(

@@ -7,7 +7,6 @@ that arrive one at a time there is `uqff.Writer`.
 import operator
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from uqff.core.plan import OutputFile
@@ -19,6 +18,7 @@ from uqff.formats.safetensors.dcp import make_sharding_metadata, name_rank_file
 from uqff.formats.safetensors.writing import Entry, lay_out
 from uqff.formats.shard_sizes import split_by_size
 from uqff.quant.codec import Shape
+from uqff.spelling import make_path
 
 
 def save(
@@ -127,5 +127,5 @@ def save_dcp(
         if view.size:  # In torch's reader an empty piece can hide a real one at the same offsets.
             tensors[name] = tensor
             offsets_by_name[name] = offsets
-    path = Path(folder, name_rank_file(rank))
+    path = make_path(folder) / name_rank_file(rank)
     save(path, tensors, metadata=make_sharding_metadata(offsets_by_name))

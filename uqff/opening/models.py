@@ -9,10 +9,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from uqff.core.lazy import Lazy
-from uqff.core.model import Model
-from uqff.errors import Findings, InvalidError
+from uqff.core.model import Config, Model
+from uqff.errors import Findings, InvalidError, UqffError
 from uqff.formats import uqff0
-from uqff.formats.assets import make_asset_lister, read_config
+from uqff.formats.assets import make_asset_lister, mentions_model, read_config
 from uqff.formats.containers import merge_entries, read_containers
 from uqff.formats.gguf.identity import is_gguf
 from uqff.formats.safetensors.index_file import check_index, read_index
@@ -52,11 +52,23 @@ class _Request:
     findings: Findings
 
 
+def _read_config(request: _Request) -> Config | None:
+    """Read the config. Beside a file that was named, it may be another program's config.json."""
+    try:
+        return read_config(request.folder)
+    except UqffError as error:
+        if request.given_file is None or mentions_model(request.folder):
+            raise
+        message = f"it is ignored, as it seems to be no model's config: {error.message}"
+        request.findings.warn(error.rule, message, file=error.file)
+        return None
+
+
 def _make_empty_model(request: _Request, format: str) -> Model:
     """Make a model that has the folder's config and assets, but no tensors yet."""
     config = None
     with request.findings.guard():
-        config = read_config(request.folder)
+        config = _read_config(request)
     return Model(
         request.name,
         format,

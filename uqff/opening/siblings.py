@@ -18,6 +18,7 @@ from uqff.formats.safetensors.dcp import RANK_FILE
 from uqff.formats.uqff1 import folder as export
 from uqff.formats.uqff1.report import read_report
 from uqff.formats.uqff1.writing import RESIDUAL
+from uqff.spelling import expand_home
 from uqff.storage.folder import Folder, Location
 
 # These are tried in a folder that cannot be listed, such as one on a plain web server.
@@ -172,9 +173,11 @@ def resolve_sharded_name(location: Location) -> Location:
     After a sharded save no file has that name. So model.safetensors resolves to its index, and
     model.uqff to model-0.uqff. Any other location is returned as it is.
     """
-    if not isinstance(location, str | os.PathLike) or os.path.lexists(location):
+    if not isinstance(location, str | os.PathLike):
         return location
-    path = os.fsdecode(location)
+    path = expand_home(location)
+    if os.path.lexists(path):
+        return location
     stem, suffix = os.path.splitext(path)
     if suffix.lower() == index_file.SUFFIX:
         substitute = index_file.name_index(path)

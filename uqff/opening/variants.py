@@ -61,7 +61,14 @@ def _select_by_variant(sets: list[ShardSet], variant: str) -> list[ShardSet]:
     if named := list(filter(is_named, sets)):
         return named
     ending = re.compile(rf"[-._]{re.escape(wanted)}$")
-    return [shard_set for shard_set in sets if ending.search(shard_set.variant.lower())]
+    if ending_alike := [each for each in sets if ending.search(each.variant.lower())]:
+        return ending_alike
+
+    def ends_in_same_type(shard_set: ShardSet) -> bool:
+        last_word = re.split("[-.]", shard_set.variant)[-1]
+        return not last_word.isdigit() and normalize_type_name(last_word) in spellings
+
+    return list(filter(ends_in_same_type, sets))
 
 
 def _select_by_default(sets: list[ShardSet]) -> list[ShardSet]:

@@ -93,6 +93,16 @@ F32 = DTYPES["f32"]
 F8_E4M3 = DTYPES["f8_e4m3"]
 
 _BY_ARRAY_NAME = {dtype.array_name: dtype for dtype in DTYPES.values()}
+_ALIASES = {"fp16": "f16", "half": "f16", "fp32": "f32", "fp64": "f64", "double": "f64"}
+
+
+def normalize_dtype_name(name: object) -> str:
+    """Return our spelling of a dtype's name: "f16" for "FP16" or "torch.float16".
+
+    Any other name comes back in lower case.
+    """
+    text = str(name).strip().lower().removeprefix("torch.")
+    return _BY_ARRAY_NAME[text].name if text in _BY_ARRAY_NAME else _ALIASES.get(text, text)
 
 
 def find_dtype(spec: Any) -> DType:
@@ -113,8 +123,7 @@ def find_dtype(spec: Any) -> DType:
         return spec
     found = None
     if isinstance(spec, str) or type(spec).__module__ == "torch":
-        name = str(spec).lower().removeprefix("torch.")
-        found = DTYPES.get(name) or _BY_ARRAY_NAME.get(name)
+        found = DTYPES.get(normalize_dtype_name(spec))
     found = found or _find_numpy_dtype(spec)
     if found is None:
         raise TypeError(f"no tensor file holds the dtype {spec!r}; choose from {', '.join(DTYPES)}")

@@ -8,4 +8,7 @@ from uqff.safetensors import numpy, torch
 from uqff.safetensors._errors import SafetensorError
 from uqff.safetensors._reading import safe_open
 
+__version__ = "0.8.0"
+"""The release of `safetensors` that this stands in for. Programs choose their calls by it."""
+
 __all__ = ["SafetensorError", "numpy", "safe_open", "torch"]

@@ -1,4 +1,8 @@
-"""The one error class that code written for the `safetensors` package expects to catch."""
+"""The errors that code written for the `safetensors` package expects to catch.
+
+For a caller's mistake, that package often raises another class than Python's conventions call for.
+The error is then of both classes.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -21,6 +25,22 @@ class SafetensorError(UqffError):
     ) -> None:
         super().__init__(rule, message, file=file, tensor=tensor)
         self.args = (message,)  # Unpickling calls the class with these.
+
+
+class WrongValueError(SafetensorError, ValueError):
+    """A device or a slice's step is impossible."""
+
+
+class WrongTypeError(SafetensorError, TypeError):
+    """An argument is of the wrong type, or no file can hold an array's dtype."""
+
+
+class WrongIndexError(SafetensorError, IndexError):
+    """An index does not fit an array."""
+
+
+class NoTensorError(TypeError, ValueError, AttributeError):
+    """A value is no tensor. The package raises the second for torch, and the third for numpy."""
 
 
 @contextlib.contextmanager

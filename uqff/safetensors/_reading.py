@@ -7,7 +7,9 @@ changed or removed.
 import contextlib
 import errno
 import os
+import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -20,7 +22,14 @@ from uqff.errors import quote
 from uqff.execution.workers import Crew, choose_thread_count
 from uqff.formats.safetensors.patching import check_whole
 from uqff.formats.safetensors.reading import Container, read_container
-from uqff.safetensors._errors import SafetensorError, translate_errors
+from uqff.safetensors._errors import (
+    SafetensorError,
+    WrongIndexError,
+    WrongTypeError,
+    WrongValueError,
+    translate_errors,
+)
+from uqff.spelling import expand_home
 from uqff.storage.buffers import as_bytes
 from uqff.storage.folder import LocalFolder
 from uqff.storage.source import MemorySource
@@ -31,6 +40,8 @@ Reader: TypeAlias = Callable[[View], Any]
 _MIN_THREADED_NBYTES = 1 << 20  # With smaller tensors, threads would only take turns at the GIL.
 _MAX_THREADS = 8  # This many saturate the memory bus.
 
+_TORCH_DEVICE = re.compile(r"(cpu|cuda|hpu|mlu|mps|musa|npu|xla|xpu)(:[0-9]+)?|[0-9]+")
+
 
 class safe_open:
     """Open one safetensors file, to read its tensors one by one. Use it in a `with` block.
@@ -38,7 +49,8 @@ class safe_open:
     Args:
         filename: The file's path.
         framework: "numpy" or "np" for arrays, and "pt", "torch" or "pytorch" for torch tensors.
-        device: Where torch tensors are put. For numpy it must be "cpu".
+        device: Where torch tensors are put, such as "cuda:0", 0 or a `torch.device`. For numpy it
+            must be "cpu".
         backend: "mmap" or "pread". It changes nothing, since tensors always come in memory of
             their own, and so are always read with pread.
 
@@ -55,13 +67,17 @@ class safe_open:
         *,
         backend: str = "mmap",
     ) -> None:
+        _check_string(framework, "the framework")
+        _check_string(backend, "the backend")
         if backend not in ("mmap", "pread"):
             raise SafetensorError(f"the backend is 'mmap' or 'pread', not {quote(backend)}")
         self._read = _choose_reader(framework, device)
-        self._path = os.fsdecode(filename)
+        self._path = expand_home(filename)
         if os.path.isdir(self._path):
             message = "this is a folder; uqff.open reads those"
             raise IsADirectoryError(errno.EISDIR, message, self._path)
+        if "\0" in self._path or os.path.isfile(os.path.dirname(self._path)):
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self._path)
         parent, name = os.path.split(self._path)
         folder = LocalFolder(parent, mapped=False)
         with translate_errors(), contextlib.ExitStack() as cleanup:
@@ -160,6 +176,7 @@ class safe_open:
         return self._container
 
     def _find_view(self, name: str) -> View:
+        _check_string(name, "a tensor's name")
         slot = self._get_container().entries.get(name)
         if slot is None:
             message = f"the file does not contain the tensor {quote(name)}"
@@ -183,6 +200,15 @@ class Slice:
         return self._view.dtype.name.upper()
 
     def __getitem__(self, index: Any) -> Any:
+        if self._read is not read_array:
+            return self._pick(index)
+        try:
+            return self._pick(index)
+        except (IndexError, ValueError, TypeError) as error:
+            error_class = WrongIndexError if isinstance(error, IndexError) else WrongValueError
+            raise error_class(str(error), file=self._view.file, tensor=self._view.name) from None
+
+    def _pick(self, index: Any) -> Any:
         with translate_errors():
             if self._can_read_in_part(index):
                 with contextlib.suppress(IndexError):
@@ -213,13 +239,35 @@ def load_bytes(data: bytes, framework: str) -> dict[str, Any]:
         return _read_all(container, _choose_reader(framework, "cpu"))
 
 
+def _check_string(value: object, description: str) -> None:
+    if not isinstance(value, str):
+        raise WrongTypeError(f"{description} must be a string, not {type(value).__name__}")
+
+
+def _parse_torch_device(device: Any) -> str | int:
+    """Refuse anything but a device. `Tensor.to` would also take a dtype, and cast to it."""
+    if device is None:
+        return "cpu"
+    text = str(device)
+    if not _TORCH_DEVICE.fullmatch(text) or (isinstance(device, str) and text.isdigit()):
+        raise WrongValueError(f"the device {quote(device)} is invalid")
+    return int(text) if text.isdigit() else text
+
+
+def _read_to_device(device: str | int, view: View) -> Any:
+    tensor = to_torch(view, view.dtype)
+    try:
+        return tensor.to(device)
+    except AssertionError as error:  # This is how torch says that it was built without CUDA.
+        raise RuntimeError(str(error)) from None
+
+
 def _choose_reader(framework: str, device: Any) -> Reader:
     if framework in ("pt", "torch", "pytorch"):
-        torch_device = "cpu" if device is None else device
-        return lambda view: to_torch(view, view.dtype).to(torch_device)
+        return partial(_read_to_device, _parse_torch_device(device))
     if framework not in ("np", "numpy"):
         raise SafetensorError(f"the framework is 'numpy' or 'pt', not {quote(framework)}")
-    if device not in ("cpu", None):
+    if device is not None and str(device) != "cpu":
         raise SafetensorError(f"numpy has no device {quote(device)}")
     return read_array
 

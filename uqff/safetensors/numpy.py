@@ -25,7 +25,7 @@ def save(tensor_dict: Mapping[str, Array], metadata: Mapping[str, str] | None = 
         ValueError: `tensor_dict` is no mapping, a name is reserved, or a value cannot be stored.
         SafetensorError: The file would break a limit of the format.
     """
-    return save_bytes(tensor_dict, metadata)
+    return save_bytes(tensor_dict, metadata, "numpy")
 
 
 def save_file(
@@ -47,7 +47,7 @@ def save_file(
         SafetensorError: The file would break a limit of the format, or writing failed. In the
             latter case the error is an `OSError` too.
     """
-    save_path(tensor_dict, filename, metadata)
+    save_path(tensor_dict, filename, metadata, "numpy")
 
 
 def load(data: bytes) -> dict[str, Array]:

@@ -27,7 +27,7 @@ def save(tensors: Mapping[str, Any], metadata: Mapping[str, str] | None = None) 
         ValueError: `tensors` is no mapping, a name is reserved, or a tensor is sparse.
         SafetensorError: The file would break a limit of the format.
     """
-    return save_bytes(tensors, metadata)
+    return save_bytes(tensors, metadata, "torch")
 
 
 def save_file(
@@ -50,7 +50,7 @@ def save_file(
         SafetensorError: The file would break a limit of the format, or writing failed. In the
             latter case the error is an `OSError` too.
     """
-    save_path(tensors, filename, metadata)
+    save_path(tensors, filename, metadata, "torch")
 
 
 def load(data: bytes) -> dict[str, Any]:
@@ -75,14 +75,15 @@ def load_file(
 
     Args:
         filename: The file's path.
-        device: Where the tensors are put, in any form that `torch.Tensor.to` takes.
+        device: Where the tensors are put, such as "cuda:0", 0 or a `torch.device`.
         backend: "mmap" or "pread". Both read in the same way.
 
     Returns:
         The tensors by name.
 
     Raises:
-        SafetensorError: The file is faulty, torch lacks a dtype, or the backend is unknown.
+        SafetensorError: The file is faulty, torch lacks a dtype, or the device or backend is
+            unknown.
         OSError: The file cannot be read.
     """
     with safe_open(filename, "pt", device, backend=backend) as file:
@@ -114,7 +115,7 @@ def save_model(
     kept = {name: tensor for name, tensor in state.items() if name not in tied}
     if tied:
         metadata = {**tied, **(metadata or {})}
-    save_path(kept, filename, metadata)
+    save_path(kept, filename, metadata, "torch")
 
 
 def load_model(

@@ -1,20 +1,25 @@
 """Runs the requests of one remote folder, side by side and with retries, for any protocol.
 
 The code for a protocol raises `TransientError` for a fault that is worth another try, and
-`OSError` for one that is not. Only the latter leaves this package. No message may show a URL's
+`OSError` for one that seems final. Only the latter leaves this package. No message may show a URL's
 password or query string, so pass any text that may hold a URL through `redact`.
 """
 
 import errno
+import logging
 import re
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from uqff.errors import ArgumentError
+from uqff.errors import ArgumentError, UqffError
+from uqff.storage import process
 from uqff.storage.cache import ChunkCache
+
+log = logging.getLogger("uqff")
 
 T = TypeVar("T")
 
@@ -25,7 +30,8 @@ DELAYS: tuple[float, ...] = (0.1, 0.3, 1, 3, 10)
 """The seconds to wait before each retry."""
 
 _RETRIES_BEFORE_ANSWER = 2  # A server that has never answered is more likely mistyped than busy.
-_MAX_WAIT_SECONDS = 60
+_MAX_WAIT_SECONDS = 600  # The Hub counts requests in windows of five minutes.
+_SILENT_WAIT_SECONDS = 5
 
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
 _URL_QUERY = re.compile(r"\?[^\s'\"]*?(?=::|[\s'\"]|$)")  # fsspec chains URLs with "::".
@@ -53,9 +59,16 @@ class Fetcher:
     """
 
     def __init__(self) -> None:
-        self.cache = ChunkCache(self.submit)
         self.has_answered = False
+        self._max_threads = process.fit_thread_count(CONNECTIONS)
         self._closed = threading.Event()
+        self._announced_until = 0.0
+        self._start_afresh()
+        process.call_after_fork(self, Fetcher._start_afresh)
+
+    def _start_afresh(self) -> None:
+        """Begin with no thread and no request. In a fork, the parent's would never end."""
+        self.cache = ChunkCache(self.submit)
         self._lock = threading.RLock()
         self._queue: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
         self._thread_count = 0
@@ -70,8 +83,12 @@ class Fetcher:
 
         A fault that outlasts the retries becomes a `ConnectionError` about the file `name`. That
         is an `OSError` and no `UqffError`, so a job keeps its staged work.
+
+        Any server gives a wrong answer now and then. So an error that seems final, such as "not
+        found" or "the file has changed", is raised only when it comes for the second time.
         """
         retries = 0
+        has_failed_finally = False
         while True:
             self.check_open(name)
             try:
@@ -79,12 +96,25 @@ class Fetcher:
             except TransientError as fault:
                 cause = str(fault)
                 asked_seconds = min(fault.wait_seconds, _MAX_WAIT_SECONDS)
+            except (OSError, UqffError):
+                if has_failed_finally:
+                    raise
+                has_failed_finally = True
+                continue
             max_retries = len(DELAYS) if self.has_answered else _RETRIES_BEFORE_ANSWER
             if retries >= max_retries:
                 message = f"{cause}; gave up after {retries + 1} tries"
                 raise ConnectionError(errno.EIO, message, name)
+            self._announce_pause(asked_seconds)
             self._closed.wait(max(DELAYS[retries], asked_seconds))  # Closing cuts the wait short.
             retries += 1
+
+    def _announce_pause(self, asked_seconds: float) -> None:
+        """Tell the user of a long pause, once for all the threads that make it."""
+        with self._lock:
+            if asked_seconds > _SILENT_WAIT_SECONDS and time.monotonic() >= self._announced_until:
+                self._announced_until = time.monotonic() + asked_seconds
+                log.info("The server asks for a pause of %d seconds; waiting.", asked_seconds)
 
     def submit(self, work: Callable[[], T]) -> "Future[T]":
         """Run `work` on a background thread.
@@ -95,9 +125,11 @@ class Fetcher:
         future: Future[T] = Future()
         with self._lock:
             self._queue.append((future, work))
-            if self._thread_count < CONNECTIONS:
-                threading.Thread(target=self._drain_queue, daemon=True).start()
+            if self._thread_count < self._max_threads and process.start_thread(self._drain_queue):
                 self._thread_count += 1
+            if not self._thread_count:
+                self._queue.pop()
+                raise OSError(errno.EAGAIN, "the system grants no thread for a request")
         return future
 
     def _drain_queue(self) -> None:

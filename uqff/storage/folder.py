@@ -14,6 +14,8 @@ from pathlib import PurePosixPath, PureWindowsPath
 from typing import BinaryIO, TypeAlias
 
 from uqff.errors import InvalidError, quote
+from uqff.spelling import expand_home
+from uqff.storage import process
 from uqff.storage.source import FileSource, Source
 
 Location: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO
@@ -25,6 +27,9 @@ LONE = "<file>"
 # A scheme has at least two characters, as one letter would be a Windows drive. fsspec allows
 # more schemes in front, as in "simplecache::s3://".
 _URL = re.compile(r"(\w+::)*[A-Za-z][A-Za-z0-9+.-]+://")
+
+HUB_SITE = re.compile(r"(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/", re.IGNORECASE)
+"""How a link to the Hugging Face Hub begins. People often leave out the scheme."""
 
 # Control characters and lone surrogates. `str.isprintable` would also refuse wide spaces and
 # joiners, which are part of many scripts.
@@ -42,6 +47,11 @@ class Folder(ABC):
     def __init__(self, name: str) -> None:
         self.name = name
         self.sources: dict[str, Source] = {}
+        self._lock = threading.Lock()
+        process.call_after_fork(self, type(self)._recover_from_fork)
+
+    def _recover_from_fork(self) -> None:
+        """Let go of whatever belongs to the parent's threads."""
         self._lock = threading.Lock()
 
     @abstractmethod
@@ -110,6 +120,9 @@ class LocalFolder(Folder):
     def _open(self, name: str) -> Source:
         return FileSource(self.path(name), mapped=self._mapped)
 
+    def pinned(self, location: str) -> str:
+        return expand_home(location)  # Another process may have another home folder.
+
 
 class LoneFolder(Folder):
     """Stands in for the folder of bytes or a file object. It holds that one file, as `LONE`."""
@@ -152,4 +165,7 @@ def check_inside(name: object, file: str) -> str:
 
 def is_url(location: str) -> bool:
     """Return whether a location is a URL rather than a path."""
-    return _URL.match(location) is not None
+    if _URL.match(location):
+        return True
+    site = HUB_SITE.match(location)
+    return site is not None and not os.path.isdir(site[0])  # `wget -r` makes such a folder.

@@ -9,7 +9,7 @@ import errno
 import http.client
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -30,6 +30,14 @@ RANGE_PAST_END = 416
 
 _TRANSIENT_STATUSES = (408, 425, 429, 500, 502, 503, 504)
 _ERRNO_OF_STATUS = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 410: errno.ENOENT}
+_HEAD_UNKNOWN_STATUSES = (405, 501)
+_MAX_RENAMES = 5
+
+# Where the trusted certificates may be named, in order. The Hub's client knows the first and last.
+_CERTIFICATE_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_DIR")
+
+# One quota in a RateLimit header that has no requests remaining, such as `"api";r=0;t=55`.
+_SPENT_QUOTA = re.compile(r"(?:^|,)(?=[^,]*;\s*r\s*=\s*0\b)[^,]*;\s*t\s*=\s*([0-9]{1,9})")
 
 
 class Client:
@@ -39,19 +47,23 @@ class Client:
         fetcher: The folder's fetcher.
         home: A URL. The token goes to its scheme and host, and nowhere else.
         token: A bearer token.
-        advice: A text to add to the message when a file is denied or not found.
+        advice: What to add to the message when a file is denied or not found, by the answer's
+            X-Error-Code. The text under "" is for any other code.
     """
 
     def __init__(
-        self, fetcher: Fetcher, home: str, token: str | None = None, advice: str = ""
+        self,
+        fetcher: Fetcher,
+        home: str,
+        token: str | None = None,
+        advice: Mapping[str, str] | None = None,
     ) -> None:
         self._requests = require("requests", "remote", "reading from a URL")
-        urllib3 = require("urllib3", "remote", "HTTP")
-        self._library_errors = (self._requests.RequestException, urllib3.exceptions.HTTPError)
+        self._urllib3 = require("urllib3", "remote", "HTTP")
         self.fetcher = fetcher
         self._home = home
         self._token = token
-        self._advice = advice
+        self._advice = advice or {}
         # Each process has its own, since a fork must not read from its parent's connections.
         self._sessions: dict[int, Any] = {}
 
@@ -70,13 +82,44 @@ class Client:
             TransientError: Another try may succeed.
             OSError: Another try would fail in the same way.
         """
+        headers = {}
+        if byte_range is not None:
+            start, stop = byte_range
+            headers["Range"] = f"bytes={start}-{stop - 1}"
+        with self._send("GET", url, name, headers=headers) as response:
+            self._check_status(response, name)
+            _check_uncompressed(response, name)
+            yield response
+
+    def resolve(self, url: str, name: str, method: str) -> str:
+        """Return the link that a URL redirects to, or else the URL. It raises as `get` does.
+
+        No range is asked for, because a signed link may be good for that one range only.
+        """
+        for _ in range(_MAX_RENAMES):
+            with self._send(method, url, name, allow_redirects=False) as response:
+                if not response.is_redirect:
+                    if response.status_code not in _HEAD_UNKNOWN_STATUSES:
+                        self._check_status(response, name)
+                    break
+                previous_url, url = url, response.next.url
+            # For a repository that was renamed, the Hub first redirects to the new name.
+            if not _have_same_origin(url, previous_url) or "/resolve/" not in urlsplit(url).path:
+                break
+        return url
+
+    @contextlib.contextmanager
+    def _send(self, method: str, url: str, name: str, **options: Any) -> Iterator[Any]:
+        """Yield a response of any status, and translate the libraries' errors."""
         try:
-            with self._send(url, byte_range) as response:
+            auth = self._add_token if self._token and _have_same_origin(url, self._home) else None
+            verify = next(filter(None, map(os.environ.get, _CERTIFICATE_VARIABLES)), True)
+            with self._find_session().request(
+                method, url, auth=auth, verify=verify, stream=True, timeout=TIMEOUTS, **options
+            ) as response:
                 self.fetcher.has_answered = True
-                self._check_status(response, name)
-                _check_uncompressed(response, name)
                 yield response
-        except self._library_errors as error:
+        except (self._requests.RequestException, self._urllib3.exceptions.HTTPError) as error:
             cause = f"the connection failed ({redact(_describe_root_cause(error))})"
             if isinstance(error, ValueError | self._requests.TooManyRedirects):
                 raise OSError(errno.EINVAL, cause, name) from None
@@ -92,15 +135,6 @@ class Client:
         session = self._sessions.pop(os.getpid(), None)
         if session is not None:
             session.close()
-
-    def _send(self, url: str, byte_range: tuple[int, int] | None) -> Any:
-        headers = {}
-        if byte_range is not None:
-            start, stop = byte_range
-            headers["Range"] = f"bytes={start}-{stop - 1}"
-        auth = self._add_token if self._token and _have_same_origin(url, self._home) else None
-        session = self._find_session()
-        return session.get(url, headers=headers, auth=auth, stream=True, timeout=TIMEOUTS)
 
     def _add_token(self, request: Any) -> Any:
         # requests drops this header when a redirect leads to another origin.
@@ -127,12 +161,19 @@ class Client:
         # This is the standard phrase. The server's own may repeat the request.
         cause = f"the server answers {status} {http.client.responses.get(status, '')}".strip()
         if status in _TRANSIENT_STATUSES:
-            retry_after = response.headers.get("Retry-After", "")
-            is_in_seconds = re.fullmatch(r"[0-9]{1,9}", retry_after)  # It may also be a date.
-            raise TransientError(cause, float(retry_after) if is_in_seconds else 0)
+            raise TransientError(cause, self._find_asked_pause(response.headers))
         if status in _ERRNO_OF_STATUS:
-            raise OSError(_ERRNO_OF_STATUS[status], cause + self._advice, name)
+            advice = self._advice.get(response.headers.get("X-Error-Code"), self._advice.get(""))
+            raise OSError(_ERRNO_OF_STATUS[status], f"{cause}; {advice}" if advice else cause, name)
         raise OSError(errno.EIO, cause, name)
+
+    def _find_asked_pause(self, headers: Mapping[str, str]) -> float:
+        """Return the seconds that RateLimit asks for, or Retry-After as a number or a date."""
+        # The seconds until a quota is renewed are rounded down.
+        pauses = [int(text) + 1.0 for text in _SPENT_QUOTA.findall(headers.get("RateLimit", ""))]
+        with contextlib.suppress(self._urllib3.exceptions.InvalidHeader, ValueError, OverflowError):
+            pauses.append(self._urllib3.Retry().parse_retry_after(headers.get("Retry-After", "")))
+        return max(pauses, default=0)
 
 
 def read_body(response: Any, max_nbytes: int) -> bytes | None:

@@ -2,21 +2,28 @@
 
 A branch or tag is resolved to a commit once, so all files come from the same commit. A file that
 is in the Hub's local cache is read from there. Any other is read over HTTP, and is not added to
-that cache. The endpoint, the token and offline mode are those of `huggingface_hub`.
+that cache.
+
+`huggingface_hub` supplies the syntax of addresses, the endpoint, the token, offline mode and the
+cache. The requests are our own, because its calls that list files have no timeout, and its errors
+show signed links.
 """
 
+import contextlib
+import dataclasses
 import errno
 import json
 import logging
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
-from urllib.parse import unquote
+from typing import Any, TypeVar
 
 from uqff import limits
 from uqff.errors import ArgumentError
 from uqff.extras import require
-from uqff.storage.folder import Folder
+from uqff.storage.folder import HUB_SITE, Folder
 from uqff.storage.http_client import Client, read_body
 from uqff.storage.remote import RemoteFolder
 from uqff.storage.source import FileSource, Source
@@ -24,62 +31,72 @@ from uqff.storage.web import WebSource, quote_component
 
 log = logging.getLogger("uqff")
 
+T = TypeVar("T")
+
 _COMMIT = r"[0-9a-f]{40}"
-_WORD = r"\w[\w.-]*"
-_REVISION = r"refs/(?:pr|convert)/[\w.-]+|[^/#?]+"
 
-# hf://[datasets/]org/name[@revision][/path][#commit]
-# With the last part a job tells its workers the commit, while the model keeps the name that the
-# user gave it.
-_HUB_URL = re.compile(
-    r"hf://(?:(?P<repo_type>dataset|space)s/(?=[^/]+/))?"
-    rf"(?P<repo>{_WORD}(?:/{_WORD})?)"
-    rf"(?:@(?P<revision>{_REVISION}))?"
-    r"(?:/(?P<path>.*?))?"
-    rf"(?:#(?P<commit>{_COMMIT}))?",
-    re.ASCII,
-)
+# A job tells its workers the commit by adding "#commit", so the model keeps the name that it had.
+_PIN = re.compile(rf"#({_COMMIT})$")
 
-# The address of a repository, folder or file as a browser shows it.
-_PAGE_URL = re.compile(
-    r"https://huggingface\.co/"
-    rf"(?P<repo>(?:datasets/|spaces/)?{_WORD}/{_WORD})"
-    rf"(?:/(?:resolve|blob|tree)/(?P<revision>{_REVISION})(?P<path>/[^?#]*)?|/)?"
-    r"(?:\?.*)?",
-    re.ASCII,
-)
+# The Hub redirects the oldest models' names, such as gpt2, but its parser wants an owner.
+_WITHOUT_OWNER = re.compile(r"hf://(\w[\w.-]*(?:@.*)?)")
+_NO_OWNER = "no-owner/"
 
 _PURPOSE = "reading from the Hugging Face Hub"
-_ADVICE = (
-    "; check the name and revision on the Hub, and for a private or gated model run `hf auth login`"
-)
+_ADVICE = {
+    "GatedRepo": "the repository is gated: ask for access on its page, and run `hf auth login`",
+    "RevisionNotFound": "the repository has no such revision",
+    "RepoNotFound": "check the name on the Hub, and for a private model run `hf auth login`",
+    "": "check the name and revision, and for a private or gated model run `hf auth login`",
+}
+
+
+def _parse_address(address: str) -> Any:
+    """Return the `HfUri` of an hf:// URL or a link, or None unless that is in a repository."""
+    hub = require("huggingface_hub", "remote", _PURPOSE)
+    try:
+        uri = hub.parse_hf_uri(address)
+    except ValueError:
+        return None
+    return uri if uri.is_repo else None
+
+
+def _format_repo_url(uri: Any) -> str:
+    url: str = dataclasses.replace(uri, path_in_repo="").to_uri()
+    return url.replace("hf://models/", "hf://", 1).replace(f"hf://{_NO_OWNER}", "hf://", 1)
 
 
 def convert_page_url(url: str) -> str | None:
-    """Return the hf:// form of an address copied from the Hub's site, or None for any other."""
-    match = _PAGE_URL.fullmatch(url)
-    if match is None:
+    """Return the hf:// form of a link copied from the Hub's site, or None for any other URL."""
+    endpoint = os.environ.get("HF_ENDPOINT", "").rstrip("/")
+    if site := HUB_SITE.match(url):
+        path = url[site.end() :]
+    elif endpoint and url.startswith(f"{endpoint}/"):
+        path = url.removeprefix(f"{endpoint}/")
+    else:
         return None
-    revision = match["revision"] or "main"
-    path = unquote(match["path"] or "")
-    return f"hf://{match['repo']}@{revision}{path}"
+    uri = _parse_address(f"https://huggingface.co/{path}")
+    if uri is None:
+        return None
+    repo_url = _format_repo_url(dataclasses.replace(uri, revision=uri.revision or "main"))
+    return f"{repo_url}/{uri.path_in_repo}".removesuffix("/")
 
 
 def locate(url: str, mapped: bool) -> tuple[Folder, str | None]:
     """Return the folder of an hf:// URL, and the file's name in it unless the URL is the folder."""
-    match = _HUB_URL.fullmatch(url)
-    if match is None:
+    pin = _PIN.search(url)
+    address = _PIN.sub("", url).rstrip("/")
+    if ownerless := _WITHOUT_OWNER.fullmatch(address):
+        address = f"hf://{_NO_OWNER}{ownerless[1]}"
+    uri = _parse_address(address)
+    if uri is None:
         raise ArgumentError(
             "an address on the Hub is hf://org/name, then @revision and /path if needed"
         )
-    repo_url = url[: match.end("revision" if match["revision"] else "repo")]
-    revision = match["commit"] or unquote(match["revision"] or "main")
-    path = (match["path"] or "").strip("/")
-
-    folder = HubFolder(repo_url, match["repo_type"] or "model", match["repo"], mapped)
+    folder = HubFolder(_format_repo_url(uri), uri.type, uri.id.removeprefix(_NO_OWNER), mapped)
     try:
-        folder.resolve(revision)
-        return folder, folder.descend(path)
+        folder.resolve(pin[1] if pin else uri.revision or "main")
+        return folder, folder.descend(uri.path_in_repo)
     except BaseException:
         folder.close()
         raise
@@ -109,41 +126,72 @@ class HubFolder(RemoteFolder):
     def resolve(self, revision: str) -> None:
         """Find the commit that a revision stands for, and list its files.
 
-        Like the Hub's own client, this falls back on the cache when there is no network.
+        Like the Hub's own client, this falls back on the cache if the Hub cannot be reached or
+        refuses, as it does for a private model without a token.
         """
         try:
             if self._settings.HF_HUB_OFFLINE:
                 message = "it is not in the Hub's cache, and HF_HUB_OFFLINE is set"
                 raise ConnectionError(errno.EIO, message, self.name)
-            self.fetcher.call_with_retries(self.name, lambda: self._resolve_online(revision))
-        except ConnectionError:
+            self._resolve_online(revision)
+        except OSError:
             self._resolve_from_cache(revision)
             if not self._repo_files:
                 raise
             log.info(
-                "The Hub is not reached, so %s is read from its cache, at commit %s.",
+                "The Hub does not serve %s now, so only its files in the cache are read, "
+                "at commit %s.",
                 self.name,
                 self._commit[:8],
             )
 
     def _resolve_online(self, revision: str) -> None:
         repo_api = f"{self._settings.ENDPOINT}/api/{self._repo_type}s/{self._repo}"
-        url = f"{repo_api}/revision/{quote_component(revision, safe='')}"
-        with self._client.get(url, self.name) as response:
-            content = read_body(response, limits.JSON_NBYTES.maximum)
-        listing = _parse_listing(content or b"")
-        if listing is None:
-            message = "the answer is not the Hub's; check HF_ENDPOINT and proxies"
-            raise OSError(errno.EIO, message, self.name)
-        self._commit, self._repo_files = listing
+        revision_url = f"{repo_api}/revision/{quote_component(revision, safe='')}"
+        (self._commit, siblings), _ = self._ask(revision_url, _parse_revision)
+        files: set[str] = set()
+        seen_urls = []
+        url: str | None = f"{repo_api}/tree/{self._commit}?recursive=true"
+        while url is not None and url not in seen_urls:
+            seen_urls.append(url)
+            try:
+                page, url = self._ask(url, _parse_tree_page)
+            except OSError as error:
+                # Some mirrors lack this call. The other list is cut short only if it is huge.
+                lacks_call = len(seen_urls) == 1 and not isinstance(error, ConnectionError)
+                if not lacks_call or not siblings:
+                    raise
+                page, url = siblings, None
+            files |= page
+        self._repo_files = files
+
+    def _ask(self, url: str, parse: Callable[[Any], T]) -> tuple[T, str | None]:
+        """Call the Hub's API. Return its parsed answer, and the URL of the next page, if any."""
+
+        def attempt() -> tuple[T, str | None]:
+            with self._client.get(url, self.name) as response:
+                content = read_body(response, limits.JSON_NBYTES.maximum)
+            try:
+                return parse(json.loads(content or b"")), response.links.get("next", {}).get("url")
+            except (ValueError, LookupError, TypeError, RecursionError):
+                message = "the answer is not the Hub's; check HF_ENDPOINT and proxies"
+                raise OSError(errno.EIO, message, self.name) from None
+
+        return self.fetcher.call_with_retries(self.name, attempt)
 
     def _resolve_from_cache(self, revision: str) -> None:
-        folder_name = f"{self._repo_type}s--{self._repo.replace('/', '--')}"
-        cache = Path(self._settings.HF_HUB_CACHE, folder_name)
-        ref = cache / "refs" / revision
-        self._commit = ref.read_text(errors="replace").strip() if ref.is_file() else revision
-        if re.fullmatch(_COMMIT, self._commit):
-            snapshot = cache / "snapshots" / self._commit
+        with contextlib.suppress(OSError, ValueError):
+            # Asking for no file finds the snapshot however few of its files were downloaded.
+            snapshot = Path(
+                self._hub.snapshot_download(
+                    self._repo,
+                    repo_type=self._repo_type,
+                    revision=revision,
+                    allow_patterns=[],
+                    local_files_only=True,
+                )
+            )
+            self._commit = snapshot.name
             files = (path for path in snapshot.rglob("*") if path.is_file())
             self._repo_files = {path.relative_to(snapshot).as_posix() for path in files}
 
@@ -178,35 +226,34 @@ class HubFolder(RemoteFolder):
         section = "" if self._repo_type == "model" else f"{self._repo_type}s/"
         repo_url = f"{self._settings.ENDPOINT}/{section}{self._repo}"
         url = f"{repo_url}/resolve/{self._commit}/{quote_component(file)}"
-        return WebSource(self._client, url, self.path(name), identity)
+        return WebSource(self._client, url, self.path(name), identity).refuse_page()
 
     def _find_in_cache(self, file: str) -> str | None:
-        try:
-            found = self._hub.try_to_load_from_cache(
-                self._repo, file, revision=self._commit, repo_type=self._repo_type
-            )
-        except ValueError as error:  # Its rules for a repository's name are stricter than ours.
-            raise ArgumentError(f"{self.name}: {error}") from None
+        found = self._hub.try_to_load_from_cache(
+            self._repo, file, revision=self._commit, repo_type=self._repo_type
+        )
         # In place of a path, the answer may be None or a marker for "known not to exist".
         return os.fspath(found) if isinstance(found, str | os.PathLike) else None
 
     def pinned(self, location: str) -> str:
-        return f"{convert_page_url(location) or location}#{self._commit}"
+        return f"{_PIN.sub('', convert_page_url(location) or location)}#{self._commit}"
 
     def close(self) -> None:
         super().close()
         self._client.close()
 
 
-def _parse_listing(content: bytes) -> tuple[str, set[str]] | None:
-    """Return the commit and the files that the Hub's API lists, or None for any other answer."""
-    try:
-        info = json.loads(content)
-        commit = info["sha"]
-        files = {str(entry["rfilename"]) for entry in info["siblings"]}
-        return (commit, files) if re.fullmatch(_COMMIT, commit) else None
-    except (ValueError, LookupError, TypeError, RecursionError):
-        return None
+def _parse_revision(answer: Any) -> tuple[str, set[str]]:
+    """Return the commit and the files in the Hub's description of a revision."""
+    if not re.fullmatch(_COMMIT, answer["sha"]):
+        raise ValueError("no commit")
+    return answer["sha"], {str(entry["rfilename"]) for entry in answer.get("siblings") or ()}
+
+
+def _parse_tree_page(answer: Any) -> set[str]:
+    if not isinstance(answer, list):
+        raise TypeError("no list")
+    return {str(entry["path"]) for entry in answer if entry["type"] == "file"}
 
 
 class _CachedSource(FileSource):

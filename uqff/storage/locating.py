@@ -9,6 +9,7 @@ import os
 from typing import Any
 
 from uqff.errors import ArgumentError
+from uqff.spelling import expand_home
 from uqff.storage.buffers import as_bytes
 from uqff.storage.folder import LONE, Folder, LocalFolder, Location, LoneFolder, is_url
 from uqff.storage.source import MemorySource, Source, StreamSource, is_seekable, name_stream
@@ -33,7 +34,7 @@ def locate(location: Location, *, mapped: bool = True) -> tuple[Folder, str | No
     if isinstance(location, str) and is_url(location):
         return _locate_url(location, mapped)
     if isinstance(location, str | os.PathLike):
-        return _locate_path(os.fsdecode(location), mapped)
+        return _locate_path(expand_home(location), mapped)
     return LoneFolder(_open_lone_file(location)), LONE
 
 
@@ -50,7 +51,7 @@ def _locate_path(path: str, mapped: bool) -> tuple[Folder, str | None]:
 def _locate_url(url: str, mapped: bool) -> tuple[Folder, str | None]:
     from uqff.storage import hub, stores, web
 
-    url = hub.convert_page_url(url) or url
+    url = hub.convert_page_url(url) or (url if "://" in url else f"https://{url}")
     scheme = url.partition("://")[0].lower()
     if scheme == "hf":
         return hub.locate(url, mapped)

@@ -173,18 +173,18 @@ class RemoteFolder(Folder):
 
     The way to learn whether a remote file exists is to open it. So each file is asked for once,
     and that answer serves both `has` and `open`.
-
-    Attributes:
-        absence_errors: The errors from `_connect` which mean that there is no such file.
     """
-
-    absence_errors: tuple[type[OSError], ...] = (FileNotFoundError,)
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.fetcher = Fetcher()
         self._connections: dict[str, Future[Source]] = {}
         self._connections_lock = threading.Lock()
+
+    def _recover_from_fork(self) -> None:
+        super()._recover_from_fork()
+        self._connections_lock = threading.Lock()
+        self._connections = {}  # The files that are open already stay so, in `sources`.
 
     @abstractmethod
     def _connect(self, name: str) -> Source:
@@ -200,9 +200,11 @@ class RemoteFolder(Folder):
         return self._connect_once(name).result()
 
     def has(self, name: str) -> bool:
+        if name in self.sources:
+            return True
         try:
             self._connect_once(name).result()
-        except self.absence_errors:
+        except FileNotFoundError:
             return False
         return True
 
@@ -216,7 +218,7 @@ class RemoteFolder(Folder):
     def prefetch(self, names: Sequence[str]) -> None:
         connections = [self._connect_once(name) for name in names]  # These run side by side.
         for connection in connections:
-            with contextlib.suppress(*self.absence_errors):
+            with contextlib.suppress(FileNotFoundError):
                 _prefetch_safetensors_header(connection.result())
 
     def close(self) -> None:

@@ -17,7 +17,7 @@ from collections.abc import Iterable
 from typing import BinaryIO, NamedTuple
 
 from uqff.errors import ArgumentError, InvalidError
-from uqff.storage import disk
+from uqff.storage import disk, process
 from uqff.storage.buffers import Bytes, allocate, as_bytes
 
 _STREAM_READ_NBYTES = 4 << 20  # A stream's `read` makes a copy, so it is asked for little at once.
@@ -127,8 +127,25 @@ class StreamSource(Source):
         self._stream = stream
         self._start = start
         self._lock = threading.Lock()
+        # A fork shares a descriptor's position with its parent, so their seeks would cross.
+        self._reads_descriptor = hasattr(os, "fork") and _is_plain_file(stream)
+        self._is_shared_with_parent = False
+        process.call_after_fork(self, StreamSource._note_fork)
+
+    def _note_fork(self) -> None:
+        self._lock = threading.Lock()
+        self._is_shared_with_parent = type(self._stream) is not io.BytesIO
 
     def read_into(self, offset: int, out: Bytes) -> None:
+        if self._reads_descriptor:
+            if disk.read_at(self._stream.fileno(), out, self._start + offset) < out.size:
+                raise self.changed()
+            return
+        if self._is_shared_with_parent:
+            raise ArgumentError(
+                f"{self.name} is a file object that was opened before a fork, and may share its "
+                "position with the parent process; open it in this process, or give a path or URL"
+            )
         with self._lock:
             self._stream.seek(self._start + offset)
             done = 0
@@ -138,6 +155,12 @@ class StreamSource(Source):
                     raise self.changed()
                 out[done : done + len(data)] = as_bytes(data)
                 done += len(data)
+
+
+def _is_plain_file(stream: object) -> bool:
+    """Tell whether a stream's bytes are those of its descriptor, which a gzip file's are not."""
+    is_buffered = type(stream) in (io.BufferedReader, io.BufferedRandom)
+    return type(getattr(stream, "raw", None) if is_buffered else stream) is io.FileIO
 
 
 def name_stream(stream: object) -> str:
@@ -155,27 +178,50 @@ def is_seekable(stream: object) -> bool:
     return hasattr(stream, "seek")
 
 
+def _describe_version(status: os.stat_result) -> str:
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
 class FileSource(Source):
     """A local file. It is held open, so replacing it on the disk does not disturb its readers.
 
     With `mapped`, `view` maps the file into memory. All other reads are plain system calls.
+
+    A model may have more shards than the process has descriptors. So once those run short, a file
+    is open only while it is being read, is not mapped, and must not be replaced.
     """
 
     def __init__(self, path: str, *, mapped: bool = True) -> None:
         self.name = path
-        # Without O_NONBLOCK, opening a named pipe would wait for ever for a writer.
-        self._fd = os.open(path, os.O_RDONLY | disk.BINARY | getattr(os, "O_NONBLOCK", 0))
-        self._close_fd = weakref.finalize(self, os.close, self._fd)
-        self._status = os.fstat(self._fd)
+        self._status = self._open(path)
         if not stat.S_ISREG(self._status.st_mode):
             self._close_fd()
             raise OSError(errno.EINVAL, "not a regular file", path)
         self.size = self._status.st_size
-        self._may_map = mapped and self.size > 0
+        self._is_held_open = process.is_spare_descriptor(self._fd)
+        if not self._is_held_open:
+            self._close_fd()
+            self._full_path = os.path.realpath(path)  # The working folder may change.
+        self._may_map = mapped and self._is_held_open and self.size > 0
         self._mapping: Bytes | None = None
         self._lock = threading.Lock()
         self._borrower_count = 0
         self._closed = False
+        process.call_after_fork(self, FileSource._renew_lock)
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.Lock()
+
+    def _open(self, path: str) -> os.stat_result:
+        # Without O_NONBLOCK, opening a named pipe would wait for ever for a writer.
+        self._fd = os.open(path, os.O_RDONLY | disk.BINARY | getattr(os, "O_NONBLOCK", 0))
+        self._close_fd = weakref.finalize(self, os.close, self._fd)
+        return os.fstat(self._fd)
+
+    def _reopen(self) -> None:
+        if _describe_version(self._open(self._full_path)) != _describe_version(self._status):
+            self._close_fd()
+            raise self.changed()
 
     def __enter__(self) -> int:
         """Borrow the file descriptor for the length of a `with` block.
@@ -186,13 +232,15 @@ class FileSource(Source):
         with self._lock:
             if self._closed:
                 raise ArgumentError(f"{self.name} is closed")
+            if not self._is_held_open and not self._close_fd.alive:
+                self._reopen()
             self._borrower_count += 1
             return self._fd
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._borrower_count -= 1
-            if self._closed and not self._borrower_count:
+            if (self._closed or not self._is_held_open) and not self._borrower_count:
                 self._close_fd()
 
     def read_into(self, offset: int, out: Bytes) -> None:
@@ -212,7 +260,7 @@ class FileSource(Source):
 
     def _map(self, fd: int) -> Bytes | None:
         """Return the whole file as mapped memory, or None if it is not to be mapped."""
-        if self._may_map and self._mapping is None:
+        if self._may_map and self._mapping is None and process.can_spare_copy(fd):
             try:
                 self._mapping = as_bytes(mmap.mmap(fd, self.size, access=mmap.ACCESS_READ))
             except (OSError, ValueError):  # Some file systems cannot map.
@@ -221,8 +269,7 @@ class FileSource(Source):
 
     @property
     def identity(self) -> str:
-        status = self._status
-        return f"{status.st_ino} {self.size} {status.st_mtime_ns} {status.st_ctime_ns}"
+        return _describe_version(self._status)
 
     @property
     def shared_identity(self) -> str:

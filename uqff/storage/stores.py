@@ -2,9 +2,17 @@
 
 Credentials are found in whatever way the scheme's own fsspec file system finds them. Each file
 system has errors of its own, and all of them leave this module as an `OSError`.
+
+Many file systems, such as tar's and ftp's, have one position or connection for all their files.
+So calls take turns unless the file system is known to be thread-safe, and a forked process makes a
+file system of its own.
 """
 
+import contextlib
 import errno
+import os
+import threading
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar
@@ -33,19 +41,24 @@ _VERSION_KEYS = (
 )
 _MAX_CAUSE_LENGTH = 300
 
+_THREAD_SAFE_PROTOCOLS = frozenset({"s3", "gs", "gcs", "abfs", "az", "hdfs", "memory"})
+
+# One lock serves all the other file systems of a process, since fsspec lets them share parts.
+_TURNS: defaultdict[int, threading.RLock] = defaultdict(threading.RLock)
+
 
 def locate(url: str) -> tuple[Folder, str | None]:
     """Return the folder of a URL, and the file's name in it unless the URL is the folder."""
     fsspec = require("fsspec.core", "remote", "reading from a URL")
     shown_url = redact(url)
     try:
-        file_system, path = fsspec.url_to_fs(url)
+        folder = StoreFolder(shown_url, partial(fsspec.url_to_fs, url))
     except ImportError as error:  # Its message names the package that the scheme needs.
         raise ModuleNotFoundError(f"{shown_url}: {error}") from None
     except Exception as error:
         raise OSError(errno.EIO, _describe_error(error), shown_url) from None
 
-    folder = StoreFolder(shown_url, file_system, path)
+    path = folder.root
     if not path or folder.fetch_info(path, shown_url)["type"] == "directory":
         return folder, None
     # The URL names a file, so the folder moves one level up.
@@ -56,20 +69,33 @@ def locate(url: str) -> tuple[Folder, str | None]:
 
 
 class StoreFolder(RemoteFolder):
-    """The folder at the path `root` of an fsspec file system."""
+    """The folder at the path `root` of an fsspec file system. `mount` makes and returns both."""
 
-    def __init__(self, name: str, file_system: Any, root: str) -> None:
+    def __init__(self, name: str, mount: Callable[[], tuple[Any, str]]) -> None:
         super().__init__(name)
-        self.file_system = file_system
-        self.root = root
+        self._mount = mount
+        with _TURNS[os.getpid()]:
+            file_system, self.root = mount()
+        self._file_systems = {os.getpid(): file_system}
+        protocol = type(file_system).protocol  # A caching file system passes on its inner one's.
+        protocols = [protocol] if isinstance(protocol, str) else protocol
+        self._is_thread_safe = not _THREAD_SAFE_PROTOCOLS.isdisjoint(protocols)
         self._listing: list[str] | None = None  # None until `names` is first called.
 
-    def call(self, name: str, action: Callable[[], T]) -> T:
-        """Make a call to the file system, and retry on every error that is not plainly final."""
+    def _apply(self, action: Callable[[Any], T]) -> T:
+        process = os.getpid()
+        if process not in self._file_systems:
+            with _TURNS[process]:
+                self._file_systems.setdefault(process, self._mount()[0])
+        with contextlib.nullcontext() if self._is_thread_safe else _TURNS[process]:
+            return action(self._file_systems[process])
+
+    def call(self, name: str, action: Callable[[Any], T]) -> T:
+        """Call `action` with the file system, and retry on any error that is not plainly final."""
 
         def attempt() -> T:
             try:
-                result = action()
+                result = self._apply(action)
             except (FileNotFoundError, NotADirectoryError):
                 raise FileNotFoundError(errno.ENOENT, "no such file or folder", name) from None
             except PermissionError:
@@ -86,15 +112,12 @@ class StoreFolder(RemoteFolder):
 
     def fetch_info(self, path: str, name: str) -> Mapping[str, Any]:
         """Ask for the present size, type and version of `path`, which messages call `name`."""
-        # File systems are shared within a process, and remember what they have listed.
-        self.file_system.invalidate_cache(path)
-        return dict(self.call(name, partial(self.file_system.info, path)))
+        return dict(self.call(name, partial(_ask_anew, "info", path)))
 
     def names(self) -> list[str]:
         if self._listing is None:
-            self.file_system.invalidate_cache(self.root)
             try:
-                paths = self.call(self.name, partial(self.file_system.ls, self.root, detail=False))
+                paths = self.call(self.name, partial(_ask_anew, "ls", self.root, detail=False))
             except (PermissionError, FileNotFoundError):
                 paths = []  # Files may be readable in a folder that cannot be listed.
             self._listing = sorted({path.rstrip("/").rpartition("/")[2] for path in paths})
@@ -141,8 +164,7 @@ class StoreSource(RemoteSource):
         del content  # The next request takes a while, and this copy need not wait for it.
         self.check_unchanged()  # The bytes come without a version, so it is asked for afterwards.
 
-    def _download(self, offset: int, nbytes: int) -> bytes:
-        file_system = self._folder.file_system
+    def _download(self, offset: int, nbytes: int, file_system: Any) -> bytes:
         content: bytes = file_system.cat_file(self._path, start=offset, end=offset + nbytes)
         if len(content) != nbytes:
             message = f"the store sends {len(content):,} bytes for a range of {nbytes:,}"
@@ -154,9 +176,17 @@ class StoreSource(RemoteSource):
         return self._version and f"{self.name} {self.size} {self._version}"
 
     def check_unchanged(self) -> None:
-        info = self._folder.fetch_info(self._path, self.name)
-        if info.get("size") != self.size or _find_version(info) != self._version:
-            raise self.changed()
+        for _ in range(2):  # One wrong answer must not discard a job's work.
+            info = self._folder.fetch_info(self._path, self.name)
+            if info.get("size") == self.size and _find_version(info) == self._version:
+                return
+        raise self.changed()
+
+
+def _ask_anew(method: str, path: str, file_system: Any, **options: Any) -> Any:
+    # File systems are shared within a process, and remember what they have listed.
+    file_system.invalidate_cache(path)
+    return getattr(file_system, method)(path, **options)
 
 
 def _find_version(info: Mapping[str, Any]) -> str | None:

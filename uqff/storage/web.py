@@ -2,7 +2,8 @@
 
 Nothing that a server sends is taken on trust. Every answer must be the range that was asked for,
 of the same version of the file that was opened. A file that changes while it is being read is
-therefore an error, and never a mix of old and new bytes.
+therefore an error, and never a mix of old and new bytes. But one answer alone never shows that a
+file is absent or has changed, since it may be a proxy's or a maintenance page.
 """
 
 import contextlib
@@ -10,12 +11,15 @@ import errno
 import hashlib
 import html
 import re
+import secrets
 import threading
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 from urllib.parse import quote, unquote
 
 from uqff import limits
+from uqff.storage import process
 from uqff.storage.buffers import Bytes, allocate, as_bytes
 from uqff.storage.fetching import TransientError, redact
 from uqff.storage.folder import Folder
@@ -31,9 +35,10 @@ from uqff.storage.remote import HEAD_NBYTES, MAX_REQUEST_NBYTES, RemoteFolder, R
 from uqff.storage.source import Source
 
 _SAMPLE_NBYTES = 1024
+_SENDS_OTHER = "the server sends something else in place of the file"
 _USUAL_MODEL_FILES = ("config.json", "model.safetensors")
 
-_CONTENT_RANGE = re.compile(r"bytes (\d{1,19})-(\d{1,19})/(\d{1,19})")
+_CONTENT_RANGE = re.compile(r"bytes (\d{1,19})-(\d{1,19})/(\d{1,19}|\*)")
 _HTML_START = re.compile(rb"\s*<(!doctype html|html)", re.IGNORECASE)
 # Apache and nginx give their index pages the first title, and Python's http.server the second.
 _INDEX_TITLE = re.compile(r"<title>\s*(Index of|Directory listing for) ", re.IGNORECASE)
@@ -57,7 +62,7 @@ def locate(url: str) -> tuple[Folder, str | None]:
     with contextlib.ExitStack() as cleanup:
         parent = WebFolder(parent_address, query, {name: spelling})
         cleanup.callback(parent.close)
-        if not parent.has(name) or _is_page(parent.open(name)):
+        if not _is_file(parent, name):
             folder = WebFolder(address, query, {})
             if folder.names() or any(folder.has(usual) for usual in _USUAL_MODEL_FILES):
                 return folder, None
@@ -67,8 +72,12 @@ def locate(url: str) -> tuple[Folder, str | None]:
         return parent, name
 
 
-def _is_page(source: Source) -> bool:
-    return isinstance(source, WebSource) and source.is_page
+def _is_file(folder: Folder, name: str) -> bool:
+    try:
+        source = folder.open(name)
+    except (FileNotFoundError, PermissionError):
+        return False
+    return isinstance(source, WebSource) and not source.is_page
 
 
 class WebFolder(RemoteFolder):
@@ -82,9 +91,6 @@ class WebFolder(RemoteFolder):
             the path exactly as it is spelled.
     """
 
-    # S3 and stores like it answer 403 for a file that is not there.
-    absence_errors = (FileNotFoundError, PermissionError)
-
     def __init__(self, address: str, query: str, spellings: dict[str, str]) -> None:
         super().__init__(redact(address))
         self._address = address.removesuffix("/")
@@ -92,6 +98,7 @@ class WebFolder(RemoteFolder):
         self._spellings = spellings
         self._client = Client(self.fetcher, address)
         self._listing: list[str] | None = None
+        self._answers_404: bool | None = None
 
     def names(self) -> list[str]:
         if self._listing is None:
@@ -101,26 +108,45 @@ class WebFolder(RemoteFolder):
     def _fetch_page(self) -> str:
         """Return the folder's own web page, or an empty text.
 
-        Most servers have no such page, and may say so in any way. So there is no second try.
+        Most servers have no such page, and may say so in any way. So there are only two tries.
         """
         url = f"{self._address}/{self._query_suffix}"
-        with (
-            contextlib.suppress(OSError, TransientError),
-            self._client.get(url, self.name) as response,
-        ):
-            if "html" in response.headers.get("Content-Type", ""):
-                body = read_body(response, MAX_REQUEST_NBYTES) or b""
-                return body.decode(errors="replace")
+        for _ in range(2):
+            with (
+                contextlib.suppress(OSError, TransientError),
+                self._client.get(url, self.name) as response,
+            ):
+                if _is_labelled_html(response):
+                    page = (read_body(response, MAX_REQUEST_NBYTES) or b"").decode(errors="replace")
+                    if _INDEX_TITLE.search(page):
+                        return page
         return ""
 
-    def _connect(self, name: str) -> Source:
+    def _make_source(self, name: str) -> "WebSource":
         spelling = self._spellings.get(name) or quote_component(name)
         url = f"{self._address}/{spelling}{self._query_suffix}"
-        source = WebSource(self._client, url, self.path(name))
-        # Some servers answer every address with a web page, in place of a 404.
-        if source.is_page and name not in self._spellings:
-            raise self.make_missing_error(name)
-        return source
+        return WebSource(self._client, url, self.path(name))
+
+    def _connect(self, name: str) -> Source:
+        if name in self._spellings:
+            return self._make_source(name)
+        try:
+            return self._make_source(name).refuse_page()
+        except (PermissionError, PageError):
+            # For a file that is not there, S3 answers 403, and some servers send a web page.
+            if name in (self._listing or ()) or self._says_not_found():
+                raise
+            raise self.make_missing_error(name) from None
+
+    def _says_not_found(self) -> bool:
+        """Tell whether the server answers 404 for a file that cannot be there."""
+        if self._answers_404 is None:
+            try:
+                self._make_source(f"absent-{secrets.token_hex(8)}.json")
+                self._answers_404 = False
+            except (FileNotFoundError, PermissionError) as error:
+                self._answers_404 = isinstance(error, FileNotFoundError)
+        return self._answers_404
 
     def close(self) -> None:
         super().close()
@@ -133,11 +159,13 @@ def quote_component(text: str, safe: str = "/") -> str:
 
 
 def _parse_index_page(page: str) -> list[str]:
-    """Return the sorted names that a server's index page lists. Any other page lists none."""
-    if not _INDEX_TITLE.search(page):
-        return []
+    """Return the sorted names that a server's index page lists."""
     names = {unquote(html.unescape(link)) for link in _LINK.findall(page)}
     return sorted(name for name in names if "/" not in name and name.strip("."))
+
+
+class PageError(OSError):
+    """The server keeps sending a web page in place of a file."""
 
 
 class _Sample(NamedTuple):
@@ -147,6 +175,14 @@ class _Sample(NamedTuple):
     content: bytes
 
 
+@dataclass(slots=True)
+class _Link:
+    """Where a file's ranges are asked for: its own URL, or the one that it redirects to."""
+
+    url: str
+    has_failed: bool = False
+
+
 class WebSource(RemoteSource):
     """One file on a web server. Making the source sends the first request.
 
@@ -154,7 +190,8 @@ class WebSource(RemoteSource):
         client: The connections of the file's folder.
         url: The file's URL.
         name: What messages call the file.
-        known_identity: The file's identity, for a URL whose content can never change.
+        known_identity: The identity of a file on the Hub. Its content can never change, and its
+            URL usually redirects to a signed link.
 
     Attributes:
         is_page: Whether the content is a web page.
@@ -168,16 +205,30 @@ class WebSource(RemoteSource):
         self._url = url
         self._known_identity = known_identity
         # Going straight to where redirects lead halves the requests, and spares the Hub's quota.
-        self._direct_url = url
+        self._link: _Link | None = None if known_identity else _Link(url)
         self._version: str | None = None
         self._latest_sample: _Sample | None = None
-        self._sample_lock = threading.Lock()
         self._has_changed = False
+        self._make_locks()
+        process.call_after_fork(self, WebSource._make_locks)
 
-        received = self.fetcher.call_with_retries(name, self._request_head)
+        received, is_doubtful = self.fetcher.call_with_retries(name, self._request_head)
+        if is_doubtful:
+            received, _ = self.fetcher.call_with_retries(name, self._request_head)
         self._head = received[:HEAD_NBYTES]
         self.is_page = _HTML_START.match(received[:256]) is not None
         self.fetcher.cache.add_head(self.fetch, as_bytes(received))
+
+    def _make_locks(self) -> None:
+        self._link_lock = threading.Lock()
+        self._sample_lock = threading.Lock()
+
+    def refuse_page(self) -> Self:
+        """Return this source, or raise a `PageError` if its content is a web page."""
+        if self.is_page:
+            message = "the server sends a web page in place of the file"
+            raise PageError(errno.EIO, message, self.name)
+        return self
 
     @property
     def identity(self) -> str | None:
@@ -216,24 +267,38 @@ class WebSource(RemoteSource):
         if self._has_changed:  # This is for good, as the cache may hold ranges of both versions.
             raise self.changed()
 
-    def _request_head(self) -> bytes:
-        """Learn the file's size and version, and return its first bytes, or perhaps all of it."""
-        with self._client.get(self._url, self.name, (0, HEAD_NBYTES)) as response:
-            self._direct_url = response.url
+    def _request_head(self) -> tuple[bytes, bool]:
+        """Learn the file's size and version.
+
+        Returns:
+            Its first bytes, or perhaps all of it, and whether that may be an error's text instead.
+        """
+        link = self._find_link()
+        with self._request(link, (0, HEAD_NBYTES)) as response:
             self._version = _find_version(response)
+            self.serves_ranges = response.status_code != WHOLE_FILE
             if response.status_code == RANGE_PAST_END:  # An empty file has no range at all.
                 self.size = 0
-                return b""
+                return b"", True
             if response.status_code == WHOLE_FILE:
-                content = self._read_whole_file(response)
-                self.size = len(content)
-                self.serves_ranges = False
-                return content
-            sent_nbytes, self.size = _check_sent_range(response, 0, HEAD_NBYTES)
-            head = read_body(response, sent_nbytes) or b""
-            if len(head) != sent_nbytes:
-                raise TransientError("the server sends short")
-            return head
+                head = self._read_whole_file(response)
+                size: int | None = len(head)
+            else:
+                sent_nbytes, size = _check_sent_range(response, 0, HEAD_NBYTES)
+                head = read_body(response, sent_nbytes) or b""
+                if len(head) != sent_nbytes:
+                    raise TransientError("the server sends short")
+        self.size = self._request_size(link) if size is None else size
+        is_doubtful = _is_stand_in(response) or _HTML_START.match(head[:256]) is not None
+        return head, is_doubtful
+
+    def _request_size(self, link: _Link) -> int:
+        """Ask for the whole file, to learn the size that a Content-Range gives as `*`."""
+        with self._request(link, None) as response:
+            if response.status_code != WHOLE_FILE or _find_version(response) != self._version:
+                raise TransientError("the server does not tell the file's size")
+            length = response.headers.get("Content-Length", "")
+            return int(length) if length.isdecimal() else len(self._read_whole_file(response))
 
     def _read_whole_file(self, response: Any) -> bytes:
         content = read_body(response, limits.UNRANGED_DOWNLOAD_NBYTES)
@@ -250,7 +315,7 @@ class WebSource(RemoteSource):
         def request_rest() -> None:
             nonlocal done
             start = offset + done
-            with self._request_range(start, stop) as response:
+            with self._request(self._find_link(), (start, stop)) as response:
                 for data in self._read_range(response, start, stop):
                     out[done : done + len(data)] = as_bytes(data)
                     done += len(data)
@@ -258,34 +323,45 @@ class WebSource(RemoteSource):
         while done < out.size:
             self.fetcher.call_with_retries(self.name, request_rest)
 
+    def _find_link(self) -> _Link:
+        """Return the link to read from. If it has failed, one thread renews it for all."""
+        with self._link_lock:
+            if self._link is None or self._link.has_failed:
+                # A GET would start the download of a file that does not redirect.
+                method = "HEAD" if self._link is None else "GET"
+                self._link = _Link(self._client.resolve(self._url, self.name, method))
+            return self._link
+
     @contextlib.contextmanager
-    def _request_range(self, start: int, stop: int) -> Iterator[Any]:
-        """Request a range from the direct URL. After a failure, the next try uses the first URL."""
+    def _request(self, link: _Link, byte_range: tuple[int, int] | None) -> Iterator[Any]:
         try:
-            with self._client.get(self._direct_url, self.name, (start, stop)) as response:
-                self._direct_url = response.url
+            with self._client.get(link.url, self.name, byte_range) as response:
+                is_redirected = link.url == self._url and response.history
+                if is_redirected and response.status_code == PARTIAL_CONTENT:
+                    self._link = _Link(response.url)
                 yield response
         except (TransientError, OSError) as error:
-            was_redirected = self._direct_url != self._url
-            self._direct_url = self._url
-            if was_redirected and isinstance(error, OSError):
-                # Redirects lead to signed URLs that expire within the hour, so this is not final.
-                raise TransientError(error.strerror or "the request failed") from None
-            raise
+            if link.url == self._url:
+                raise
+            link.has_failed = True
+            if isinstance(error, TransientError):
+                raise
+            # Redirects lead to signed links that expire within the hour, so this is not final.
+            raise TransientError(error.strerror or "the request failed") from None
 
     def _read_range(self, response: Any, start: int, stop: int) -> Iterator[bytes]:
         """Check a response, and yield the bytes from `start` on: at least one, up to `stop`."""
-        if response.status_code == RANGE_PAST_END or _find_version(response) != self._version:
-            raise self.changed()
         if response.status_code == WHOLE_FILE:
             content = self._read_whole_file(response)
-            if len(content) != self.size or not content.startswith(self._head):
-                raise self.changed()
+            is_same = len(content) == self.size and content.startswith(self._head)
+            if not is_same and (_is_stand_in(response) or _HTML_START.match(content[:256])):
+                raise TransientError(_SENDS_OTHER)
+            self._check_same_file(response, is_same)
             yield content[start:stop]
             return
+        self._check_same_file(response, response.status_code != RANGE_PAST_END)
         remaining, file_size = _check_sent_range(response, start, stop)
-        if file_size != self.size:
-            raise self.changed()
+        self._check_same_file(response, file_size in (None, self.size))
         while remaining:
             self.fetcher.check_open(self.name)
             data = response.raw.read(min(remaining, READ_NBYTES))
@@ -294,23 +370,42 @@ class WebSource(RemoteSource):
             remaining -= len(data)
             yield data
 
+    def _check_same_file(self, response: Any, has_same_size: bool) -> None:
+        if self._known_identity:  # Each of the Hub's stores has ETags of its own.
+            if not has_same_size:
+                raise TransientError(_SENDS_OTHER)
+        elif not has_same_size or _find_version(response) != self._version:
+            raise self.changed()
+
+
+def _is_labelled_html(response: Any) -> bool:
+    return "html" in response.headers.get("Content-Type", "")
+
+
+def _is_stand_in(response: Any) -> bool:
+    """Tell whether an answer to a request for a range looks like a notice, and not like a file."""
+    is_whole = response.status_code == WHOLE_FILE
+    return is_whole and (_is_labelled_html(response) or _find_version(response) is None)
+
 
 def _find_version(response: Any) -> str | None:
     """Return what the server gives to tell one version of a file from the next, if anything."""
     return response.headers.get("ETag") or response.headers.get("Last-Modified") or None
 
 
-def _check_sent_range(response: Any, start: int, stop: int) -> tuple[int, int]:
+def _check_sent_range(response: Any, start: int, stop: int) -> tuple[int, int | None]:
     """Check that a response holds the range that was asked for, or the first bytes of it.
 
     Returns:
-        How many bytes the response holds, and the size of the whole file.
+        How many bytes the response holds, and the size of the whole file if it tells that.
     """
     match = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
     if response.status_code == PARTIAL_CONTENT and match is not None:
-        first, last, file_size = map(int, match.groups())
+        first, last = int(match[1]), int(match[2])
+        file_size = None if match[3] == "*" else int(match[3])
         sent_nbytes = last + 1 - first
-        is_right_range = first == start and first <= last < min(stop, file_size)
+        end = stop if file_size is None else min(stop, file_size)
+        is_right_range = first == start and first <= last < end
         is_right_length = response.headers.get("Content-Length") in (None, str(sent_nbytes))
         if is_right_range and is_right_length:
             return sent_nbytes, file_size

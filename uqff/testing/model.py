@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from uqff.architectures.example import Dimensions
@@ -24,6 +23,7 @@ from uqff.jobs.pipeline import plan_job
 from uqff.quant.codec import Codec
 from uqff.quant.dense import Dense
 from uqff.quant.dtypes import BF16
+from uqff.spelling import make_path, normalize_format_name
 from uqff.storage.folder import LocalFolder
 from uqff.targets.files import plan_side_files
 from uqff.targets.registry import make_target
@@ -160,6 +160,7 @@ def make_model(
     UQFF and to bf16 otherwise. `intermediate_size` defaults to twice `hidden_size`, and `kv_heads` to half of `heads`.
     `config` adds or replaces keys of the text model's config, and the tensors follow it.
     """
+    format = normalize_format_name(format)
     if format not in _PLANNERS:
         raise ArgumentError(f"unknown format {format!r}; choose from {', '.join(_PLANNERS)}")
     quantized = format.startswith("uqff")
@@ -184,7 +185,7 @@ def make_model(
     dtype = codec.dtype if isinstance(codec, Dense) else BF16
     recipe = ModelRecipe(
         source="",
-        output=Path(output),
+        output=make_path(output),
         force=force,
         max_shard_size=None if max_shard_size is None else parse_size(max_shard_size),
         format=format,

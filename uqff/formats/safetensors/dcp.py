@@ -10,15 +10,21 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from uqff import limits
 from uqff.errors import MalformedError, locate_errors, quote
 from uqff.formats.jsontext import parse_object
-from uqff.formats.safetensors.reading import Container, is_u64_list
+from uqff.formats.safetensors.reading import FRAME_NBYTES, Container, is_u64_list
 from uqff.formats.safetensors.tiling import Box, make_box
 from uqff.records.families import Slot
+from uqff.storage.folder import Folder
+from uqff.storage.source import Span
 
 SHARDING = "DCP_SHARDING_INFO"
 RANK_FILE = re.compile(r"shard-(?P<rank>[0-9]{5,})-(?!of-)(?P<group>.*)\.safetensors", re.S)
 """The names that torch gives these files. They count the ranks from 1."""
+
+_ONCE_IN_EACH_ENTRY = b'"data_offsets"'
+_SHORTEST_ENTRY_NBYTES = len('"":{"dtype":"U8","shape":[],"data_offsets":[0,1]}')
 
 
 def name_rank_file(rank: int) -> str:
@@ -35,6 +41,28 @@ def make_sharding_metadata(corners: Mapping[str, Sequence[int]]) -> dict[str, st
 def has_sharding(container: Container) -> bool:
     """Tell whether the file says where its pieces lie."""
     return SHARDING in (container.metadata or {})
+
+
+def check_piece_count(folder: Folder, names: Sequence[str]) -> None:
+    """Refuse too many pieces before any header is parsed, as they would not fit into memory.
+
+    This counts in the headers' text, and only if they are long enough to hold that many.
+    """
+    headers = []
+    for name in filter(folder.has, names):
+        source = folder.open(name)
+        nbytes = int.from_bytes(source.read_bytes(0, min(source.size, FRAME_NBYTES)), "little")
+        if nbytes <= min(limits.HEADER_NBYTES.maximum, source.size - FRAME_NBYTES):
+            headers.append((name, Span(source, FRAME_NBYTES, nbytes)))
+    most_entries = sum(header.nbytes for _, header in headers) // _SHORTEST_ENTRY_NBYTES
+    if most_entries <= limits.DCP_PIECES.maximum:
+        return
+    count = 0
+    for name, header in headers:
+        text = header.read_bytes()
+        if RANK_FILE.fullmatch(name) or SHARDING.encode() in text:
+            count += text.count(_ONCE_IN_EACH_ENTRY)
+    limits.DCP_PIECES.check(count, file=folder.name)
 
 
 class RankPiece(NamedTuple):

@@ -5,7 +5,6 @@ import io
 import math
 import os
 import warnings
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from uqff import extras
 from uqff.errors import ArgumentError
 from uqff.jobs.diff.grid import Grid, build_grid, shorten
 from uqff.jobs.diff.result import DiffResult
+from uqff.spelling import make_path
 from uqff.storage import disk
 
 # Each format, with the metadata that removes its time stamp, so that a diff always gives the same
@@ -43,7 +43,7 @@ def check_drawable(path: str | os.PathLike[str]) -> None:
         FileNotFoundError: Its folder does not exist.
         ModuleNotFoundError: matplotlib is not installed.
     """
-    file = Path(path)
+    file = make_path(path)
     if file.suffix.lower() not in _METADATA_BY_SUFFIX:
         suffixes = ", ".join(_METADATA_BY_SUFFIX)
         raise ArgumentError(f"a picture's name ends in {suffixes}, and {file.name!r} does not")
@@ -134,7 +134,7 @@ def _build_figure(result: DiffResult) -> Any:
 
 def draw(result: DiffResult, path: str | os.PathLike[str]) -> None:
     """Draw the heat map into a file that has passed `check_drawable`."""
-    file = Path(path)
+    file = make_path(path)
     suffix = file.suffix.lower()
     content = io.BytesIO()
     with _import_matplotlib("style").context(["default", _STYLE]), warnings.catch_warnings():
