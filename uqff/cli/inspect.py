@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from uqff.cli.byte_map import OffsetType, show_byte_map
 from uqff.cli.options import (
     add_json_option,
     add_reading_options,
@@ -103,14 +104,28 @@ def _print_summary(summary: "Summary", with_tensors: bool) -> None:
 @click.command("inspect", short_help="Show what a model holds, from its headers alone.")
 @click.argument("source", type=resolve_source)
 @click.option("--tensors", is_flag=True, help="List every tensor.")
+@click.option(
+    "--bytes", "as_bytes", is_flag=True, help="Map every byte of the files, even of broken ones."
+)
+@click.option(
+    "--at", type=OffsetType(), help="Explain the byte at this offset of a file. Implies --bytes."
+)
 @add_json_option
 @add_reading_options
-def command(source: str, tensors: bool, as_json: bool, **reading: Any) -> None:
+def command(
+    source: str, tensors: bool, as_bytes: bool, at: int | None, as_json: bool, **reading: Any
+) -> int:
     """Show a model's format, version and producer, and its bytes by file, component and type.
 
     SOURCE is a file, a folder, any one shard, a URL, or org/name on the Hugging Face Hub. Only
     headers are read.
+
+    --bytes lists each field with its offset, length, hex and value, and marks the faults that
+    opening finds. The exit status is then 1 if there is an error among them.
     """
+    if as_bytes or at is not None:
+        return show_byte_map(source, reading, at, as_json)
+
     from uqff.jobs.summary import summarize
     from uqff.opening.models import Reading, open_model
 
@@ -120,3 +135,4 @@ def command(source: str, tensors: bool, as_json: bool, **reading: Any) -> None:
         print_json(summary)
     else:
         _print_summary(summary, with_tensors=tensors)
+    return 0

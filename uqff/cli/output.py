@@ -15,7 +15,7 @@ from typing import Any
 
 import click
 
-from uqff.errors import escape_unprintable
+from uqff.errors import Finding, escape_unprintable
 
 _SIZE_UNITS = (("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10))
 _MAX_COLUMN_WIDTH = 100  # a longer cell sticks out, and does not widen the other rows
@@ -44,6 +44,12 @@ def format_size(nbytes: int) -> str:
 def format_count(number: int, noun: str) -> str:
     """Write a number with its noun, such as "1 file" or "1,024 files"."""
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def format_finding(finding: Finding) -> str:
+    """Write a finding as one line. Its offset is written as `inspect --at` takes it."""
+    place = "" if finding.offset is None else f" (at byte {finding.offset})"
+    return f"{finding.severity} [{finding.rule}] {finding}{place}"
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], align: str) -> None:

@@ -10,7 +10,14 @@ from uqff.cli.options import (
     add_threads_option,
     resolve_source,
 )
-from uqff.cli.output import format_count, format_size, print_json, say, show_progress
+from uqff.cli.output import (
+    format_count,
+    format_finding,
+    format_size,
+    print_json,
+    say,
+    show_progress,
+)
 
 if TYPE_CHECKING:
     from uqff.jobs.verify import VerifyResult
@@ -28,7 +35,7 @@ def _describe_coverage(result: "VerifyResult", quick: bool) -> str:
 
 def _print_result(result: "VerifyResult", quick: bool) -> None:
     for finding in result.findings:
-        say(f"{finding.severity} [{finding.rule}] {finding}")
+        say(format_finding(finding))
     error_count = sum(finding.severity == "error" for finding in result.findings)
     errors = format_count(error_count, "error")
     warnings = format_count(len(result.findings) - error_count, "warning")

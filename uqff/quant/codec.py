@@ -223,6 +223,15 @@ class InterleavedCodec(Codec):
         """Decode one row of some blocks. The main part holds only the lane `find_lane(row)`."""
 
 
+def unravel(position: int, shape: Shape) -> tuple[int, ...]:
+    """Return the index of the element at a position of the flattened tensor."""
+    index = []
+    for length in reversed(shape):
+        position, remainder = divmod(position, length)
+        index.append(remainder)
+    return tuple(reversed(index))
+
+
 def find_row_misfit(shape: Shape, block_size: int) -> str | None:
     """Return why the rows of this shape cannot be cut into whole blocks, or None if they can."""
     if not shape:

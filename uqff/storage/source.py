@@ -64,6 +64,10 @@ class Source(ABC):
     def prefetch(self, ranges: Iterable[tuple[int, int]]) -> None:  # noqa: B027
         """Announce the offsets and lengths that `read_bytes` is about to be asked for."""
 
+    def find_file_offset(self, offset: int) -> int:
+        """Return where a byte lies in the file. Only a source that repacks its file moves it."""
+        return offset
+
     @property
     def identity(self) -> str | None:
         """A text that changes when the content does, or None if there is no way to tell."""

@@ -71,7 +71,7 @@ class Header(NamedTuple):
     key_positions: dict[str, int]  # where each key starts in the file
 
 
-class _HeaderStream:
+class HeaderStream:
     """The start of a file, as a stream that construct can parse.
 
     A GGUF header does not state its own length, so it is fetched in a few reads that grow.
@@ -121,10 +121,10 @@ class _HeaderStream:
     def tell(self) -> int:
         return self.position
 
-    def parse(self, schema: Any) -> Any:
-        """Parse the next bytes with a construct schema."""
+    def parse(self, schema: Any, /, **earlier_fields: Any) -> Any:
+        """Parse the next bytes with a construct schema, which may depend on earlier fields."""
         try:
-            return schema.parse_stream(self)
+            return schema.parse_stream(self, **earlier_fields)
         except cs.ConstructError as error:
             raise self._read_error or MalformedError("header-in-bounds", str(error)) from None
 
@@ -145,17 +145,17 @@ def _decode_name(data: bytes) -> str:
         raise MalformedError("gguf-fields", f"the name {quote(data)} is not UTF-8") from None
 
 
-def _find_value_type(code: int) -> str:
+def find_value_type(code: int) -> str:
     if code >= len(VALUE_TYPES):
         message = f"a value has the type code {code}; known are 0 to {len(VALUE_TYPES) - 1}"
         raise MalformedError("gguf-fields", message)
     return VALUE_TYPES[code]
 
 
-class _Parser:
+class HeaderParser:
     """Parses the keys and tensor infos of one header, and holds their totals to the limits."""
 
-    def __init__(self, stream: _HeaderStream, order: ByteOrder) -> None:
+    def __init__(self, stream: HeaderStream, order: ByteOrder) -> None:
         self._stream = stream
         self._order = order
         self._schemas = make_schemas(order)
@@ -198,7 +198,7 @@ class _Parser:
     def _parse_array(self, depth: int) -> Items:
         limits.NESTING.check(depth)
         array = self._stream.parse(self._schemas.array)
-        item_type, count = _find_value_type(array.type), array.length
+        item_type, count = find_value_type(array.type), array.length
         min_nbytes = count * _MIN_VALUE_NBYTES[item_type]
         self._stream.check_room(min_nbytes)
         self._count_items(count)
@@ -211,7 +211,8 @@ class _Parser:
         array_format = f"{self._order}{count}{STRUCT_FORMATS[item_type]}"
         return Items(item_type, struct.unpack(array_format, self._stream.read(min_nbytes)))
 
-    def _parse_value(self, value_type: str) -> Any:
+    def parse_value(self, value_type: str) -> Any:
+        """Parse a value of one of `VALUE_TYPES`."""
         if value_type == "array":
             return self._parse_array(depth=1)
         value = self._stream.parse(self._schemas.scalars[value_type])
@@ -233,9 +234,9 @@ class _Parser:
             raise InvalidError("names-unique", f"the key {quote(name)} appears more than once")
         self.key_positions[name] = position
         with locate_errors(offset=self._stream.position - _TYPE_CODE_NBYTES):
-            value_type = _find_value_type(key.type)
+            value_type = find_value_type(key.type)
         with locate_errors(offset=self._stream.position):
-            metadata.put(name, value_type, self._parse_value(value_type))
+            metadata.put(name, value_type, self.parse_value(value_type))
 
     def parse_tensor_info(self) -> TensorInfo:
         position = self._stream.position
@@ -248,7 +249,13 @@ class _Parser:
         return TensorInfo(name, shape, info.type, info.offset, position, self._stream.position)
 
 
-def _identify_file(stream: _HeaderStream) -> ByteOrder:
+def find_byte_order(head: bytes) -> ByteOrder:
+    """Tell a file's byte order from its first bytes."""
+    # A version is a small number, so its field starts with two zeros only in a big-endian file.
+    return ">" if head.startswith(b"\0\0", _VERSION_OFFSET) else "<"
+
+
+def _identify_file(stream: HeaderStream) -> ByteOrder:
     """Check the magic bytes and the version, and return the byte order that the version shows."""
     stream.fetch(min(stream.source.size, HEAD_NBYTES))
     if not stream.data.startswith(MAGIC):
@@ -256,8 +263,7 @@ def _identify_file(stream: _HeaderStream) -> ByteOrder:
         raise impostor or MalformedError("file-is-model", "it is not a GGUF file")
     stream.check_room(8)
     version_field = stream.data[_VERSION_OFFSET:_TENSOR_COUNT_OFFSET]
-    # A version is a small number, so its field starts with two zeros only in a big-endian file.
-    order: ByteOrder = ">" if version_field.startswith(b"\0\0") else "<"
+    order = find_byte_order(stream.data)
     version = make_schemas(order).scalars["u32"].parse(version_field)
     if version not in VERSIONS:
         message = f"it is GGUF version {version}, and versions 2 and 3 can be read"
@@ -267,7 +273,7 @@ def _identify_file(stream: _HeaderStream) -> ByteOrder:
 
 def read_header(source: Source) -> Header:
     """Parse the header of a GGUF file, reading little beyond its end."""
-    stream = _HeaderStream(source)
+    stream = HeaderStream(source)
     with locate_errors(offset=0):
         order = _identify_file(stream)
         preamble = stream.parse(make_schemas(order).preamble)
@@ -277,7 +283,7 @@ def read_header(source: Source) -> Header:
     with locate_errors(offset=_TENSOR_COUNT_OFFSET):
         stream.check_room(key_count * _MIN_KEY_NBYTES + tensor_count * _MIN_TENSOR_INFO_NBYTES)
         limits.TENSOR_COUNT.check(tensor_count)
-    parser = _Parser(stream, order)
+    parser = HeaderParser(stream, order)
     metadata = parser.parse_metadata(key_count)
     tensors = [parser.parse_tensor_info() for _ in range(tensor_count)]
     return Header(order, metadata, tensors, stream.position, parser.key_positions)

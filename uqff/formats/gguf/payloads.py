@@ -26,7 +26,7 @@ from uqff.quant.mxfp4 import Mxfp4
 from uqff.storage.buffers import Array, Bytes, allocate
 from uqff.storage.source import Source, Span
 
-_GGUF_MXFP4 = GgmlOnly(39, "mxfp4", 32, 17)  # MXFP4 in the form that GGUF stores
+GGUF_MXFP4 = GgmlOnly(39, "mxfp4", 32, 17)  # MXFP4 in the form that GGUF stores
 _MXFP4_VALUES_NBYTES = 16  # of a block, without its scale
 _GGUF_ONLY_DTYPES = {24: "i8", 25: "i16", 26: "i32", 27: "i64", 28: "f64"}
 _TRANSLATION_NBYTES = 1 << 22  # how much of a file is translated at a time
@@ -36,7 +36,7 @@ _CODECS_BY_CODE: dict[int, Codec] = {
     **{code: Dense(DTYPES[name]) for code, name in _GGUF_ONLY_DTYPES.items()},
     **GGML_TYPES,
     **GGML_ONLY,
-    _GGUF_MXFP4.code: Mxfp4(),
+    GGUF_MXFP4.code: Mxfp4(),
 }
 _CODES_BY_NAME = {codec.name: code for code, codec in _CODECS_BY_CODE.items()}
 
@@ -47,6 +47,11 @@ _Translation: TypeAlias = Callable[[Array], Array]
 def find_type_code(codec: Codec) -> int | None:
     """Return GGUF's code for a type, or None if GGUF cannot hold it."""
     return _CODES_BY_NAME.get(codec.name)
+
+
+def find_stored_codec(type_code: int) -> Codec | None:
+    """Return the type whose single part is laid out as a payload with this code is, if any."""
+    return GGUF_MXFP4 if type_code == GGUF_MXFP4.code else _CODECS_BY_CODE.get(type_code)
 
 
 class _TranslatedSource(Source):
@@ -65,6 +70,12 @@ class _TranslatedSource(Source):
         self._stored_nbytes = stored_nbytes
         self._translated_nbytes = translated_nbytes
         self._translate = translate
+
+    def find_file_offset(self, offset: int) -> int:
+        block = (offset - self._span.offset) // self._translated_nbytes
+        if self._translated_nbytes == self._stored_nbytes:
+            return offset
+        return self._span.offset + block * self._stored_nbytes
 
     def _read_blocks(self, first: int, count: int) -> Array:
         file_offset = self._span.offset + first * self._stored_nbytes
@@ -91,7 +102,8 @@ def _translate_span(
     return Span(source, span.offset, block_count * translated_nbytes)
 
 
-def _swap_bytes(codec: Codec, blocks: Array) -> Array:
+def swap_bytes(codec: Codec, blocks: Array) -> Array:
+    """Turn blocks, one in each row, from either byte order into the other."""
     if isinstance(codec, Dense):
         return blocks.view(f"u{codec.dtype.word_nbytes}").byteswap().view(np.uint8)
     if isinstance(codec, Ggml):
@@ -133,7 +145,7 @@ def make_stored_view(
         scales = _translate_span(span, block_nbytes, 1, _extract_mxfp4_scales)
         return Stored(shape, codec, {MAIN: values, "scales": scales}, name)
     if big_endian:
-        swap = functools.partial(_swap_bytes, codec)
+        swap = functools.partial(swap_bytes, codec)
         span = _translate_span(span, block_nbytes, block_nbytes, swap)
     return Stored(shape, codec, dict.fromkeys(codec.parts(shape), span), name)
 
@@ -144,13 +156,13 @@ class _PackedMxfp4(Derived):
     __slots__ = ()
 
     def __init__(self, base: View) -> None:
-        super().__init__(base, base.shape, _GGUF_MXFP4)
+        super().__init__(base, base.shape, GGUF_MXFP4)
 
     def read_blocks(self, start: int, stop: int) -> dict[str, Bytes]:
         parts = self.base.read_blocks(start, stop)
         first_half, second_half = np.hsplit(parts[MAIN].reshape(-1, _MXFP4_VALUES_NBYTES), 2)
-        out = allocate((stop - start) * _GGUF_MXFP4.block_nbytes)
-        blocks = out.reshape(-1, _GGUF_MXFP4.block_nbytes)
+        out = allocate((stop - start) * GGUF_MXFP4.block_nbytes)
+        blocks = out.reshape(-1, GGUF_MXFP4.block_nbytes)
         blocks[:, 0] = parts["scales"]
         blocks[:, 1::2] = (first_half & 0x0F) | (second_half << 4)
         blocks[:, 2::2] = (first_half >> 4) | (second_half & 0xF0)
