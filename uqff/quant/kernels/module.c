@@ -19,6 +19,7 @@ static void find_variants(void) {
     variant_count = 0;
 #if defined(__x86_64__)
     unsigned eax, ebx, ecx, edx;
+    __builtin_cpu_init(); /* In a Windows DLL nothing else calls it. */
     if (__builtin_cpu_supports("avx2") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) &&
         ecx & bit_F16C) {
         variants[variant_count++] = &uqff_avx2;

@@ -1,0 +1,75 @@
+#!/bin/sh
+# Run the tests on a Windows Python under Wine, with the package installed from its Windows wheel.
+# Then write files of every kind there and here, and compare their hashes.
+#
+# Usage: scripts/windows.sh [PYTEST_ARGUMENT...]. Without arguments, all plain tests are run.
+# tests/windows.py lists those that are skipped there, with the reasons.
+#
+# Needs root on an x86-64 Linux with Wine (Debian's wine and wine64) and micromamba. The Windows
+# Python is kept under $WINDOWS_DIR. $PYTHON is a Python of this machine that has pip and the
+# package's dependencies.
+set -eu
+
+project=$(cd "$(dirname "$0")/.." && pwd)
+work=${WINDOWS_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/uqff/windows}
+mkdir -p "$work"
+work=$(cd "$work" && pwd)
+python=${PYTHON:-python3}
+packages=$work/python/Lib/site-packages
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+# Without the C runtime that comes with Python, importing numpy crashes.
+export WINEDLLOVERRIDES='mscoree,mshtml=;ucrtbase=n' WINEPREFIX="$work/wine" WINEDEBUG=-all
+
+# Wine gets no network but a loopback of its own. Its server must end before that goes.
+in_wine() {
+    env -u PYTHONPATH -u PYTHONHOME -u PYTHONDONTWRITEBYTECODE unshare --net sh -c '
+        ip link set lo up
+        wine "$@" </dev/null
+        status=$?
+        wineserver --kill
+        wineserver --wait
+        exit $status' sh "$@"
+}
+
+install_for_windows() {
+    "$python" -m pip install --quiet --no-compile --upgrade --target "$packages" \
+        --platform win_amd64 --python-version 3.11 --only-binary :all: "$@"
+}
+
+"$project/scripts/wheels.sh" "$scratch" win_amd64
+wheel=$(echo "$scratch"/*.whl)
+if [ ! -e "$work/installed" ]; then
+    micromamba create --yes --quiet --platform win-64 --prefix "$work/python" \
+        --channel conda-forge python=3.11
+    # pip evaluates markers for this machine, and so misses that click needs colorama on Windows.
+    install_for_windows "$wheel[test]" colorama
+    in_wine winecfg -v win10
+    : >"$work/installed"
+else
+    install_for_windows --no-deps "$wheel"
+fi
+
+# The copy has no package, so the tests can import only the wheel's.
+mkdir "$scratch/copy"
+cd "$project"
+tar -c --exclude=__pycache__ benchmarks docs fixtures fuzz spec tests ./*.md pyproject.toml |
+    tar -x -C "$scratch/copy"
+cd "$scratch/copy"
+
+status=0
+in_wine "$work/python/python.exe" -c 'from uqff.quant import kernels
+print("The wheel runs the variants", kernels.list_variants())
+assert "baseline" in kernels.list_variants()' | cat
+in_wine "$work/python/python.exe" -m pytest -q -p no:cacheprovider "$@" >pytest.log 2>&1 || status=1
+cat pytest.log
+in_wine "$work/python/python.exe" -m tests.same_bytes | tr -d '\r' >there.txt
+(cd "$project" && "$python" -m tests.same_bytes) >here.txt
+if [ -s here.txt ] && diff here.txt there.txt; then
+    echo "All $(wc -l <here.txt) files written on Windows have the same hashes as here."
+else
+    echo "FAILED: the files written on Windows differ from those written here." >&2
+    status=1
+fi
+exit $status
