@@ -26,7 +26,10 @@ def _describe_result(file: str, result: "EditResult") -> str:
     spare = format_size(result.spare_nbytes)
     if result.in_place:
         return f"Changed {file} in place; its header has {spare} to spare."
-    return f"The header had no room, so {file} was rewritten; it now has {spare} to spare."
+    return (
+        f"{file} was rewritten, as its header had no room or it had hard links; "
+        f"it now has {spare} to spare."
+    )
 
 
 @click.command("edit", short_help="Change the metadata of a safetensors or UQFF file.")

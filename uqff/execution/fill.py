@@ -28,7 +28,7 @@ from uqff.core.view import View
 from uqff.errors import warn_of_fault
 from uqff.execution.hashing import hash_span, hash_staged_range, schedule_hashes
 from uqff.execution.workers import Crew
-from uqff.storage import disk
+from uqff.storage import disk, system_calls
 from uqff.storage.journal import Journal
 
 SYNC_SECONDS = 0.25
@@ -70,13 +70,15 @@ def fill(
                 has_full_size = os.fstat(fd).st_size == file.nbytes
                 journal = stack.enter_context(Journal(path, trusted=has_full_size))
             if journal is None or journal.count != _COMPLETE:
-                os.ftruncate(fd, file.nbytes)
+                system_calls.resize(fd, file.nbytes)
                 with contextlib.closing(_Filler(file, fd, journal)) as filler:
                     filler.run(threads, report)
                 if sync or journal is not None:
-                    os.fsync(fd)
+                    system_calls.sync(fd)
                 if journal is not None:
                     journal.write(_COMPLETE, {})
+            if not disk.is_at(fd, path):
+                raise disk.make_lost_error(path)
     except OSError as error:
         if error.errno:  # An error without one would show a file name in place of its message.
             error.filename = error.filename or str(path)
@@ -205,7 +207,7 @@ class _Filler:
         if self._journal is None or not has_news:
             return
         try:
-            os.fsync(self._fd)
+            system_calls.sync(self._fd)
         except OSError:
             # The lost pages now count as clean, so a later sync that succeeds would prove nothing.
             self._journal = None

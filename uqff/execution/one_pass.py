@@ -41,7 +41,7 @@ def stage_files(
     """Fill planned files in a staging folder, and return the moves for `Staging.publish`."""
     moves = {}
     for file in files:
-        path = stage.path / name_staged_file(file)
+        path = stage.path / f"{stage.run_id}-{name_staged_file(file)}"
         disk.reserve(path, file.nbytes)
         fill(file, path, threads=choose_thread_count(None), sync=sync)
         moves[path.name] = file.name

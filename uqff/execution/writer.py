@@ -148,6 +148,7 @@ class Writer:
                     "a Writer takes tensors only inside its `with` block, and one after the other"
                 )
             self._check_not_broken()
+            self._stage.check_ours()
             entries = self._destination.make_entries(name, view, self._shapes)
             nbytes = sum(entry.nbytes for entry in entries)
             if not self._has_room(entries, nbytes):
@@ -188,7 +189,7 @@ class Writer:
         self._is_broken = True
         if self._shards:
             self._shards[-1].settle()
-        path = stage.path / f"{len(self._shards)}.part"
+        path = stage.path / f"{stage.run_id}-{len(self._shards)}.part"
         metadata = self._destination.make_metadata(1)  # The real count is known only at the end.
         self._shards.append(GrowingFile(path, metadata, stamped=self._destination.stamped))
         self._last_shard_nbytes = None
@@ -203,6 +204,7 @@ class Writer:
 
     def _publish(self, stage: Staging) -> None:
         self._check_not_broken()
+        stage.check_ours()
         destination = self._destination
         shards = self._shards
         if self._last_shard_nbytes is None and len(shards) > 1:

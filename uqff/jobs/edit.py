@@ -8,6 +8,7 @@ payloads stay as they are, and an interrupted edit loses nothing.
 import contextlib
 import errno
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,23 +18,29 @@ from uqff.core.plan import OutputFile, PartOf
 from uqff.errors import ArgumentError, UnsupportedError, locate_errors
 from uqff.execution.arguments import check_metadata, check_text
 from uqff.execution.fill import fill
-from uqff.execution.recipe import name_staged_file
+from uqff.execution.source_watch import SourceWatch
 from uqff.execution.workers import Progress, choose_thread_count
 from uqff.formats.gguf.identity import is_gguf
 from uqff.formats.safetensors.patching import find_torn_header, patch_header
 from uqff.formats.safetensors.reading import FRAME_NBYTES, parse_header, read_container
 from uqff.formats.safetensors.writing import SPARE_NBYTES, encode_header, frame_header
+from uqff.formats.uqff1.writing import RESIDUAL
+from uqff.opening.models import open_model
+from uqff.opening.siblings import resolve_sharded_name
 from uqff.quant.dense import DATA
 from uqff.quant.dtypes import U8
 from uqff.records.families import Slot
 from uqff.spelling import expand_home
-from uqff.storage import disk
+from uqff.storage import disk, system_calls
 from uqff.storage.buffers import padded
 from uqff.storage.folder import LocalFolder
 from uqff.storage.source import FileSource, Source, Span
 from uqff.storage.staging import Staging
 
 _PAYLOAD_ALIGNMENT = 64
+
+# Where the Hub's client keeps a file, and where other stores do that name files by their hashes.
+_CACHE_BLOB = re.compile(r"/(\w+--[^/]+/blobs/[^/]+|blobs/(\w+/)?(sha256-)?[0-9a-f]{40,64})$")
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,9 +50,9 @@ class EditResult:
     Attributes:
         file: The path that was given.
         changed: Whether the metadata now differs from what it was.
-        in_place: False if the header had no room, so that the file was rewritten.
+        in_place: False if the file was rewritten, as its header had no room or it had hard links.
         spare_nbytes: The room that the header has left for later edits.
-        metadata: All of the file's metadata after the edit.
+        metadata: All of the file's metadata after the edit, or the first shard's.
     """
 
     file: str
@@ -68,7 +75,8 @@ def edit(
     an earlier edit was interrupted while it wrote the header, the old header is put back first.
 
     Args:
-        path: The file. Each shard of a model has metadata of its own.
+        path: The file. Each shard of a model has metadata of its own. The name under which a
+            model was saved in shards stands for all of them, which are edited one by one.
         set: The keys to add or change, as a mapping or as texts of the form "KEY=VALUE".
         unset: The keys to remove. One that is not there is ignored.
         progress: Is told the bytes done and the bytes in all, if the file has to be rewritten.
@@ -81,12 +89,36 @@ def edit(
             "uqff.", which marks those that describe the file.
         TypeError: A key or value is no string.
         UqffError: The file is damaged or is a GGUF file, or the header would be too large.
-        OSError: The path is no file, another job is writing it, or writing failed.
+        OSError: The path is no file or leads into the Hub's cache, another job is writing it,
+            or writing failed.
     """
     changes = _collect_changes(set, unset)
-    file = _resolve_file(path)
-    with contextlib.ExitStack() as stack, locate_errors(str(path)):
-        stage = stack.enter_context(Staging(file.parent, file.name))
+    paths = _list_files(path)
+    files = [_resolve_file(shard) for shard in paths]
+    results = [
+        _edit_file(shard, file, changes, progress) for shard, file in zip(paths, files, strict=True)
+    ]
+    return EditResult(
+        file=str(path),
+        changed=any(result.changed for result in results),
+        in_place=all(result.in_place for result in results),
+        spare_nbytes=min(result.spare_nbytes for result in results),
+        metadata=results[0].metadata,
+    )
+
+
+def _edit_file(
+    path: str | os.PathLike[str],
+    file: Path,
+    changes: Mapping[str, str | None],
+    progress: Progress | None,
+) -> EditResult:
+    """Edit the one `file` that the caller's `path` leads to."""
+    with (
+        locate_errors(str(path)),
+        Staging(file.parent, file.name) as stage,
+        contextlib.ExitStack() as stack,
+    ):
         # The staging folder may hold the only copy of a header that an earlier edit has torn. It
         # must stay until that header is back.
         stage.keep = stage.has_work
@@ -105,9 +137,14 @@ def edit(
         old_header = old_front[FRAME_NBYTES:].tobytes().decode()
         header, metadata, changed = _edit_header(old_header, changes)
 
-        in_place = FRAME_NBYTES + len(header) <= payload_offset
+        # A hard link may be a cache's or a backup's copy, which writing in place would change too.
+        is_shared = changed and os.fstat(fd).st_nlink > 1
+        in_place = FRAME_NBYTES + len(header) <= payload_offset and not is_shared
         if not in_place:
-            payload_offset = _rewrite_file(source, payload_offset, header, file, stage, progress)
+            staged_path = stage.path / f"{stage.run_id}.part"
+            payload_offset = _copy_file(source, payload_offset, header, staged_path, progress)
+            stack.close()  # Windows replaces no file that is open.
+            stage.publish({staged_path.name: file.name})
         elif changed:
             patch_header(fd, old_front, frame_header(header, payload_offset), stage)
         spare_nbytes = payload_offset - FRAME_NBYTES - len(header)
@@ -147,15 +184,31 @@ def _parse_setting(text: str) -> tuple[str, str]:
     return key, value
 
 
+def _list_files(path: str | os.PathLike[str]) -> list[str | os.PathLike[str]]:
+    """Return the shards of a model that was saved under this name, or else just the path."""
+    disk.check_path(path)
+    substitute = resolve_sharded_name(path)
+    if substitute is path:
+        return [path]
+    with open_model(substitute) as model:
+        return [file.path for file in model.files if file.name != RESIDUAL]
+
+
 def _resolve_file(path: str | os.PathLike[str]) -> Path:
     """Check that a file exists, and follow links, so that a link stays a link after a rewrite."""
-    disk.check_path(path)
     path = expand_home(path)
     if os.path.isdir(path):
         message = "each file has metadata of its own; name one in this folder"
         raise IsADirectoryError(errno.EISDIR, message, str(path))
     os.stat(path)  # Raise now, or taking the lock would make the folders of a mistyped path.
-    return Path(path).resolve()
+    file = Path(path).resolve()
+    if _CACHE_BLOB.search(file.as_posix()):
+        message = (
+            "it belongs to a download cache, which knows it by its hash and shares it among "
+            "revisions; edit a copy, as `cp -L` makes one"
+        )
+        raise PermissionError(errno.EPERM, message, str(path))
+    return file
 
 
 def _restore_torn_header(fd: int, file: Path) -> None:
@@ -163,7 +216,7 @@ def _restore_torn_header(fd: int, file: Path) -> None:
         old_front = find_torn_header(folder, file.name)
         if old_front is not None:
             disk.write_at(fd, old_front, 0)
-            os.fsync(fd)
+            system_calls.sync(fd)
 
 
 def _edit_header(
@@ -180,15 +233,10 @@ def _edit_header(
     return encode_header(entries, metadata or None), metadata, True
 
 
-def _rewrite_file(
-    source: Source,
-    old_payload_offset: int,
-    header: bytes,
-    file: Path,
-    stage: Staging,
-    progress: Progress | None,
+def _copy_file(
+    source: Source, old_payload_offset: int, header: bytes, target: Path, progress: Progress | None
 ) -> int:
-    """Replace a file by a copy with a larger header, and return where its payloads now start."""
+    """Copy a file with a new header, and return where its payloads start in the copy."""
     # The spare room must not take the header past the limit, even after it is rounded up.
     room_below_limit = limits.HEADER_NBYTES.maximum - _PAYLOAD_ALIGNMENT - len(header)
     spare_nbytes = max(0, min(SPARE_NBYTES, room_below_limit))
@@ -197,15 +245,14 @@ def _rewrite_file(
 
     # All payloads are copied together, as if they were one tensor of bytes.
     payloads = Span(source, old_payload_offset, source.size - old_payload_offset)
-    output = OutputFile(file.name, payload_offset, header=lambda _: front)
+    output = OutputFile(target.name, payload_offset, header=lambda _: front)
     output.append(PartOf(Slot(U8, (payloads.nbytes,), payloads).view(), DATA))
 
     def report(done_nbytes: int) -> None:
         if progress:
             progress(done_nbytes, output.nbytes)
 
-    staged_path = stage.path / name_staged_file(output)
-    fill(output, staged_path, threads=choose_thread_count(None), report=report)
-    source.check_unchanged()
-    stage.publish({staged_path.name: file.name})
+    watch = SourceWatch([source])
+    fill(output, target, threads=choose_thread_count(None), report=report)
+    watch.check()
     return payload_offset

@@ -5,6 +5,7 @@ A folder may hold several models, each in one file or in many. This module group
 there is one. It reads no header, so the format of a set is only a guess until the set is opened.
 """
 
+import glob
 import os
 from collections import defaultdict
 from collections.abc import Iterator
@@ -170,8 +171,9 @@ def find_set_of_file(folder: Folder, name: str, findings: Findings) -> ShardSet:
 def resolve_sharded_name(location: Location) -> Location:
     """Let the path that a model was saved to stand for its shards.
 
-    After a sharded save no file has that name. So model.safetensors resolves to its index, and
-    model.uqff to model-0.uqff. Any other location is returned as it is.
+    After a sharded save no file has that name. So model.safetensors resolves to its index,
+    model.uqff to model-0.uqff, and model.gguf to its first part. Any other location is returned as
+    it is.
     """
     if not isinstance(location, str | os.PathLike):
         return location
@@ -183,6 +185,9 @@ def resolve_sharded_name(location: Location) -> Location:
         substitute = index_file.name_index(path)
     elif suffix.lower() == export.SUFFIX:
         substitute = f"{stem}-0{suffix}"
+    elif suffix.lower() == splits.SUFFIX:
+        first_parts = glob.glob(f"{glob.escape(stem)}-00001-of-{'[0-9]' * 5}{splits.SUFFIX}")
+        substitute = first_parts[0] if len(first_parts) == 1 else path
     else:
         return location
     return substitute if os.path.isfile(substitute) else location

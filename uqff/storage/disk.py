@@ -1,4 +1,4 @@
-"""The system calls that move bytes to and from local files, made to work alike on all platforms.
+"""Moves bytes to and from local files, alike on all platforms.
 
 Every read and write names its own offset, so many threads can share one file descriptor. Nothing
 is synced to the disk unless a function says so.
@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from uqff.errors import ArgumentError
+from uqff.storage import system_calls
 from uqff.storage.buffers import Bytes, allocate
 
 BINARY: int = getattr(os, "O_BINARY", 0)
@@ -23,40 +24,6 @@ _RUN_NBYTES = 4 << 20  # How much of a file is in memory at once while it is cop
 # first block without moving any data.
 _ALLOCATE = 0
 _INSERT_RANGE = 0x20
-
-if sys.platform == "win32":
-    import msvcrt
-    import threading
-
-    # Windows has no `pread`, so a seek and the transfer after it must not be separated.
-    _seek_lock = threading.Lock()
-
-    def _pread(fd: int, out: memoryview, offset: int) -> int:
-        with _seek_lock:
-            os.lseek(fd, offset, os.SEEK_SET)
-            chunk = os.read(fd, min(len(out), 1 << 24))
-        out[: len(chunk)] = chunk
-        return len(chunk)
-
-    def _pwrite(fd: int, data: memoryview, offset: int) -> int:
-        with _seek_lock:
-            os.lseek(fd, offset, os.SEEK_SET)
-            return os.write(fd, data)
-
-    def _lock(fd: int) -> None:
-        msvcrt.locking(fd, msvcrt.LK_NBLCK, 1)
-
-else:
-    import fcntl
-
-    def _pread(fd: int, out: memoryview, offset: int) -> int:
-        return os.preadv(fd, [out], offset)
-
-    def _pwrite(fd: int, data: memoryview, offset: int) -> int:
-        return os.pwrite(fd, data, offset)
-
-    def _lock(fd: int) -> None:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def check_path(path: str | os.PathLike[str]) -> None:
@@ -71,7 +38,9 @@ def read_at(fd: int, out: Bytes, offset: int) -> int:
     target = out.data
     done = 0
     while done < len(target):
-        count = _pread(fd, target[done : done + _MAX_TRANSFER_NBYTES], offset + done)
+        count = system_calls.read_some(
+            fd, target[done : done + _MAX_TRANSFER_NBYTES], offset + done
+        )
         if count == 0:
             break
         done += count
@@ -83,7 +52,9 @@ def write_at(fd: int, data: Bytes | bytes, offset: int) -> None:
     content = memoryview(data) if isinstance(data, bytes) else data.data
     done = 0
     while done < len(content):
-        done += _pwrite(fd, content[done : done + _MAX_TRANSFER_NBYTES], offset + done)
+        done += system_calls.write_some(
+            fd, content[done : done + _MAX_TRANSFER_NBYTES], offset + done
+        )
 
 
 def create(path: Path) -> int:
@@ -94,13 +65,33 @@ def create(path: Path) -> int:
     return os.open(path, os.O_RDWR | os.O_CREAT | BINARY, 0o666)
 
 
+def is_at(fd: int, path: Path) -> bool:
+    """Return whether a path still leads to an open file."""
+    try:
+        return os.path.samestat(os.fstat(fd), os.stat(path))
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+
+
+def make_lost_error(path: Path) -> OSError:
+    """Make the error for staged work that is no longer what this process has written."""
+    message = "it was removed or replaced while it was being written, so nothing is published"
+    return FileNotFoundError(errno.ENOENT, message, str(path))
+
+
+def check_holds(path: Path, nbytes: int) -> None:
+    """Raise unless a staged file still holds the `nbytes` that have been written to it."""
+    if not path.is_file() or path.stat().st_size < nbytes:
+        raise make_lost_error(path)
+
+
 def write_file(path: Path, data: bytes) -> None:
     """Write a whole small file and sync it."""
     fd = create(path)
     try:
-        os.ftruncate(fd, 0)
+        system_calls.resize(fd, 0)
         write_at(fd, data, 0)
-        os.fsync(fd)
+        system_calls.sync(fd)
     finally:
         os.close(fd)
 
@@ -111,7 +102,7 @@ def sync_folder(path: Path) -> None:
         return
     fd = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(fd)
+        system_calls.sync(fd)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):
             raise
@@ -125,7 +116,7 @@ def try_lock(fd: int) -> bool:
     On a file system without locks, this succeeds.
     """
     try:
-        _lock(fd)
+        system_calls.lock(fd)
     except OSError as error:
         # File systems without locks say so with all manner of codes, so only these two count.
         is_held_by_another = error.errno in (errno.EAGAIN, errno.EACCES)

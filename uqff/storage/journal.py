@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Self
 
-from uqff.storage import disk
+from uqff.storage import disk, system_calls
 from uqff.storage.buffers import allocate
 
 _VALUE_NBYTES = 32
@@ -82,8 +82,8 @@ class Journal:
     def _start_afresh(self, old_nbytes: int) -> None:
         if old_nbytes:
             # The old record must be gone for good before the staged file looks whole again.
-            os.ftruncate(self._fd, 0)
-            os.fsync(self._fd)
+            system_calls.resize(self._fd, 0)
+            system_calls.sync(self._fd)
         self.write(0, {})  # This claims a block of the disk while there is still one free.
 
 

@@ -8,6 +8,10 @@ Several renames cannot be atomic together. So their list is synced first, as the
 then on the new data counts as written, and whoever next takes the staging folder finishes the
 renames.
 
+The lock does not keep a user from removing the staging folder, and another writer may then make a
+new one of the same name. So a writer checks that the folder is still its own before it publishes
+or clears it.
+
 A *fingerprint* is a text that is equal for two runs that write the same bytes. It is stored with
 the staged files, so that a later run knows whether it can go on from them.
 """
@@ -18,12 +22,13 @@ import hashlib
 import json
 import os
 import shutil
+import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Self
 
 from uqff.errors import InvalidError
-from uqff.storage import disk
+from uqff.storage import disk, system_calls
 from uqff.storage.folder import check_inside
 
 SUFFIX = ".uqff-staging"
@@ -72,6 +77,7 @@ class Staging:
         path: The staging folder.
         keep: Whether work that was not published stays when the block ends, for a later run.
         finished: The fingerprint of an interrupted run whose renames were finished on entering.
+        run_id: A random text for the names of staged files, which no other writer will use.
     """
 
     def __init__(self, folder: Path, file: str | None = None, *, sync: bool = True) -> None:
@@ -81,6 +87,7 @@ class Staging:
         self.path = folder / name_staging_folder(file)
         self.keep = False
         self.finished: str | None = None
+        self.run_id = os.urandom(8).hex()
         self._sync = sync
         self._new_folders: list[Path] = []  # Those that entering makes, the innermost first.
         self._lock_fd: int | None = None
@@ -105,20 +112,32 @@ class Staging:
         self.close()
 
     @property
+    def is_ours(self) -> bool:
+        """Whether the staging folder is the very one that this writer has locked."""
+        return self._lock_fd is not None and disk.is_at(self._lock_fd, self.path / _LOCK)
+
+    @property
     def has_work(self) -> bool:
-        """Whether any file is staged."""
-        return any(name not in (_LOCK, _FINGERPRINT) for name in os.listdir(self.path))
+        """Whether any file of ours is staged."""
+        own_files = (_LOCK, _FINGERPRINT)
+        return self.is_ours and any(name not in own_files for name in os.listdir(self.path))
 
     @property
     def has_commit(self) -> bool:
         """Whether a list of renames has been synced, and not yet carried out to its end."""
         return (self.path / COMMIT).exists()
 
+    def check_ours(self) -> None:
+        """Raise an `OSError` if the staging folder has been removed since it was locked."""
+        if not self.is_ours:
+            raise disk.make_lost_error(self.path)
+
     def adopt(self, fingerprint: str | None) -> bool:
         """Keep an earlier run's files and return True if it had this fingerprint, or start empty.
 
         A run without a fingerprint always starts empty, and cannot be resumed.
         """
+        self.check_ours()
         if fingerprint is None:
             self._empty()
             return False
@@ -141,13 +160,18 @@ class Staging:
                 The caller has synced these files.
             stale: The names of files from an earlier output, which are removed afterwards.
             fingerprint: This run's, so that a run which finishes the renames knows whose they are.
+
+        Raises:
+            OSError: The staged files are gone, or the folder cannot take them. This is found out
+                before any file is replaced.
         """
         stale = sorted(set(stale) - set(moves.values()))
+        self.check_ours()
+        for name in (*moves.values(), *stale):
+            _check_can_change(self.folder / name)
         for staged_name, final_name in moves.items():
-            target = self.folder / final_name
-            if target.is_dir():
-                raise IsADirectoryError(errno.EISDIR, "a folder is in the way", str(target))
-            _copy_mode(target, self.path / staged_name)
+            disk.check_holds(self.path / staged_name, 0)
+            _copy_mode(self.folder / final_name, self.path / staged_name)
         is_atomic = len(moves) + len(stale) <= 1
         if not is_atomic or fingerprint is not None:
             self._write_commit({"moves": moves, "stale": stale, "fingerprint": fingerprint})
@@ -159,20 +183,22 @@ class Staging:
 
         This never raises, so that it hides no earlier error. It may be called twice.
         """
-        lock_fd, self._lock_fd = self._lock_fd, None
-        if lock_fd is None:
+        if self._lock_fd is None:
             return
-        is_needed = True
+        is_cleared = False
         with contextlib.suppress(OSError):
             is_needed = (self.keep and self.has_work) or self.has_commit
-            if not is_needed:
+            if self.is_ours and not is_needed:
                 self._empty()
-                (self.path / _LOCK).unlink()
-        os.close(lock_fd)
-        if not is_needed:
-            with contextlib.suppress(OSError):  # It stops at the first folder that is not empty.
-                for path in (self.path, *self._new_folders):
-                    path.rmdir()
+                is_cleared = True
+        lock_fd, self._lock_fd = self._lock_fd, None
+        if not is_cleared:
+            os.close(lock_fd)
+            return
+        with contextlib.suppress(OSError):  # It stops at the first folder that is not empty.
+            _remove_lock(lock_fd, self.path / _LOCK)
+            for path in (self.path, *self._new_folders):
+                path.rmdir()
 
     def _try_to_lock(self) -> None:
         """Set `_lock_fd`, unless the lock's last holder removes the folder at the same moment."""
@@ -186,7 +212,7 @@ class Staging:
                 message = "another job is writing here; wait for it to end"
                 raise OSError(errno.EBUSY, message, str(self._output))
             # The last holder removes the lock file, and a lock on a removed file excludes nobody.
-            if os.path.samestat(os.fstat(fd), os.stat(self.path / _LOCK)):
+            if disk.is_at(fd, self.path / _LOCK):
                 self._lock_fd = fd
                 cleanup.pop_all()
 
@@ -240,6 +266,30 @@ class Staging:
         last = [COMMIT] if COMMIT in names else []
         for name in first + work + last:
             (self.path / name).unlink()
+
+
+def _remove_lock(fd: int, path: Path) -> None:
+    """Close and remove a lock file, but never one that the next writer has taken meanwhile."""
+    if sys.platform == "win32":  # There a file cannot be removed while anybody has it open.
+        os.close(fd)
+        path.unlink()
+    else:
+        try:
+            path.unlink()
+        finally:
+            os.close(fd)
+
+
+def _check_can_change(target: Path) -> None:
+    """Raise if a file could not be put at this path, or removed from it."""
+    if target.is_dir():
+        raise IsADirectoryError(errno.EISDIR, "a folder is in the way", str(target))
+    parent = next(folder for folder in target.parents if os.path.lexists(folder))
+    if not parent.is_dir():
+        raise NotADirectoryError(errno.ENOTDIR, "a file is in the way of a folder", str(parent))
+    if not os.access(parent, os.W_OK | os.X_OK):
+        raise PermissionError(errno.EACCES, "the folder cannot be written to", str(parent))
+    system_calls.check_replaceable(target)
 
 
 def _copy_mode(old: Path, new: Path) -> None:

@@ -5,7 +5,7 @@ model-00002-of-00003.gguf, and each repeats its number and their count in its `s
 messages here call a shard a "part".
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from uqff import limits
 from uqff.core.view import View
@@ -20,6 +20,17 @@ from uqff.storage.folder import Folder
 def name_shard(stem: str, index: int, count: int, suffix: str = SUFFIX) -> str:
     """Return the file name of a shard. `index` counts from 0, and the name from 1."""
     return f"{stem}-{index + 1:05}-of-{count:05}{suffix}"
+
+
+def find_earlier_save(name: str, present: Iterable[str]) -> list[str]:
+    """Return those of the `present` files that a save as `name` may have left, split or not."""
+    stem = name[: -len(SUFFIX)]
+
+    def is_part(file: str) -> bool:
+        match = NUMBERED.fullmatch(file)
+        return match is not None and match["stem"] == stem
+
+    return [file for file in present if file == name or is_part(file)]
 
 
 def _read_count(shard: Gguf, key: str, default: int) -> int:

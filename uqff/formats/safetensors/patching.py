@@ -14,7 +14,7 @@ import numpy as np
 from uqff import limits
 from uqff.errors import InvalidError
 from uqff.formats.safetensors.reading import FRAME_NBYTES
-from uqff.storage import disk
+from uqff.storage import disk, system_calls
 from uqff.storage.buffers import Bytes, as_bytes
 from uqff.storage.folder import Folder
 from uqff.storage.staging import Staging, name_staging_folder
@@ -77,11 +77,11 @@ def patch_header(fd: int, old: Bytes, header: bytes, stage: Staging) -> None:
     stage.keep = True
     try:
         disk.write_at(fd, new[start:stop], start)
-        os.fsync(fd)
+        system_calls.sync(fd)
     except BaseException:
         with contextlib.suppress(OSError):
             disk.write_at(fd, old[start:stop], start)
-            os.fsync(fd)
+            system_calls.sync(fd)
             stage.keep = False
         raise
     stage.keep = False

@@ -28,7 +28,7 @@ from uqff.formats.safetensors.writing import (
     sort_like_safetensors,
     stamp_metadata,
 )
-from uqff.storage import disk
+from uqff.storage import disk, system_calls
 from uqff.storage.buffers import Bytes, allocate, padded
 
 SMALL_NBYTES = 8 << 20  # a file up to this size waits in memory as a whole
@@ -134,6 +134,7 @@ class GrowingFile:
         limits.TENSOR_COUNT.check(sizes.entries)
         limits.HEADER_NBYTES.check(header_nbytes + self._metadata_nbytes)
 
+        self._check_files_kept()
         if chunks is None:
             chunks = stream_pieces(entry.pieces)
         digest = hashlib.sha256()
@@ -159,6 +160,13 @@ class GrowingFile:
         added = _AddedEntry(entry._replace(pieces=()), nbytes, digest.hexdigest(), waiting)
         self._added.append(added)
         self.sizes = sizes
+
+    def _check_files_kept(self) -> None:
+        """Raise if a file has been removed. Writing would make it anew, with zeros for the rest."""
+        if self.sizes.placed:
+            disk.check_holds(self.path, self._payload_offset + self.sizes.placed)
+        if self.sizes.spilled:
+            disk.check_holds(self._spill_path, self.sizes.spilled)
 
     def _encode_header(self, metadata: Mapping[str, str] | None) -> bytes:
         descriptions = {}
@@ -194,6 +202,7 @@ class GrowingFile:
 
     def settle(self) -> None:
         """Write the payloads that wait, and free their memory. After this nothing can be added."""
+        self._check_files_kept()
         placed = [added for added in self._added if added.waiting is None]
         waiting = {added.entry.name: added for added in self._added if added.waiting is not None}
         order = sort_like_safetensors(added.entry for added in waiting.values())
@@ -209,12 +218,13 @@ class GrowingFile:
         In a stamped file the metadata may be a few bytes longer than it was at the start, since
         the spare room takes that up.
         """
+        disk.check_holds(self.path, self._payload_offset + self.nbytes if self.nbytes else 0)
         fd = disk.create(self.path)
         try:
             # An entry that was undone may have left bytes at the end.
-            os.ftruncate(fd, self._payload_offset + self.nbytes)
+            system_calls.resize(fd, self._payload_offset + self.nbytes)
             header = frame_header(self._encode_header(metadata), self._payload_offset)
             disk.write_at(fd, header, 0)
-            os.fsync(fd)
+            system_calls.sync(fd)
         finally:
             os.close(fd)
