@@ -20,7 +20,7 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
 # Without the C runtime that comes with Python, importing numpy crashes.
-export WINEDLLOVERRIDES='mscoree,mshtml=;ucrtbase=n' WINEPREFIX="$work/wine" WINEDEBUG=-all
+export WINEDLLOVERRIDES='mscoree,mshtml=;ucrtbase=n,b' WINEPREFIX="$work/wine" WINEDEBUG=-all
 
 # Wine gets no network but a loopback of its own. Its server must end before that goes.
 in_wine() {
@@ -34,7 +34,8 @@ in_wine() {
 }
 
 install_for_windows() {
-    "$python" -m pip install --quiet --no-compile --upgrade --target "$packages" \
+    "$python" -m pip install --quiet --no-compile --no-warn-conflicts --upgrade \
+        --target "$packages" \
         --platform win_amd64 --python-version 3.11 --only-binary :all: "$@"
 }
 

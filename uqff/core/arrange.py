@@ -33,6 +33,9 @@ _FEW_READS = 7
 _PANEL_UNITS = 8
 """How many units of work a panel of transposed rows holds."""
 
+_FEW_VALUES = 64
+"""Up to so many values of a transposed row are read without making a panel."""
+
 _CHEAP_TO_SKIP = 4096
 """Reading fewer unwanted values than this in each row costs less than one read for each row."""
 
@@ -244,6 +247,8 @@ class Transposed(Derived):
         height, width = self.shape[-2:]
         # These rows are counted through all the matrices of a stack.
         first_row, stop_row = start // width, divide_up(stop, width)
+        if stop_row - first_row == 1 and stop - start <= _FEW_VALUES and self.dtype.bits >= 8:
+            return {DATA: self._read_few(start, stop)}
         # All panels are claimed before any is waited for, or a later one might come and go.
         claimed = deque(self._claim_panels(first_row, stop_row))
         chunks = []
@@ -275,6 +280,16 @@ class Transposed(Derived):
                 panel.data = self._read_columns(panel.matrix, panel.top, panel.bottom)
         row_nbytes = self.dtype.nbytes(self.shape[-1])
         return panel.data[start * row_nbytes : stop * row_nbytes].copy()
+
+    def _read_few(self, start: int, stop: int) -> Bytes:
+        """Read a few values of one row, from only those rows of the base that hold them."""
+        height, width = self.shape[-2:]
+        matrix, within = divmod(start, height * width)
+        row, column = divmod(within, width)
+        first = (matrix * width + column) * height + row
+        last = first + (stop - start - 1) * height
+        values = self.base.read_values(first, last + 1, self.dtype)
+        return values.reshape(-1, self.dtype.nbytes(1))[::height].flatten()
 
     def _read_columns(self, matrix: int, start: int, stop: int) -> Bytes:
         """Read the columns `start` to `stop` of one matrix of the base, one after the other."""

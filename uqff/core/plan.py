@@ -7,6 +7,7 @@ threads. A piece is either fixed bytes, or one part of a view.
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from uqff.core.view import View
@@ -65,6 +66,7 @@ class OutputFile:
         constants: The fixed bytes, each after its offset in the file.
         hashed: The offset and the length of each entry whose SHA-256 the header needs.
         header: A function from those digests to the bytes at offset 0, which are written last.
+        complete_header: A function that puts into those bytes what planning has left blank.
         hashed_sources: The payloads of sources to hash too. Each has the placed view that reads
             it, and is hashed just after that view is written.
         review: A function from all the digests, of entries and of sources, to warnings.
@@ -76,6 +78,7 @@ class OutputFile:
     constants: list[tuple[int, bytes]] = field(default_factory=list)
     hashed: dict[str, tuple[int, int]] = field(default_factory=dict)
     header: Callable[[Mapping[str, str]], bytes] = lambda _: b""
+    complete_header: Callable[[bytes], bytes] = lambda header: header
     hashed_sources: dict[Span, View] = field(default_factory=dict)
     review: Callable[[Mapping[Hashed, str]], list[str]] = lambda _: []
 
@@ -83,6 +86,14 @@ class OutputFile:
     def of_bytes(cls, name: str, content: bytes) -> "OutputFile":
         """Plan a file whose whole content is known already, such as a config."""
         return cls(name, len(content), constants=[(0, content)])
+
+    def is_at(self, path: Path) -> bool:
+        """Return whether a small file, such as a config, exists with exactly these bytes."""
+        is_one_constant = not self.placements and len(self.constants) == 1
+        if not is_one_constant or not path.is_file() or path.stat().st_size != self.nbytes:
+            return False
+        offset, content = self.constants[0]
+        return offset == 0 and content == path.read_bytes()
 
     def append(self, piece: Piece) -> None:
         """Place a piece at the end of the file."""
@@ -127,11 +138,16 @@ class Outputs:
         files: The files to write, in the order in which they appear in the folder.
         stale: The names of files that belong to an earlier output, and are removed with it.
         amended: The names of files that are replaced even without `force`.
+        replan: Lays the files out again, for a folder that has changed since they were planned.
+        find_faults: Reads the source to find what will make the output wrong, and returns the
+            messages. It is told whether the job is strict, and is not called in a dry run.
     """
 
     files: Sequence[OutputFile]
     stale: Sequence[str] = ()
     amended: frozenset[str] = frozenset()
+    replan: Callable[[], "Outputs"] | None = None
+    find_faults: Callable[[bool], list[str]] = lambda _: []
 
     @property
     def written(self) -> tuple[WrittenFile, ...]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from uqff.core.view import UNIT, WORKING_DTYPES, Derived, View
 from uqff.errors import InvalidError
-from uqff.quant.codec import Codec, Importance
+from uqff.quant.codec import Codec, Importance, PeakExceededError
 from uqff.quant.dense import DATA, Dense, convert
 from uqff.quant.dtypes import F32
 from uqff.quant.floats import F64, find_peak, split_range
@@ -127,7 +127,12 @@ class Encoded(Derived):
         with self.locate_errors():
             peak = self._find_whole_peak() if self.codec.needs_peak else None
             values = self._read_base(start, stop)
-            return self.codec.encode(values, self._working_dtype, importance=importance, peak=peak)
+            dtype = self._working_dtype
+            try:
+                return self.codec.encode(values, dtype, importance=importance, peak=peak)
+            except PeakExceededError:
+                message = "its values changed while they were being read; try again"
+                raise InvalidError("source-stable", message) from None
 
     def _find_whole_peak(self) -> float:
         """Return the tensor's largest magnitude. The first call takes a pass over all of it."""

@@ -3,7 +3,8 @@
 1. Lock the staging folder beside the output, and plan the files.
 2. Refuse early if a file is in the way or the disk is too small.
 3. Fill the files in the staging folder, going on from an interrupted run of the same job.
-4. Check that no input has changed meanwhile, and publish all files together.
+4. Check that no input has changed meanwhile, that the staged files are still this job's, and that
+   the folder can still take them. Then publish them together.
 
 A job that fails leaves the output as it was. Its staged work is kept for the next run, unless
 the fault lies in the input. The `cluster` module is imported only by jobs that ask for Ray.
@@ -16,16 +17,18 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from uqff.core.plan import OutputFile, Outputs
-from uqff.errors import ArgumentError, UqffError, refuse_faults
+from uqff.errors import ArgumentError, UqffError, collect_faults, refuse_faults, warn_of_fault
 from uqff.execution.fill import fill
 from uqff.execution.recipe import Inputs, R, Recipe, compute_fingerprint, name_staged_file
+from uqff.execution.source_watch import SourceWatch
 from uqff.execution.workers import Progress, choose_thread_count
-from uqff.storage.staging import Staging
+from uqff.storage import disk
+from uqff.storage.staging import SUFFIX, Staging
 
 log = logging.getLogger("uqff")
 
@@ -78,12 +81,13 @@ def execute(recipe: Recipe[R], running: Running) -> R:
     with contextlib.ExitStack() as stack:
         stage = stack.enter_context(_make_staging(recipe.folder, recipe.file))
         inputs = stack.enter_context(Inputs())
+        folder_state = _describe_folder(recipe)
         with refuse_faults(running.strict):
             outputs, result = recipe.plan(inputs)
         # Another job may have been given this very file as its output, and would lock only that.
         if recipe.file is None and any(file.name.startswith(_USUAL_FILE) for file in outputs.files):
             stack.enter_context(_make_staging(recipe.folder, _USUAL_FILE))
-        _write_outputs(recipe, running, stage, inputs, outputs)
+        _write_outputs(recipe, running, stage, inputs, outputs, folder_state)
         return result
 
 
@@ -107,7 +111,12 @@ def _make_staging(folder: Path, file: str | None) -> Staging:
 
 
 def _write_outputs(
-    recipe: Recipe[R], running: Running, stage: Staging, inputs: Inputs, outputs: Outputs
+    recipe: Recipe[R],
+    running: Running,
+    stage: Staging,
+    inputs: Inputs,
+    outputs: Outputs,
+    folder_state: object,
 ) -> None:
     if running.ray is not None:
         from uqff.execution.cluster import check_portable
@@ -128,17 +137,16 @@ def _write_outputs(
     files = {stage.path / name_staged_file(file, job_id): file for file in outputs.files}
     try:
         _check_free_space(files, stage)
-        with refuse_faults(running.strict):
-            _fill_files(recipe, running, inputs, files, job_id=job_id, resumable=resumable)
-        for source in inputs.sources:
-            source.check_unchanged()
-        if not recipe.force:  # Hours may have passed since the first check.
-            _check_nothing_in_the_way(outputs, recipe.folder)
+        with _check_source(running, stage, inputs, outputs):
+            _fill_files(recipe, running, stage, inputs, files, job_id=job_id, resumable=resumable)
+        stage.check_ours()
+        for path, file in files.items():
+            disk.check_holds(path, file.nbytes)
+        if _describe_folder(recipe) != folder_state:  # Hours may have passed since planning.
+            outputs = _plan_again(recipe, outputs, job_id)
+        inputs.close()  # The output may replace the source, and Windows replaces no open file.
         moves = {path.name: file.name for path, file in files.items()}
         stage.publish(moves, outputs.stale, fingerprint)
-    except UqffError:
-        stage.keep = False  # The same input would fail in the same way.
-        raise
     except BaseException as error:
         if stage.keep and stage.has_work:
             error.add_note(
@@ -147,23 +155,77 @@ def _write_outputs(
         raise
 
 
+@contextlib.contextmanager
+def _check_source(
+    running: Running, stage: Staging, inputs: Inputs, outputs: Outputs
+) -> Iterator[None]:
+    """Tell of the faults of a source that a `with` block reads, and refuse one that changes."""
+
+    def tell_faults() -> None:
+        with refuse_faults(running.strict):
+            for message in outputs.find_faults(running.strict):
+                warn_of_fault(message)
+
+    # A local source is examined first, so that a strict job is refused before it does any work. A
+    # remote one is examined last, when the samples for the fingerprint have been fetched anyway.
+    is_remote = any(source.is_remote for source in inputs.sources)
+    try:
+        watch = SourceWatch(inputs.sources)
+        try:
+            if not is_remote:
+                tell_faults()
+            with refuse_faults(running.strict):
+                yield
+            if is_remote:
+                tell_faults()
+        except UqffError:
+            watch.check_local()  # If a file has changed, that is the cause of whatever else failed.
+            raise
+        watch.check()
+    except UqffError:
+        stage.keep = False  # The same input would fail in the same way.
+        raise
+
+
+def _describe_folder(recipe: Recipe[R]) -> object:
+    """Return something that changes when a file in the output's folder comes, goes or changes."""
+    states = {}
+    with contextlib.suppress(PermissionError), os.scandir(recipe.folder) as entries:
+        for entry in entries:
+            with contextlib.suppress(FileNotFoundError):
+                if not entry.name.endswith(SUFFIX):
+                    status = entry.stat(follow_symlinks=False)
+                    states[entry.name] = status.st_size, status.st_mtime_ns
+    return states
+
+
+def _plan_again(recipe: Recipe[R], outputs: Outputs, job_id: str) -> Outputs:
+    """Return the plan for the folder as it is now, or raise if the staged files do not fit that."""
+    if not recipe.force:
+        _check_nothing_in_the_way(outputs, recipe.folder)
+    if outputs.replan is None:
+        return outputs
+    with collect_faults():  # They have been told already.
+        now = outputs.replan()
+    staged, needed = (
+        [name_staged_file(file, job_id) for file in plan.files] for plan in (outputs, now)
+    )
+    if staged != needed:
+        message = "its files have changed while the job ran, so nothing is published"
+        raise OSError(errno.EAGAIN, message, str(recipe.folder))
+    if not recipe.force:
+        _check_nothing_in_the_way(now, recipe.folder)
+    return now
+
+
 def _check_nothing_in_the_way(outputs: Outputs, folder: Path) -> None:
     """Raise if publishing would replace or remove a file that only `force` may."""
-    to_write = [file.name for file in outputs.files if not _is_there(file, folder / file.name)]
+    to_write = [file.name for file in outputs.files if not file.is_at(folder / file.name)]
     for name in (*to_write, *outputs.stale):
         path = folder / name
         if name not in outputs.amended and os.path.lexists(path):
             message = "it exists; --force (force=True) replaces it"
             raise FileExistsError(errno.EEXIST, message, str(path))
-
-
-def _is_there(file: OutputFile, path: Path) -> bool:
-    """Return whether a small file, such as a config, exists with the very bytes that we plan."""
-    is_one_constant = not file.placements and len(file.constants) == 1
-    if not is_one_constant or not path.is_file() or path.stat().st_size != file.nbytes:
-        return False
-    offset, content = file.constants[0]
-    return offset == 0 and content == path.read_bytes()
 
 
 def _adopt_earlier_work(stage: Staging, fingerprint: str | None) -> None:
@@ -210,6 +272,7 @@ def _measure_on_disk(path: Path) -> int:
 def _fill_files(
     recipe: Recipe[R],
     running: Running,
+    stage: Staging,
     inputs: Inputs,
     files: Mapping[Path, OutputFile],
     *,
@@ -247,5 +310,6 @@ def _fill_files(
     if running.threads is None and any(source.is_remote for source in inputs.sources):
         threads = max(threads, _MIN_REMOTE_THREADS)
     for path, file in local_files.items():
+        stage.check_ours()
         fill(file, path, threads=threads, resumable=resumable, report=report)
         finished_nbytes += file.nbytes

@@ -34,8 +34,6 @@ from uqff.storage.journal import Journal
 SYNC_SECONDS = 0.25
 """The time between syncs. They also make the disk work while the processors do, not after them."""
 
-_COMPLETE = 2**64 - 1  # The count in the journal of a file that is whole, header and all.
-
 _Task: TypeAlias = Callable[[], int]
 """Writes one unit or computes one digest, and returns how many bytes it has written."""
 
@@ -69,14 +67,13 @@ def fill(
             if resumable and file.placements:  # A file of nothing but constants is cheap to redo.
                 has_full_size = os.fstat(fd).st_size == file.nbytes
                 journal = stack.enter_context(Journal(path, trusted=has_full_size))
-            if journal is None or journal.count != _COMPLETE:
-                system_calls.resize(fd, file.nbytes)
-                with contextlib.closing(_Filler(file, fd, journal)) as filler:
-                    filler.run(threads, report)
-                if sync or journal is not None:
-                    system_calls.sync(fd)
+            system_calls.resize(fd, file.nbytes)
+            with contextlib.closing(_Filler(file, fd, journal)) as filler:
+                filler.run(threads, report)
                 if journal is not None:
-                    journal.write(_COMPLETE, {})
+                    filler.record_progress(always=True)
+                elif sync:
+                    system_calls.sync(fd)
             if not disk.is_at(fd, path):
                 raise disk.make_lost_error(path)
     except OSError as error:
@@ -124,12 +121,13 @@ class _Filler:
             disk.write_at(self._fd, content, offset)
         try:
             self._write_and_hash(threads, report)
+            entry_digests = {name: self._digests[name] for name in self._file.hashed}
+            header = self._file.complete_header(self._file.header(entry_digests))
         except BaseException:
             with contextlib.suppress(OSError):
-                self._record_progress()
+                self.record_progress()
             raise
-        entry_digests = {name: self._digests[name] for name in self._file.hashed}
-        disk.write_at(self._fd, self._file.header(entry_digests), 0)
+        disk.write_at(self._fd, header, 0)
         for message in self._file.review(self._digests):
             warn_of_fault(message)
 
@@ -143,7 +141,7 @@ class _Filler:
 
         def tick() -> None:
             if time.monotonic() >= self._next_sync_time:
-                self._record_progress()
+                self.record_progress()
             report(done_nbytes + self._crew.amount)
 
         # The second round is for the hashes that become due only when the last units are written.
@@ -198,13 +196,16 @@ class _Filler:
             self._unrecorded_digests[self._digest_numbers[target]] = digest
         return 0
 
-    def _record_progress(self) -> None:
-        """Sync the file, and then write into the journal what was finished before that sync."""
+    def record_progress(self, *, always: bool = False) -> None:
+        """Sync the file, and then write into the journal what was finished before that sync.
+
+        If nothing new has been finished, this does nothing, unless it is to be done `always`.
+        """
         with self._lock:
             count = self._written_count
             digests, self._unrecorded_digests = self._unrecorded_digests, {}
         has_news = count > self._recorded_count or bool(digests)
-        if self._journal is None or not has_news:
+        if self._journal is None or not (has_news or always):
             return
         try:
             system_calls.sync(self._fd)

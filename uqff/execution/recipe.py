@@ -50,6 +50,10 @@ class Inputs:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Close every input. Closing twice is harmless."""
         for folder in self._folders:
             folder.close()
 

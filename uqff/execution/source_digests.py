@@ -1,19 +1,20 @@
 """Makes a job check the payloads that it reads against the digests that their source records.
 
 Without this, damage to a source would pass into the output and get fresh, valid digests there.
-A mismatch is a warning and not an error, since the source may have been edited on purpose. This
-module only adds to the plan of each file. The hashing happens while the file is filled.
+A mismatch is only a warning unless the job is strict, since the source may have been edited on
+purpose. This module adds to the plan of each file, and the hashing happens while that is filled.
 """
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from uqff.core.model import Model
 from uqff.core.plan import Hashed, OutputFile
 from uqff.core.view import Stored
 from uqff.errors import UqffError, quote
+from uqff.execution.hashing import hash_span
 from uqff.formats.jsontext import parse_object
 from uqff.formats.safetensors.reading import read_container
 from uqff.formats.safetensors.writing import DIGESTS
@@ -27,16 +28,29 @@ class _Recorded(NamedTuple):
     digest: object
 
 
-def watch_sources(files: Iterable[OutputFile], *models: Model | None) -> None:
-    """Make the first file that reads each payload of `models` warn if its digest is wrong."""
+def watch_sources(files: Iterable[OutputFile], *models: Model | None) -> Callable[[], list[str]]:
+    """Make the first file that reads each payload of `models` warn if its digest is wrong.
+
+    Returns:
+        A function that checks the remote payloads which the files leave out, and returns its
+        messages. It fetches them a second time, which only a strict job finds worthwhile.
+    """
     recorded: dict[Span, _Recorded] = {}
     for model in models:
         if model:
             recorded |= _read_recorded_digests(model)
-    if recorded:
-        unwatched = set(recorded)
-        for file in files:
-            _watch_in_file(file, recorded, unwatched)
+    unwatched = set(recorded)
+    read_files = list(files) if recorded else []
+    for file in read_files:
+        _watch_in_file(file, recorded, unwatched)
+
+    def check_the_rest() -> list[str]:
+        views = (view for file in read_files for view in file.placements)
+        spans = dict.fromkeys(span for view in views for span in view.payloads())
+        digests = {span: hash_span(span) for span in spans if span in unwatched}
+        return _describe_mismatches(digests, recorded)
+
+    return check_the_rest
 
 
 def _read_recorded_digests(model: Model) -> dict[Span, _Recorded]:
@@ -90,15 +104,19 @@ def _watch_in_file(
                 watched[span] = span
                 file.hashed_sources[span] = view
 
-    def describe_mismatches(digests: Mapping[Hashed, str]) -> list[str]:
-        names_by_source = defaultdict(list)
-        for span, key in watched.items():
-            if digests[key] != recorded[span].digest:
-                names_by_source[span.source.name].append(recorded[span].name)
-        return [
-            f"{source}: {quote(names, 400)} differ from their digests; "
-            "damaged or edited, and used as they are"
-            for source, names in names_by_source.items()
-        ]
+    file.review = lambda digests: _describe_mismatches(
+        {span: digests[key] for span, key in watched.items()}, recorded
+    )
 
-    file.review = describe_mismatches
+
+def _describe_mismatches(
+    digests: Mapping[Span, str], recorded: Mapping[Span, _Recorded]
+) -> list[str]:
+    names_by_source = defaultdict(list)
+    for span, digest in digests.items():
+        if digest != recorded[span].digest:
+            names_by_source[span.source.name].append(recorded[span].name)
+    return [
+        f"{source}: {quote(names, 400)} differ from their digests, so they were damaged or edited"
+        for source, names in names_by_source.items()
+    ]

@@ -64,6 +64,7 @@ class ConvertRecipe(Recipe[ConvertResult]):
             dtype=self.dtype,
             fallback=None if self.fallback is None else find_layer_codec(self.fallback),
             original=None if self.original is None else inputs.model(self.original),
+            force=self.force,
         )
         job = plan_job(stored, make_target(self.to, request), [KeepTypes(request.fallback)])
         return job.outputs, ConvertResult(

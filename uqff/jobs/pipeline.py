@@ -22,9 +22,12 @@ from uqff.core.view import View
 from uqff.errors import InvalidError, quote, warn_of_fault
 from uqff.execution.source_digests import watch_sources
 from uqff.jobs.assignment import Assignment, LayerType
+from uqff.jobs.underflow import Encoding, describe_wiped
 from uqff.quant.codec import Importance
 from uqff.sources.completing import complete_source
+from uqff.sources.fingerprint import Fingerprint, find_fingerprint
 from uqff.sources.plain import decode_checkpoint, make_plain
+from uqff.sources.samples import Sampler
 from uqff.targets.target import Arrangement, Obstacle, Target, TypeChoice, Variant
 from uqff.targets.types import list_quantized_types
 
@@ -52,6 +55,7 @@ class PlannedVariant(NamedTuple):
     variant: Variant
     types: dict[str, LayerType]
     recoded: list[Recoded]
+    encodings: list[Encoding]
 
 
 class PlannedJob(NamedTuple):
@@ -65,41 +69,59 @@ class PlannedJob(NamedTuple):
 def plan_job(stored: Model, target: Target[Any], assignments: Sequence[Assignment]) -> PlannedJob:
     """Plan the output of a model as it was opened, with one variant for each assignment."""
     target.check_request()
-    arrangement = _arrange(stored, target)
+    arrangement, plain = _arrange(stored, target)
     arrangement = replace(arrangement, model=target.repair(arrangement.model))
     if not arrangement.layers and target.needs_layers:
         purpose = "make a layer of" if target.request.keeps_types else "quantize"
         message = f"it has no matrix of floats named *.weight, so there is nothing to {purpose}"
         raise InvalidError("source-has-layers", message, file=stored.name)
 
-    planned = [_plan_variant(arrangement, target, assignment) for assignment in assignments]
+    sampler = Sampler()
+    fingerprint = find_fingerprint(stored, plain, sampler)
+    planned = [_plan_variant(arrangement, target, each, fingerprint) for each in assignments]
     variants = [entry.variant for entry in planned]
     outputs = target.plan_files(arrangement, variants)
     _warn_of(found for variant in variants for found in target.find_obstacles(arrangement, variant))
-    watch_sources(outputs.files, stored, target.request.original)
+    check_remote_digests = watch_sources(outputs.files, stored, target.request.original)
+    if fingerprint is not None:
+        for file in outputs.files:
+            file.complete_header = fingerprint.complete_header
+
+    def replan() -> Outputs:
+        target.check_request()
+        return target.plan_files(arrangement, variants)
+
+    def find_faults(strict: bool) -> list[str]:
+        encodings = [encoding for entry in planned for encoding in entry.encodings]
+        return [*describe_wiped(encodings, sampler), *(check_remote_digests() if strict else [])]
+
+    outputs = replace(outputs, replan=replan, find_faults=find_faults)
 
     model = arrangement.model
     dropped = tuple(Dropped(name, reason) for name, reason in sorted(model.dropped.items()))
     return PlannedJob(outputs, planned, dropped, model.restored, model.repairs)
 
 
-def _arrange(stored: Model, target: Target[Any]) -> Arrangement:
+def _arrange(stored: Model, target: Target[Any]) -> tuple[Arrangement, Model | None]:
+    """Return the target's arrangement, and the plain model if it was made from one."""
     if target.can_repack(stored):
-        repacked: Arrangement = target.repack(stored)
-        return repacked
+        return target.repack(stored), None
     model = stored
     if target.request.keeps_types:
         model = complete_source(model, target.request.original, zero_biases=True)
     model = make_plain(model) if target.takes_plain_model else decode_checkpoint(model)
-    arranged: Arrangement = target.arrange(model)
-    return arranged
+    return target.arrange(model), model if target.takes_plain_model else None
 
 
 def _plan_variant(
-    arrangement: Arrangement, target: Target[Any], assignment: Assignment
+    arrangement: Arrangement,
+    target: Target[Any],
+    assignment: Assignment,
+    fingerprint: Fingerprint | None,
 ) -> PlannedVariant:
     types = assignment.assign(arrangement, target)
     recoded: list[Recoded] = []
+    encodings: list[Encoding] = []
 
     def store(
         name: str, view: View, choice: TypeChoice, importance: Importance | None = None
@@ -107,6 +129,7 @@ def _plan_variant(
         source_type = "+".join(list_quantized_types(view)) or view.codec.name
         if choice.reason is not None and source_type != choice.codec.name:
             recoded.append(Recoded(name, source_type, choice.codec.name, choice.reason))
+        encodings.append(Encoding(name, view, choice.codec))
         view = encode_view(view, choice.codec, importance)
         return (
             Finite(view) if assignment.checks_values and _is_dense_parameter(name, view) else view
@@ -125,7 +148,8 @@ def _plan_variant(
         name: store(name, view, target.choose_residual_type(arrangement, view))
         for name, view in arrangement.residual.items()
     }
-    return PlannedVariant(Variant(assignment.name, layers, residual, requested), types, recoded)
+    variant = Variant(assignment.name, layers, residual, requested, fingerprint)
+    return PlannedVariant(variant, types, recoded, encodings)
 
 
 def _is_dense_parameter(name: str, view: View) -> bool:

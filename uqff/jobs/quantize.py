@@ -99,7 +99,8 @@ class QuantizeRecipe(Recipe[QuantizeResult]):
                 "use the original"
             )
         codecs = tuple(TYPES[name] for name in self.types)
-        target = make_target(self.to, Request(self.output, self.file, self.max_shard_size, codecs))
+        request = Request(self.output, self.file, self.max_shard_size, codecs, force=self.force)
+        target = make_target(self.to, request)
         job = plan_job(stored, target, [OneType(codec, pins, importances) for codec in codecs])
 
         layers = tuple(layer for planned in job.variants for layer in _describe_layers(planned))

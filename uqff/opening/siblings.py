@@ -185,8 +185,8 @@ def resolve_sharded_name(location: Location) -> Location:
         substitute = index_file.name_index(path)
     elif suffix.lower() == export.SUFFIX:
         substitute = f"{stem}-0{suffix}"
-    elif suffix.lower() == splits.SUFFIX:
-        first_parts = glob.glob(f"{glob.escape(stem)}-00001-of-{'[0-9]' * 5}{splits.SUFFIX}")
+    elif suffix.lower() == gguf.SUFFIX:
+        first_parts = glob.glob(f"{glob.escape(stem)}-00001-of-{'[0-9]' * 5}{gguf.SUFFIX}")
         substitute = first_parts[0] if len(first_parts) == 1 else path
     else:
         return location

@@ -36,6 +36,10 @@ COARSEST_ERROR = 0.9
 """The `max_relative_error` of types with 2 bits or fewer, and of types that we cannot encode."""
 
 
+class PeakExceededError(ValueError):
+    """An encoder was given values above what it was told is their tensor's largest magnitude."""
+
+
 class Family(IntEnum):
     """The kinds of layer that UQFF has. Their numbers are the same in every version."""
 

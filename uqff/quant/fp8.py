@@ -13,7 +13,16 @@ import numpy as np
 
 from uqff.quant import floats, kernels
 from uqff.quant.blockwise import check_parts, count_blocks, explain_refusal
-from uqff.quant.codec import MAIN, Codec, Family, Importance, Part, ScaleLayout, Shape
+from uqff.quant.codec import (
+    MAIN,
+    Codec,
+    Family,
+    Importance,
+    Part,
+    PeakExceededError,
+    ScaleLayout,
+    Shape,
+)
 from uqff.quant.dtypes import BF16, F8_E4M3, F32, DType
 from uqff.quant.kernels import DTYPE_CODES
 from uqff.storage.buffers import Array, Bytes, allocate
@@ -106,7 +115,8 @@ class Fp8(Codec):
         if math.isnan(peak) or peak > _LARGEST_VALUE:
             raise explain_refusal(self.name, peak)
         if own_peak > peak:
-            raise ValueError(f"the values reach {own_peak}, which is above the stated peak {peak}")
+            message = f"the values reach {own_peak}, which is above the stated peak {peak}"
+            raise PeakExceededError(message)
         gain = _compute_gain(peak)
         codes = allocate(floats.count_floats(data, dtype))
         if not kernels.run("encode_fp8", data, DTYPE_CODES[dtype], codes, float(gain[0])):

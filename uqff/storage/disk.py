@@ -38,9 +38,8 @@ def read_at(fd: int, out: Bytes, offset: int) -> int:
     target = out.data
     done = 0
     while done < len(target):
-        count = system_calls.read_some(
-            fd, target[done : done + _MAX_TRANSFER_NBYTES], offset + done
-        )
+        rest = target[done : done + _MAX_TRANSFER_NBYTES]
+        count = system_calls.read_some(fd, rest, offset + done)
         if count == 0:
             break
         done += count
@@ -52,9 +51,8 @@ def write_at(fd: int, data: Bytes | bytes, offset: int) -> None:
     content = memoryview(data) if isinstance(data, bytes) else data.data
     done = 0
     while done < len(content):
-        done += system_calls.write_some(
-            fd, content[done : done + _MAX_TRANSFER_NBYTES], offset + done
-        )
+        rest = content[done : done + _MAX_TRANSFER_NBYTES]
+        done += system_calls.write_some(fd, rest, offset + done)
 
 
 def create(path: Path) -> int:

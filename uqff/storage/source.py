@@ -14,10 +14,11 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from uqff.errors import ArgumentError, InvalidError
-from uqff.storage import disk, process
+from uqff.storage import disk, process, system_calls
 from uqff.storage.buffers import Bytes, allocate, as_bytes
 
 _STREAM_READ_NBYTES = 4 << 20  # A stream's `read` makes a copy, so it is asked for little at once.
@@ -182,8 +183,13 @@ def is_seekable(stream: object) -> bool:
     return hasattr(stream, "seek")
 
 
-def _describe_version(status: os.stat_result) -> str:
-    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+def _describe_version(fd: int) -> str:
+    status, change_time = os.fstat(fd), system_calls.read_change_time(fd)
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {change_time}"
+
+
+def _list_attributes(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_mode, status.st_uid, status.st_gid, status.st_nlink
 
 
 class FileSource(Source):
@@ -202,6 +208,7 @@ class FileSource(Source):
             self._close_fd()
             raise OSError(errno.EINVAL, "not a regular file", path)
         self.size = self._status.st_size
+        self._version = _describe_version(self._fd)
         self._is_held_open = process.is_spare_descriptor(self._fd)
         if not self._is_held_open:
             self._close_fd()
@@ -223,7 +230,8 @@ class FileSource(Source):
         return os.fstat(self._fd)
 
     def _reopen(self) -> None:
-        if _describe_version(self._open(self._full_path)) != _describe_version(self._status):
+        self._open(self._full_path)
+        if _describe_version(self._fd) != self._version:
             self._close_fd()
             raise self.changed()
 
@@ -273,7 +281,7 @@ class FileSource(Source):
 
     @property
     def identity(self) -> str:
-        return _describe_version(self._status)
+        return self._version
 
     @property
     def shared_identity(self) -> str:
@@ -283,7 +291,14 @@ class FileSource(Source):
     def check_unchanged(self) -> None:
         with self as fd:
             now = os.fstat(fd)
+            was_touched = _describe_version(fd) != self._version
+            was_moved = was_touched and not disk.is_at(fd, Path(self.name))
         if now.st_size != self.size or now.st_mtime_ns != self._status.st_mtime_ns:
+            raise self.changed()
+        # `cp -p` sets the time of modification back, but not that of the last change. That also
+        # moves for harmless reasons: a new name, mode, owner or link.
+        is_explained = was_moved or _list_attributes(now) != _list_attributes(self._status)
+        if was_touched and not is_explained:
             raise self.changed()
 
     def close(self) -> None:

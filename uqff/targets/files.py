@@ -7,7 +7,9 @@ from uqff.core.plan import OutputFile
 from uqff.formats.assets import CONFIG
 from uqff.formats.jsontext import format_json
 from uqff.formats.safetensors.writing import drop_own_keys
+from uqff.sources.fingerprint import FINGERPRINT
 from uqff.storage.folder import LocalFolder
+from uqff.targets.target import Variant
 
 
 def plan_side_files(model: Model) -> list[OutputFile]:
@@ -15,6 +17,11 @@ def plan_side_files(model: Model) -> list[OutputFile]:
     files = [] if model.config is None else [OutputFile.of_bytes(CONFIG, format_json(model.config))]
     assets = sorted(model.assets().items())
     return files + [OutputFile.of_bytes(name, read()) for name, read in assets]
+
+
+def make_fingerprint_metadata(variant: Variant) -> dict[str, str]:
+    """Return the key that records a variant's source, if that has a fingerprint."""
+    return {} if variant.fingerprint is None else {FINGERPRINT: variant.fingerprint.draft}
 
 
 def list_present_files(folder: Path) -> list[str]:

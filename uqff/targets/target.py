@@ -23,6 +23,7 @@ from uqff.core.plan import Outputs
 from uqff.core.view import View
 from uqff.quant.codec import Codec
 from uqff.quant.dtypes import DType
+from uqff.sources.fingerprint import Fingerprint
 
 
 class Request(NamedTuple):
@@ -35,6 +36,7 @@ class Request(NamedTuple):
     dtype: DType | None = None  # for the tensors that are dense
     fallback: Codec | None = None  # for the layers that cannot keep their type
     original: Model | None = None  # supplies what the source lacks
+    force: bool = False  # whether the files of an earlier output may be replaced
 
     @property
     def keeps_types(self) -> bool:
@@ -74,6 +76,7 @@ class Variant:
     residual: Mapping[str, View]
     # The type that was asked of each layer, with the reason if the layer has another.
     requested: Mapping[str, TypeChoice] = field(default_factory=dict)
+    fingerprint: Fingerprint | None = None  # of the source; a target records its draft
 
 
 class Obstacle(NamedTuple):

@@ -5,14 +5,17 @@ as they are, even if another tool has quantized them.
 """
 
 import errno
+import re
 import sys
 from collections.abc import Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from uqff.core.model import Config, Layout, Model
 from uqff.core.plan import OutputFile, Outputs
 from uqff.core.view import View
-from uqff.errors import ArgumentError
+from uqff.errors import ArgumentError, UqffError
 from uqff.formats.safetensors import index_file
 from uqff.formats.safetensors.writing import Entry, drop_own_keys, lay_out, sort_like_safetensors
 from uqff.formats.shard_sizes import make_natural_key, split_by_size
@@ -20,11 +23,14 @@ from uqff.formats.uqff1.writing import RESIDUAL
 from uqff.quant.dense import Dense
 from uqff.quant.dtypes import BF16, DType
 from uqff.sources.prequantized import drop_quantization_config
+from uqff.storage.folder import LocalFolder
 from uqff.targets.files import list_present_files, plan_side_files, select_carried_metadata
 from uqff.targets.mistralrs.obstacles import list_displacing_files
+from uqff.targets.replacing import find_stale_side_files
 from uqff.targets.target import Arrangement, Target, TypeChoice, Variant
 
 _USUAL_NAME = "model.safetensors"
+_SHARD = re.compile(r"[0-9]-of-[0-9]+\.safetensors$")
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _UNUSED_OPTION = (
     "--fallback does not apply to safetensors, nor --original to tensors that are only copied"
@@ -93,16 +99,33 @@ class Transformers(Target[DenseArrangement]):
         if len(shards) > 1:
             # Counts such as total_parameters are wrong once a tensor has been dropped.
             files.append(_plan_index(name, shards, {} if model.dropped else index_metadata))
-        earlier = index_file.find_earlier_save(name, self._list_present_files())
+        earlier = self._find_earlier_weights()
+        if self.request.file is None:
+            earlier += find_stale_side_files(self.request, model, earlier)
         return Outputs(files, sorted(set(earlier) - {file.name for file in files}))
 
     @property
     def _file_name(self) -> str:
         return self.request.file or _USUAL_NAME
 
-    def _list_present_files(self) -> list[str]:
+    @property
+    def _folder(self) -> Path:
         output = self.request.output
-        return list_present_files(output.parent if self.request.file else output)
+        return output.parent if self.request.file else output
+
+    def _list_present_files(self) -> list[str]:
+        return list_present_files(self._folder)
+
+    def _find_earlier_weights(self) -> list[str]:
+        """List the files of an earlier save, with those shards that other tools name otherwise."""
+        present = self._list_present_files()
+        earlier = index_file.find_earlier_save(self._file_name, present)
+        index = index_file.name_index(self._file_name)
+        if index in earlier:
+            with suppress(UqffError), closing(LocalFolder(str(self._folder))) as folder:
+                listed = index_file.read_index(folder, index).shards
+                earlier += [name for name in listed if name in present and _SHARD.search(name)]
+        return earlier
 
 
 def _plan_index(

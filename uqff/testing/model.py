@@ -73,7 +73,9 @@ def _plan_as_job(
 ) -> Outputs:
     """Hand the model to the jobs' own pipeline, so that a fixture is what a job would write."""
     types = (assignment.default,) if isinstance(assignment, OneType) else ()
-    target = make_target(to, Request(recipe.output, None, max_shard_size, types))
+    target = make_target(
+        to, Request(recipe.output, None, max_shard_size, types, force=recipe.force)
+    )
     return plan_job(model, target, [assignment]).outputs
 
 

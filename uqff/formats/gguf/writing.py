@@ -167,6 +167,7 @@ def plan_gguf_files(
     max_shard_size: int | None,
     *,
     retyped: bool = True,
+    own_keys: Mapping[str, str] | None = None,
 ) -> list[OutputFile]:
     """Plan one file, or numbered shards if the tensors do not fit into one.
 
@@ -176,8 +177,11 @@ def plan_gguf_files(
         views: The tensors, by their GGUF names and in the order to write.
         max_shard_size: The most bytes of payload in one shard, or None for no limit.
         retyped: Whether the tensors' types have changed, so that `FILE_TYPE` must be set anew.
+        own_keys: Texts to add under `uqff.*`. Any such keys in `metadata` are dropped.
     """
     metadata = _update_file_keys(metadata, views, retyped)
+    for key, text in (own_keys or {}).items():
+        metadata.put(key, "str", text)
     limit = max_shard_size or sys.maxsize
     shards = split_by_size(views, lambda tensor: views[tensor].nbytes, limit)
     if len(shards) == 1:

@@ -88,10 +88,12 @@ def plan_shard_files(
     layers: Mapping[str, LayerViews],
     metadata: Mapping[str, str],
     max_nbytes: int | None = None,
+    first_metadata: Mapping[str, str] | None = None,
 ) -> list[OutputFile]:
     """Plan the files `<stem>-0.uqff`, `<stem>-1.uqff` and so on.
 
     The entries of a layer stay in one shard, so that a worker can fill that shard on its own.
+    Every shard gets `metadata`, and the first also `first_metadata`.
     """
     entries_by_layer = [make_layer_entries(key, *layers[key]) for key in sorted(layers)]
     shards = split_by_size(entries_by_layer, _sum_nbytes, max_nbytes or SHARD_NBYTES)
@@ -100,7 +102,8 @@ def plan_shard_files(
     files = []
     for number, shard in enumerate(shards):
         entries = sort_entries(itertools.chain.from_iterable(shard))
-        files.append(lay_out(f"{stem}-{number}.uqff", entries, metadata, stamped=True))
+        own_metadata = {**metadata, **(first_metadata or {})} if number == 0 else metadata
+        files.append(lay_out(f"{stem}-{number}.uqff", entries, own_metadata, stamped=True))
     return files
 
 

@@ -20,7 +20,7 @@ from uqff.jobs.verify.payloads import check_payloads
 from uqff.jobs.verify.runtime import check_runtime
 from uqff.jobs.verify.subject import Subject
 from uqff.opening.models import Reading, open_model
-from uqff.opening.siblings import list_shard_sets
+from uqff.opening.siblings import list_shard_sets, resolve_sharded_name
 from uqff.storage.folder import Location
 from uqff.storage.locating import locate
 
@@ -106,7 +106,7 @@ def _list_readings(source: Location, reading: Reading) -> list[Reading]:
     """Return one reading for each UQFF shard set, if a folder holds several and none was chosen."""
     if reading.variant is not None or not isinstance(source, str | os.PathLike):
         return [reading]
-    folder, given_file = locate(source, mapped=False)
+    folder, given_file = locate(resolve_sharded_name(source), mapped=False)
     with closing(folder):
         if given_file:
             return [reading]

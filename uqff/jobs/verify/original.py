@@ -1,7 +1,7 @@
 """Comparing a model with the checkpoint that it was made from, for `verify --original`."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from uqff.core.model import Layout, Model
 from uqff.core.view import View
@@ -14,12 +14,15 @@ from uqff.jobs.pairing import (
     get_stored_codec,
     pair_tensors,
 )
+from uqff.jobs.underflow import measure_underflow
 from uqff.jobs.verify.config import name_as_stored, report_absent, report_misshapen
+from uqff.jobs.verify.fingerprint import check_fingerprints
 from uqff.jobs.verify.subject import Subject
 from uqff.quant.codec import Codec
 from uqff.quant.dense import Dense
 from uqff.quant.dtypes import BF16
 from uqff.sources.plain import decode_checkpoint
+from uqff.sources.samples import Matrix
 
 _RULE = "original-matches"
 
@@ -31,6 +34,19 @@ class _Match(NamedTuple):
     name: str
     original: View
     view: View
+
+
+def _explain_distance(
+    error: float, bound: float, original: View, codec: Codec
+) -> tuple[Literal["error", "warning"], str]:
+    """Return the severity and the message for a tensor that lies too far from its original."""
+    measured = f"its relative RMSE from the original is {error:.3g}"
+    if error <= _UNDERFLOW_MARGIN * measure_underflow(Matrix(original, 0, original.size), codec):
+        return "warning", f"{measured}, because its values are too small for {codec.name}"
+    return "error", (
+        f"{measured}, and {codec.name} explains at most {bound:.3g}; "
+        "it is damaged, or was made from other weights"
+    )
 
 
 class Comparison:
@@ -65,6 +81,8 @@ class Comparison:
             threads: How many threads to use.
             tick: Is called now and then with the bytes done.
         """
+        if self._original is not None:
+            check_fingerprints(self._subjects, self._original)
         found: dict[Subject, list[Finding]] = {match.subject: [] for match in self._matches}
         faulty = {subject: subject.faulty for subject in found}
         matches = [
@@ -131,6 +149,9 @@ def _explain_excess(match: _Match, distance: Distance) -> str | None:
             "it is damaged, or was made from other weights"
         )
     return None
+
+
+_UNDERFLOW_MARGIN = 1.5  # Another encoder may lose more of tiny values than ours does.
 
 
 def _bound_error(codec: Codec, layout: Layout) -> float:

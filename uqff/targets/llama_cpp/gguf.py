@@ -1,15 +1,19 @@
 """The target that writes GGUF: one file for each variant, which may be split into parts."""
 
+import os
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from uqff.core.model import Layout, Model
 from uqff.core.plan import Outputs
 from uqff.core.view import View
 from uqff.errors import ArgumentError
+from uqff.formats.gguf.splits import find_earlier_save
 from uqff.formats.gguf.writing import find_type_obstacle, plan_gguf_files
 from uqff.quant.codec import Codec
 from uqff.quant.dense import Dense
 from uqff.quant.types import TYPES
+from uqff.targets.files import list_present_files, make_fingerprint_metadata
 from uqff.targets.llama_cpp.arranging import (
     GgufArrangement,
     arrange_plain_model,
@@ -73,21 +77,40 @@ class LlamaCpp(Target[GgufArrangement]):
         return TypeChoice(Dense(choose_portable_dtype(weight)), reason)
 
     def plan_files(self, arrangement: GgufArrangement, variants: Sequence[Variant]) -> Outputs:
-        files = []
+        request = self.request
+        folder = request.output.parent if request.file else request.output
+        present = list_present_files(folder)
+        files, stale = [], set()
         for variant in variants:
             views = arrangement.list_views(variant)
             stem = "model" if variant.name is None else f"model-{variant.name}"
-            files += plan_gguf_files(
-                self.request.file or f"{stem}.gguf",
+            name = request.file or f"{stem}.gguf"
+            parts = plan_gguf_files(
+                name,
                 arrangement.metadata,
                 views,
-                self.request.max_shard_size,
+                request.max_shard_size,
                 retyped=variant.name is not None or views != arrangement.model.views,
+                own_keys=make_fingerprint_metadata(variant),
             )
-        return Outputs(files)
+            files += parts
+            # Merging a split model beside its own parts needs no force, and then keeps them.
+            earlier = find_earlier_save(name, present)
+            if (
+                request.force
+                or len(parts) > 1
+                or not _is_source(earlier, folder, arrangement.model)
+            ):
+                stale.update(earlier)
+        return Outputs(files, sorted(stale - {file.name for file in files}))
 
     def find_obstacles(self, arrangement: GgufArrangement, variant: Variant) -> Iterable[Obstacle]:
         return find_gguf_obstacles(arrangement.metadata, arrangement.list_views(variant))
+
+
+def _is_source(names: Sequence[str], folder: Path, model: Model) -> bool:
+    sources = {os.path.realpath(file.path) for file in model.files}
+    return all(os.path.realpath(folder / name) in sources for name in names)
 
 
 def _check_requested_type(codec: Codec) -> None:

@@ -1,11 +1,13 @@
 """The files of a UQFF 1.2 export, and how they join those that the folder holds already.
 
 A folder may hold several variants of one model. Each has its own shards, and all share the
-residual, the config, the tokenizer and the report that lists them.
+residual, the config, the tokenizer and the report that lists them. So a variant joins others only
+if nothing shows that it comes from another source.
 """
 
 import contextlib
 import errno
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,10 +18,10 @@ from uqff.architectures.tying import TIE_KEY, is_tied
 from uqff.core.model import Config, Model
 from uqff.core.plan import OutputFile, Outputs
 from uqff.core.view import UNIT, View
-from uqff.errors import InvalidError, warn_of_fault
-from uqff.formats.assets import CONFIG, NAMES, read_config
+from uqff.errors import InvalidError, UqffError, quote, warn_of_fault
+from uqff.formats.assets import CONFIG, read_config
 from uqff.formats.safetensors.reading import read_container
-from uqff.formats.uqff1.folder import SUFFIX, parse_stem
+from uqff.formats.uqff1.folder import SHARD, SUFFIX, parse_stem
 from uqff.formats.uqff1.report import (
     REPORT,
     RequestedType,
@@ -32,17 +34,23 @@ from uqff.quant.dense import Dense
 from uqff.quant.dtypes import F32
 from uqff.quant.floats import split_range
 from uqff.quant.types import TYPES
+from uqff.sources.fingerprint import Fingerprint, read_fingerprint
 from uqff.sources.uqff_export import ROPE_LAYOUT
 from uqff.storage.folder import Folder, LocalFolder
-from uqff.targets.files import list_present_files, plan_side_files, select_carried_metadata
+from uqff.targets.files import (
+    list_present_files,
+    make_fingerprint_metadata,
+    plan_side_files,
+    select_carried_metadata,
+)
 from uqff.targets.mistralrs.common import name_shard_set
-from uqff.targets.target import Variant
+from uqff.targets.replacing import find_stale_side_files, list_foreign_side_files
+from uqff.targets.target import Request, Variant
 
 
-def plan_export(
-    output: Path, model: Model, variants: Sequence[Variant], max_shard_size: int | None
-) -> Outputs:
+def plan_export(request: Request, model: Model, variants: Sequence[Variant]) -> Outputs:
     """Lay out the variants' shards, and those shared files that the folder must get."""
+    output = request.output
     metadata, residual = select_carried_metadata(model), variants[0].residual
     files, descriptions = [], []
     for variant in variants:
@@ -50,29 +58,37 @@ def plan_export(
         layers = {
             key: LayerViews(layer.weight, layer.bias) for key, layer in variant.layers.items()
         }
-        shards = plan_shard_files(stem, layers, metadata, max_shard_size)
+        fingerprint = make_fingerprint_metadata(variant)
+        shards = plan_shard_files(stem, layers, metadata, request.max_shard_size, fingerprint)
         descriptions.append(_describe_variant(stem, shards, variant))
         files += shards
-    shared_files = [plan_residual_file(residual, metadata), *plan_side_files(model)]
+    side_files = plan_side_files(model)
 
     stems, present = {entry["quant"] for entry in descriptions}, list_present_files(output)
     present_shards = [name for name in present if name.endswith(SUFFIX)]
     replaced = {name for name in present_shards if parse_stem(name) in stems}
     others = [name for name in present_shards if name not in replaced]
-    report = None
-    if others:  # the new variants join them, and what those rely on stays as it is
+    report, stale_side_files = None, []
+    if others:  # the new variants join them
         with contextlib.closing(LocalFolder(str(output), mapped=False)) as folder:
             report = read_report(folder)
             _check_same_residual(residual, folder, others[0])
             _check_same_config(model.config, folder, others[0])
-            shared_files = [file for file in shared_files if not folder.has(file.name)]
-    elif replaced:
-        _warn_of_leftovers(output, present, shared_files)
+            is_proven = _check_same_source(variants[0].fingerprint, folder, others)
+        if not request.force or model.config is None:
+            _tell_of_kept_files(output, model, side_files, is_proven=is_proven)
+            side_files = [file for file in side_files if not (output / file.name).is_file()]
+        else:
+            stale_side_files = list_foreign_side_files(output, model)
+    else:
+        stale_side_files = find_stale_side_files(request, model, replaced)
 
     kept = _list_kept_descriptions(output, report, others, stems)
-    files += shared_files
+    if not others or RESIDUAL not in present:
+        files.append(plan_residual_file(residual, metadata))
+    files += side_files
     files.append(OutputFile.of_bytes(REPORT, build_report([*kept, *descriptions], report)))
-    stale = sorted(replaced - {file.name for file in files})
+    stale = sorted(replaced - {file.name for file in files}) + stale_side_files
     return Outputs(files, stale, amended=frozenset([REPORT] if others else []))
 
 
@@ -140,11 +156,56 @@ def _select_hidden_settings(config: Config) -> dict[str, object]:
     return {TIE_KEY: is_tied(config), ROPE_LAYOUT: config.get(ROPE_LAYOUT, "half_split")}
 
 
-def _warn_of_leftovers(output: Path, present: list[str], written: list[OutputFile]) -> None:
-    """They may be the user's own, so they stay. But an old chat template would override ours."""
-    leftovers = sorted(set(present).intersection(NAMES) - {file.name for file in written})
-    if leftovers:
-        warn_of_fault(
-            f"{output} holds {', '.join(leftovers)}, which this model lacks; "
-            "remove what belongs to another model"
-        )
+def _check_same_source(ours: Fingerprint | None, folder: Folder, shards: list[str]) -> bool:
+    """Refuse to join a variant of another source. Return whether any could be compared with."""
+    is_compared = False
+    for shard in shards:
+        theirs = _read_fingerprint_of_shard(folder, shard)
+        if ours is None or theirs is None:
+            continue
+        if difference := ours.describe_difference(theirs):
+            message = (
+                f"it was made from other weights, which differ from this model's in {difference}; "
+                "the source is another model, such as a fine-tune, or has since been narrowed or "
+                "merged with an adapter; write to another folder"
+            )
+            raise InvalidError("source-shared", message, file=folder.path(shard))
+        is_compared = True
+    return is_compared
+
+
+def _read_fingerprint_of_shard(folder: Folder, name: str) -> Fingerprint | None:
+    match = SHARD.fullmatch(name)
+    if match is not None and match["number"] != "0":
+        return None
+    try:
+        return read_fingerprint(read_container(folder.open(name)).metadata or {})
+    except UqffError:  # Another variant's damage is for `verify` to report.
+        return None
+
+
+def _tell_of_kept_files(
+    output: Path, model: Model, planned: Sequence[OutputFile], *, is_proven: bool
+) -> None:
+    """Name the side files that stay in the folder, although the model has others or none.
+
+    Unless the other variants are proven to be ours, another program may have written these files,
+    which then differ as a matter of course.
+    """
+    differing = [
+        file.name
+        for file in planned
+        if (output / file.name).is_file() and not file.is_at(output / file.name)
+    ]
+    if model.config is not None:
+        differing += list_foreign_side_files(output, model)
+    if not differing:
+        return
+    message = (
+        f"{output} keeps {quote(sorted(differing), 400)} of its other variants, which differ from "
+        "this model's; --force (force=True) replaces them"
+    )
+    if is_proven:
+        warn_of_fault(message)
+    else:
+        logging.getLogger("uqff").info("note: %s", message)

@@ -30,6 +30,7 @@ from uqff.targets.files import list_present_files, plan_side_files
 from uqff.targets.mistralrs import types
 from uqff.targets.mistralrs.common import MistralRs, name_shard_set
 from uqff.targets.mistralrs.obstacles import find_record_obstacles
+from uqff.targets.replacing import find_stale_side_files
 from uqff.targets.target import Arrangement, Layer, Obstacle, TypeChoice, Variant
 from uqff.targets.types import choose_portable_dtype
 
@@ -92,6 +93,7 @@ class MistralRs0(MistralRs):
         entries = (Entry.of_view(name, view) for name, view in variant.residual.items())
         residual = lay_out(RESIDUAL, sort_like_safetensors(entries))
         stale = sorted(set(present) - {shard.name for shard in shards})
+        stale += find_stale_side_files(self.request, model, present)
         return Outputs([*shards, residual, *plan_side_files(model)], stale)
 
     def find_obstacles(self, arrangement: Arrangement, variant: Variant) -> Iterable[Obstacle]:

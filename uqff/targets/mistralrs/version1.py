@@ -70,8 +70,7 @@ class MistralRs1(MistralRs):
         return TypeChoice(Dense(F32), "a bias must have the dtype that mistral.rs runs in")
 
     def plan_files(self, arrangement: Arrangement, variants: Sequence[Variant]) -> Outputs:
-        request = self.request
-        return plan_export(request.output, arrangement.model, variants, request.max_shard_size)
+        return plan_export(self.request, arrangement.model, variants)
 
     def find_obstacles(self, arrangement: Arrangement, variant: Variant) -> Iterable[Obstacle]:
         model = arrangement.model

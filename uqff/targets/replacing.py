@@ -1,0 +1,50 @@
+"""What has to go from a folder when a job writes a model into it.
+
+A runtime loads whatever config, tokenizer and chat template it finds beside the weights. So those
+of an earlier model go with that model. Other files, such as a licence or notes, are left alone.
+"""
+
+import contextlib
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from uqff.core.model import Model
+from uqff.errors import UqffError, quote, warn_of_fault
+from uqff.formats.assets import CONFIG, NAMES, make_asset_lister
+from uqff.storage.folder import LocalFolder
+from uqff.targets.target import Request
+
+# A job copies these with a model, but no runtime loads them unless the model's config names them.
+_NOT_LOADED = re.compile(r"licen[cs]e|notice|copying|policy|readme|\.py$", re.I)
+
+
+def list_foreign_side_files(folder: Path, model: Model) -> list[str]:
+    """List the files in a folder that a model lacks, and that a runtime would load with it."""
+    with contextlib.closing(LocalFolder(str(folder), mapped=False)) as present:
+        candidates = {CONFIG, *NAMES}
+        if folder.is_dir():
+            with contextlib.suppress(UqffError):  # A damaged list of modules names no more.
+                candidates.update(make_asset_lister(present)())
+        own = {*model.assets(), *([] if model.config is None else [CONFIG])}
+        foreign = [name for name in candidates - own if not _NOT_LOADED.search(name)]
+        return sorted(filter(present.has, foreign))
+
+
+def find_stale_side_files(
+    request: Request, model: Model, old_weights: Collection[str]
+) -> list[str]:
+    """Return the side files that go with the model that this one replaces.
+
+    If no model is replaced they may be the user's own, so they stay, and draw a warning.
+    """
+    foreign = list_foreign_side_files(request.output, model)
+    replaces_config = model.config is not None and (request.output / CONFIG).is_file()
+    if old_weights or (request.force and replaces_config):
+        return foreign
+    if foreign:
+        warn_of_fault(
+            f"{request.output} holds {quote(foreign, 400)}, which this model lacks, and which "
+            "would be loaded with it; remove what belongs to another model"
+        )
+    return []
