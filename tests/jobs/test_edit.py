@@ -8,6 +8,7 @@ import pytest
 
 import uqff
 from tests.support import REAL, hashes, pack, unpack
+from uqff.storage import system_calls
 
 ENTRIES = {"first": ("F32", [2], b"12345678"), "second": ("U8", [3], b"abc")}
 
@@ -82,10 +83,11 @@ def test_bad_files(name, cause, full, cli):
     assert sorted(os.listdir(full.parent)) == ["g", "m", full.name]
 
 
-@pytest.mark.parametrize("call", ["pwrite", "fsync", "replace"])
+@pytest.mark.parametrize("call", ["write_some", "fsync", "replace"])
 @pytest.mark.parametrize("note", ["new", "new" * 5000], ids=["in place", "rewritten"])
 def test_any_failed_call_leaves_the_old_or_the_new(call, note, roomy, monkeypatch):
-    old, real = roomy.read_bytes(), getattr(os, call)
+    owner = system_calls if call == "write_some" else os
+    old, real = roomy.read_bytes(), getattr(owner, call)
     for failing in itertools.count():
         calls = itertools.count()
         roomy.write_bytes(old)
@@ -93,12 +95,12 @@ def test_any_failed_call_leaves_the_old_or_the_new(call, note, roomy, monkeypatc
         def flaky(*arguments, calls=calls, failing=failing):
             if next(calls) != failing:
                 return real(*arguments)
-            if call == "pwrite":
+            if call == "write_some":
                 real(arguments[0], arguments[1][: len(arguments[1]) // 2], arguments[2])
             raise OSError(errno.ENOSPC, "full")
 
         with monkeypatch.context() as patch:
-            patch.setattr(os, call, flaky)
+            patch.setattr(owner, call, flaky)
             try:
                 uqff.edit(roomy, set={"note": note})
                 break
@@ -111,7 +113,7 @@ def test_any_failed_call_leaves_the_old_or_the_new(call, note, roomy, monkeypatc
 
 def tear(path, monkeypatch):
     """Edit until the disk dies, having written the new header up to the middle of a name."""
-    real, inode = os.pwrite, path.stat().st_ino
+    real, inode = system_calls.write_some, path.stat().st_ino
     lives = iter([True])
 
     def dying(fd, data, offset):
@@ -122,7 +124,7 @@ def tear(path, monkeypatch):
         raise OSError(errno.EIO, "gone")
 
     with monkeypatch.context() as patch:
-        patch.setattr(os, "pwrite", dying)
+        patch.setattr(system_calls, "write_some", dying)
         with pytest.raises(OSError, match="gone"):
             uqff.edit(path, set={"note": "old" * 30 + "!"})
 

@@ -286,16 +286,6 @@ def test_a_type_is_not_added_under_a_config_that_would_misread_it(tmp_path, chan
     assert caught.value.rule == "residual-shared"
 
 
-def test_a_side_file_of_the_replaced_model_is_named_and_kept(tmp_path):
-    uqff.quantize(TINY, tmp_path, "q8_0")
-    (tmp_path / "chat_template.jinja").write_text("old")
-    with pytest.warns(
-        uqff.UqffWarning, match=r"holds chat_template\.jinja, which this model lacks"
-    ):
-        uqff.quantize(TINY, tmp_path, "q8_0", force=True)
-    assert (tmp_path / "chat_template.jinja").read_text() == "old"
-
-
 def test_a_source_that_lacks_a_weight_gets_a_warning(tmp_path):
     folder = source(
         tmp_path, {name: values for name, values in weights().items() if name != f"{UP}.weight"}

@@ -19,6 +19,7 @@ from uqff.quant.codec import Codec
 from uqff.quant.dense import Dense
 from uqff.quant.dtypes import BF16, F32
 from uqff.quant.floats import F64
+from uqff.quant.ggml_only import GgmlOnly
 from uqff.sources.samples import Matrix, Sampler, is_remote, list_matrices
 from uqff.storage.buffers import Array
 
@@ -64,6 +65,8 @@ def describe_wiped(encodings: Iterable[Encoding], sampler: Sampler) -> Iterator[
 
 def measure_underflow(matrix: Matrix, codec: Codec) -> float:
     """Return the relative RMSE of storing a matrix in a type if all its values are small, or 0."""
+    if not _may_underflow(matrix.view, codec):
+        return 0.0
     lost = total = 0.0
     for start in range(matrix.start, matrix.stop, UNIT):
         values = matrix.view.read_values(start, min(start + UNIT, matrix.stop), F32).view("<f4")
@@ -79,7 +82,9 @@ def measure_underflow(matrix: Matrix, codec: Codec) -> float:
 def _may_underflow(view: View, codec: Codec) -> bool:
     has_full_range = isinstance(codec, Dense) and codec.dtype in _FULL_RANGE_DTYPES
     is_recoded = codec.name != view.codec.name and view.dtype.is_float
-    return is_recoded and not has_full_range and len(view.shape) > 1 and view.size > 0
+    is_matrix = len(view.shape) > 1 and view.size > 0
+    # Types that only llama.cpp writes cannot be tried out.
+    return is_recoded and is_matrix and not has_full_range and not isinstance(codec, GgmlOnly)
 
 
 def _find_peak(values: Array) -> float:

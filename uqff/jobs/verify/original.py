@@ -1,7 +1,7 @@
 """Comparing a model with the checkpoint that it was made from, for `verify --original`."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from uqff.core.model import Layout, Model
 from uqff.core.view import View
@@ -25,6 +25,9 @@ from uqff.sources.plain import decode_checkpoint
 from uqff.sources.samples import Matrix
 
 _RULE = "original-matches"
+_UNDERFLOW_MARGIN = 1.5  # Another encoder may lose more of very small values than ours does.
+
+_Severity: TypeAlias = Literal["error", "warning"]
 
 
 class _Match(NamedTuple):
@@ -34,19 +37,6 @@ class _Match(NamedTuple):
     name: str
     original: View
     view: View
-
-
-def _explain_distance(
-    error: float, bound: float, original: View, codec: Codec
-) -> tuple[Literal["error", "warning"], str]:
-    """Return the severity and the message for a tensor that lies too far from its original."""
-    measured = f"its relative RMSE from the original is {error:.3g}"
-    if error <= _UNDERFLOW_MARGIN * measure_underflow(Matrix(original, 0, original.size), codec):
-        return "warning", f"{measured}, because its values are too small for {codec.name}"
-    return "error", (
-        f"{measured}, and {codec.name} explains at most {bound:.3g}; "
-        "it is damaged, or was made from other weights"
-    )
 
 
 class Comparison:
@@ -61,6 +51,8 @@ class Comparison:
     """
 
     def __init__(self, subjects: Sequence[Subject], original: Model | None) -> None:
+        self._subjects = subjects
+        self._original = original
         self._matches: list[_Match] = []
         if original is not None:
             source = decode_checkpoint(original)
@@ -76,13 +68,13 @@ class Comparison:
     ) -> None:
         """Report each tensor that is further from the original than its type explains.
 
+        Then compare the fingerprints, which tell apart models that lie closer together than that.
+
         Args:
             skipped_types: The names of the types that cannot be decoded.
             threads: How many threads to use.
             tick: Is called now and then with the bytes done.
         """
-        if self._original is not None:
-            check_fingerprints(self._subjects, self._original)
         found: dict[Subject, list[Finding]] = {match.subject: [] for match in self._matches}
         faulty = {subject: subject.faulty for subject in found}
         matches = [
@@ -96,11 +88,15 @@ class Comparison:
             stored_name = name_as_stored(subject.model, match.name)
             if stored_name in faulty[subject] or view.name in faulty[subject]:
                 continue
-            if message := _explain_excess(match, distance):
+            if excess := _explain_excess(match, distance):
+                severity, message = excess
                 faulty[subject].add(stored_name)  # Several experts share the name of one stack.
-                found[subject].append(Finding(_RULE, "error", view.file, stored_name, message))
+                found[subject].append(Finding(_RULE, severity, view.file, stored_name, message))
         for subject, findings in found.items():
-            subject.report(findings)
+            for severity in ("error", "warning"):  # Only findings of one kind may be summed up.
+                subject.report([each for each in findings if each.severity == severity])
+        if self._original is not None:
+            check_fingerprints(self._subjects, self._original)
 
 
 def _list_pairs(matches: Sequence[_Match]) -> list[tuple[View, View]]:
@@ -138,20 +134,20 @@ def _match_tensors(subject: Subject, source: Model, source_head: dict[str, View]
     ]
 
 
-def _explain_excess(match: _Match, distance: Distance) -> str | None:
-    """Return a message if a tensor's error is more than its type explains."""
-    codec = get_stored_codec(match.view)
+def _explain_excess(match: _Match, distance: Distance) -> tuple[_Severity, str] | None:
+    """Return a severity and a message if a tensor's error is more than its type usually has."""
+    codec, error = get_stored_codec(match.view), distance.relative_rmse
     bound = _bound_error(codec, match.subject.model.layout)
-    if distance.relative_rmse > bound:
-        return (
-            f"its relative RMSE from the original is {distance.relative_rmse:.3g}, "
-            f"and {codec.name} explains at most {bound:.3g}; "
-            "it is damaged, or was made from other weights"
-        )
-    return None
-
-
-_UNDERFLOW_MARGIN = 1.5  # Another encoder may lose more of tiny values than ours does.
+    if not error > bound:
+        return None
+    measured = f"its relative RMSE from the original is {error:.3g}"
+    underflow = measure_underflow(Matrix(match.original, 0, match.original.size), codec)
+    if error <= _UNDERFLOW_MARGIN * underflow:
+        return "warning", f"{measured}, because its values are too small for {codec.name}"
+    return "error", (
+        f"{measured}, and {codec.name} explains at most {bound:.3g}; "
+        "it is damaged, or was made from other weights"
+    )
 
 
 def _bound_error(codec: Codec, layout: Layout) -> float:
