@@ -236,7 +236,7 @@ def test_the_error_must_suit_the_type(tmp_path):
     entries[LAYER] = f32(floats(entries[LAYER]) * 1.05)
     near = checkpoint(tmp_path / "near", entries)
     uqff.quantize(TINY, tmp_path / "export", "q4k,q8_0")
-    assert found(tmp_path / "export", original=near, variant="q4k") == []
+    assert found(tmp_path / "export", original=near, variant="q4k") == [("original-matches", None)]
     assert found(tmp_path / "export", original=near, variant="q8_0") == [
         ("original-matches", LAYER)
     ]
