@@ -1,22 +1,25 @@
-"""Builds the C kernels. They are optional: where the build fails, the package installs and computes in numpy."""
+"""Builds the C kernels. Everything else about the package is in pyproject.toml.
+
+The kernels are optional. Where their build fails, the package still installs and computes in numpy.
+"""
 
 import sysconfig
 from glob import glob
 
 from setuptools import Extension, setup
 
-# Free-threaded Python has no stable ABI.
+# With the stable ABI, one build serves Python 3.11 and later. Free-threaded Python has no such ABI.
 STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 kernels = Extension(
     "uqff.quant.kernels._native",
     sources=sorted(glob("uqff/quant/kernels/*.c")),
     depends=sorted(glob("uqff/quant/kernels/*.h")),
-    # A fused multiply-add rounds once where numpy rounds twice, and would change the bytes.
     extra_compile_args=[
         "-std=gnu11",
         "-O3",
         "-g0",
+        # A fused multiply-add rounds once where numpy rounds twice, and would change the bytes.
         "-ffp-contract=off",
         "-fvisibility=hidden",
         "-Wall",

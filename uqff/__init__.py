@@ -1,6 +1,13 @@
 """Read, write, quantize and check UQFF, safetensors and GGUF.
 
-Each name is imported when it is first used, so that `import uqff` and `uqff --help` cost next to nothing.
+- `open` and `load` read a model.
+- `save`, `save_dcp` and `Writer` write tensors, and `encode` quantizes a single one.
+- `quantize` and `convert` make one model from another, and `edit` changes a file's metadata.
+- `verify` lists what is wrong with a model, and `diff` compares two.
+- `make_model` generates a model for tests.
+
+Each name is imported when it is first used, so that `import uqff` and `uqff --help` cost next to
+nothing.
 """
 
 import importlib
@@ -29,6 +36,7 @@ if TYPE_CHECKING:
     from uqff.jobs.verify import verify
     from uqff.testing.model import make_model
 
+# The module that defines each public name. The imports above tell type checkers the same.
 _HOMES = {
     "Checkpoint": "core.model",
     "InvalidError": "errors",
@@ -78,6 +86,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    """Import a public name or a public subpackage on its first use."""
     if name in ("records", "safetensors"):
         return importlib.import_module(f"uqff.{name}")
     if name not in _HOMES:

@@ -32,6 +32,11 @@ def is_stack_name(name: str) -> bool:
     return _STACKED.fullmatch(name) is not None
 
 
+def is_within_experts(name: str) -> bool:
+    """Tell whether a name lies within a block's `experts` module, in whichever form."""
+    return ".experts." in name
+
+
 def is_single_expert(name: str) -> bool:
     """Tell whether a name or a key lies within one numbered expert."""
     return name.partition(".experts.")[2][:1].isdigit()

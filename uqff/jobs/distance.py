@@ -1,4 +1,8 @@
-"""How far the values of two models lie apart, for `diff` and `verify --original`."""
+"""Measuring how far the values of two tensors lie apart, for `diff` and `verify --original`.
+
+Threads reduce each unit of values to a few sums, so memory stays flat. The measures follow from
+the totals of those sums.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -13,104 +17,158 @@ from uqff.quant import floats
 from uqff.quant.dtypes import F32, to_array
 from uqff.storage.buffers import Array
 
+_FIRST_ROUNDED_INTEGER = 2**53  # From here on, float64 cannot hold every integer.
+
 
 @dataclass(frozen=True, slots=True)
 class Distance:
-    """NaNs and infinities in the same places count as equal. Anywhere else they make both errors infinite."""
+    """How far a tensor lies from a reference.
 
-    relative_rmse: float  # the norm of the difference over the norm of the reference
+    NaNs and infinities that both have in the same places count as equal. Anywhere else they make
+    both errors infinite.
+
+    Attributes:
+        relative_rmse: The norm of the difference, divided by the norm of the reference.
+        max_abs_error: The largest difference between two corresponding values.
+        cosine: The cosine similarity. It is None if just one side is all zero, or if the errors
+            are infinite.
+    """
+
+    relative_rmse: float
     max_abs_error: float
-    cosine: float | None  # None where just one side is all zero, or the errors are infinite
+    cosine: float | None
 
 
 class _Sums(NamedTuple):
-    """Sums of squares, and the largest difference."""
+    """All that must be kept of a range of values: three sums of squares, and one maximum."""
 
     reference: float
     other: float
     difference: float
-    largest: float
+    largest_difference: float
 
 
-def _read(view: View, start: int, stop: int) -> Array:
-    dtype = F32 if view.dtype.is_float and view.dtype.bits < 32 else view.dtype
-    with view.locate_errors():
-        return to_array(view.read_values(start, stop, dtype), dtype)
+class _Task(NamedTuple):
+    """A range of the values of one pair of tensors."""
 
-
-def _squares(values: Array) -> float:
-    parts = values.view(np.float64)
-    return float(
-        np.einsum("i,i", parts, parts)
-    )  # not dot, whose BLAS would start threads within ours
-
-
-def _sums(reference: Array, other: Array) -> _Sums:
-    wide = np.result_type(reference, other, np.float64)
-    x, y = reference.astype(wide), other.astype(wide)
-    difference = y - x
-    largest = float(np.abs(difference).max())
-    if not math.isfinite(largest):
-        shared = ~np.isfinite(x) & ((x == y) | (np.isnan(x) & np.isnan(y)))
-        return (
-            _sums(np.where(shared, 0, x), np.where(shared, 0, y))
-            if shared.any()
-            else _Sums(0, 0, *[math.inf] * 2)
-        )
-    if (
-        reference.dtype.kind in "iu" and other.dtype.kind in "iu" and np.abs(x).max() >= 2**53
-    ):  # float64 rounds these
-        difference = (other.astype(object) - reference.astype(object)).astype(np.float64)
-        largest = float(np.abs(difference).max())
-    return _Sums(_squares(x), _squares(y), _squares(difference), largest)
-
-
-def _total(pieces: Sequence[_Sums]) -> _Sums:
-    *squares, largest = zip(*pieces or [_Sums(0, 0, 0, 0)], strict=True)
-    # Sorted, so that the result does not depend on which thread finished first.
-    reference, other, difference = (sum(sorted(column)) for column in squares)
-    return _Sums(reference, other, difference, max(largest))
-
-
-def _distance(sums: _Sums) -> Distance:
-    if not sums.largest:
-        return Distance(0.0, 0.0, 1.0)
-    if not (sums.reference and math.isfinite(sums.reference + sums.other + sums.difference)):
-        return Distance(math.inf, sums.largest, None)
-    x, y = math.sqrt(sums.reference), math.sqrt(sums.other)
-    cosine = min(1.0, max(-1.0, 1 - (sums.difference - (x - y) ** 2) / (2 * x * y))) if y else None
-    return Distance(math.sqrt(sums.difference) / x, sums.largest, cosine)
+    pair_index: int
+    start: int
+    stop: int
 
 
 def count_compared_bytes(pairs: Sequence[tuple[View, View]]) -> int:
+    """Return how many bytes `measure_distances` reads for these pairs."""
     return sum(reference.nbytes + other.nbytes for reference, other in pairs)
 
 
 def measure_distances(
     pairs: Sequence[tuple[View, View]], threads: int, tick: Callable[[int], object]
 ) -> list[Distance]:
-    """Compare tensors of equal size a unit at a time. `tick` is told how much of `compared_nbytes` is done."""
-    pieces: list[list[_Sums]] = [[] for _ in pairs]
-    weights = [count_compared_bytes([pair]) for pair in pairs]
+    """Compare tensors a unit at a time, and return the distance within each pair.
 
-    def tasks() -> Iterator[tuple[int, int, int]]:
-        return (
-            (number, *span)
-            for number, (view, _) in enumerate(pairs)
-            for span in floats.split_range(view.size, UNIT)
-        )
+    Args:
+        pairs: Each holds a reference, and then another tensor with as many values.
+        threads: How many threads to use.
+        tick: Is called now and then with how much of `count_compared_bytes` is done.
+    """
+    sums_by_pair: list[list[_Sums]] = [[] for _ in pairs]
+    nbytes_by_pair = [count_compared_bytes([pair]) for pair in pairs]
 
-    def work(task: tuple[int, int, int]) -> int:
-        number, start, stop = task
-        reference, other = (_read(view, start, stop) for view in pairs[number])
-        with np.errstate(all="ignore"):
-            spans = floats.split_range(stop - start, floats.CHUNK // 2)
-            pieces[number].append(
-                _total([_sums(reference[low:high], other[low:high]) for low, high in spans])
-            )
-        size = pairs[number][0].size
-        return weights[number] * stop // size - weights[number] * start // size
+    def compare(task: _Task) -> int:
+        index, start, stop = task
+        reference, other = pairs[index]
+        sums_by_pair[index].append(_sum_unit(reference, other, start, stop))
+        # The shares are rounded so that those of all units add up to the pair's bytes.
+        nbytes = nbytes_by_pair[index]
+        return nbytes * stop // reference.size - nbytes * start // reference.size
 
-    crew = Crew(tasks(), work)
+    crew = Crew(_list_tasks(pairs), compare)
     crew.run(threads, lambda: tick(crew.amount))
-    return [_distance(_total(sums)) for sums in pieces]
+    return [_derive_distance(_add_up(sums)) for sums in sums_by_pair]
+
+
+def _list_tasks(pairs: Sequence[tuple[View, View]]) -> Iterator[_Task]:
+    for index, (reference, _) in enumerate(pairs):
+        for start, stop in floats.split_range(reference.size, UNIT):
+            yield _Task(index, start, stop)
+
+
+def _sum_unit(reference: View, other: View, start: int, stop: int) -> _Sums:
+    reference_values = _read_values(reference, start, stop)
+    other_values = _read_values(other, start, stop)
+    with np.errstate(all="ignore"):
+        chunk_sums = [
+            _sum_chunk(reference_values[low:high], other_values[low:high])
+            for low, high in floats.split_range(stop - start, floats.CHUNK // 2)
+        ]
+        return _add_up(chunk_sums)
+
+
+def _read_values(view: View, start: int, stop: int) -> Array:
+    is_narrow_float = view.dtype.is_float and view.dtype.bits < 32
+    dtype = F32 if is_narrow_float else view.dtype
+    with view.locate_errors():
+        return to_array(view.read_values(start, stop, dtype), dtype)
+
+
+def _sum_chunk(reference: Array, other: Array) -> _Sums:
+    wide_dtype = np.result_type(reference, other, np.float64)  # It is complex if either side is.
+    wide_reference, wide_other = reference.astype(wide_dtype), other.astype(wide_dtype)
+    difference = wide_other - wide_reference
+    largest = float(np.abs(difference).max())
+    if not math.isfinite(largest):
+        return _sum_chunk_with_non_finite(wide_reference, wide_other)
+
+    are_integers = reference.dtype.kind in "iu" and other.dtype.kind in "iu"
+    if are_integers and np.abs(wide_reference).max() >= _FIRST_ROUNDED_INTEGER:
+        # Python's own integers subtract exactly.
+        difference = (other.astype(object) - reference.astype(object)).astype(np.float64)
+        largest = float(np.abs(difference).max())
+    return _Sums(
+        _sum_squares(wide_reference), _sum_squares(wide_other), _sum_squares(difference), largest
+    )
+
+
+def _sum_chunk_with_non_finite(reference: Array, other: Array) -> _Sums:
+    """Leave out the NaNs and infinities that both sides share. Any other is infinitely far off."""
+    are_alike = (reference == other) | (np.isnan(reference) & np.isnan(other))
+    shared = are_alike & ~np.isfinite(reference)
+    if not shared.any():
+        return _Sums(reference=0, other=0, difference=math.inf, largest_difference=math.inf)
+    return _sum_chunk(np.where(shared, 0, reference), np.where(shared, 0, other))
+
+
+def _sum_squares(values: Array) -> float:
+    reals = values.view(np.float64)  # A complex number becomes its two parts.
+    # `np.dot` would call BLAS, which starts threads of its own within ours.
+    return float(np.einsum("i,i", reals, reals))
+
+
+def _add_up(pieces: Sequence[_Sums]) -> _Sums:
+    # The terms are sorted, so that the result does not depend on which thread finished first.
+    return _Sums(
+        reference=sum(sorted(piece.reference for piece in pieces)),
+        other=sum(sorted(piece.other for piece in pieces)),
+        difference=sum(sorted(piece.difference for piece in pieces)),
+        largest_difference=max((piece.largest_difference for piece in pieces), default=0),
+    )
+
+
+def _derive_distance(sums: _Sums) -> Distance:
+    if not sums.largest_difference:
+        return Distance(relative_rmse=0.0, max_abs_error=0.0, cosine=1.0)
+    are_finite = math.isfinite(sums.reference + sums.other + sums.difference)
+    if not sums.reference or not are_finite:
+        return Distance(math.inf, sums.largest_difference, cosine=None)
+    relative_rmse = math.sqrt(sums.difference) / math.sqrt(sums.reference)
+    return Distance(relative_rmse, sums.largest_difference, _derive_cosine(sums))
+
+
+def _derive_cosine(sums: _Sums) -> float | None:
+    """Find the angle between two tensors by the law of cosines, from the three squared norms."""
+    reference_norm, other_norm = math.sqrt(sums.reference), math.sqrt(sums.other)
+    if not other_norm:
+        return None
+    difference_from_angle = sums.difference - (reference_norm - other_norm) ** 2
+    cosine = 1 - difference_from_angle / (2 * reference_norm * other_norm)
+    return min(1.0, max(-1.0, cosine))  # Rounding may carry it just past either end.

@@ -16,8 +16,9 @@ from uqff.formats.shard_sizes import parse_size
 from uqff.formats.side_files import read_side_file
 from uqff.jobs.assignment import OneType
 from uqff.jobs.importance import ImportanceMatrix
-from uqff.jobs.pins import Pin, parse_pin, parse_topology
+from uqff.jobs.pins import Pin, parse_pin
 from uqff.jobs.pipeline import PlannedVariant, plan_job
+from uqff.jobs.topology import parse_topology
 from uqff.opening.models import Reading
 from uqff.quant import kernels
 from uqff.quant.codec import Shape

@@ -1,4 +1,4 @@
-"""`uqff.open` and `uqff.load`."""
+"""The two ways to read a model: `uqff.open` reads tensors on demand, and `uqff.load` at once."""
 
 import os
 from functools import partial
@@ -14,6 +14,7 @@ from uqff.sources.plain import show_as_checkpoint
 from uqff.spelling import make_path
 from uqff.storage.folder import Location, is_url
 
+# For each name of a framework, the function that reads a view into one of its arrays.
 _FRAMEWORKS = {"numpy": read_array, "np": read_array, "torch": to_torch, "pt": to_torch}
 
 
@@ -113,10 +114,11 @@ def load(
     """
     if framework not in _FRAMEWORKS:
         raise ArgumentError(f"framework is 'numpy' or 'torch', not {framework!r}")
-    read, target = _FRAMEWORKS[framework], None if dtype is None else find_dtype(dtype)
+    read = _FRAMEWORKS[framework]
+    float_dtype = None if dtype is None else find_dtype(dtype)
+    arrays = {}
     with open_model(source, Reading(variant, allow_newer, world_size)) as model:
-        views = show_as_checkpoint(model).views
-        return {
-            name: read(view, target if target and view.dtype.is_float else view.dtype)
-            for name, view in views.items()
-        }
+        for name, view in show_as_checkpoint(model).views.items():
+            wanted_dtype = float_dtype if view.dtype.is_float else None
+            arrays[name] = read(view, wanted_dtype or view.dtype)
+    return arrays

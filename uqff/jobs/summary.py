@@ -1,9 +1,8 @@
-"""What `uqff inspect` shows, from headers alone."""
+"""The summary of a model that `uqff inspect` shows. It is made from the headers alone."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from uqff.architectures import roles
@@ -14,6 +13,9 @@ from uqff.core.view import Stored
 from uqff.formats.safetensors.writing import DIGESTS, PRODUCER
 from uqff.quant.codec import Shape
 
+OVERHEAD = "headers"
+"""The name of the share that holds all those bytes of the files which are no tensor's."""
+
 _COMPONENTS = {
     **dict.fromkeys(roles.NORMS, "norms"),
     **dict.fromkeys(roles.EMBEDDINGS, "embedding"),
@@ -22,11 +24,22 @@ _COMPONENTS = {
     **dict.fromkeys((*roles.EXPERTS, Role.SHARED_ROUTER), "experts"),
     **dict.fromkeys((*roles.MLP, Role.ROUTER), "mlp"),
 }
-OVERHEAD = "headers"
+_LONGEST_SHOWN_LIST = 32
 
 
 @dataclass(frozen=True, slots=True)
 class TensorRow:
+    """One tensor of a model.
+
+    Attributes:
+        name: Its name as it is stored.
+        shape: Its shape, in numpy's order of axes.
+        type: The type that it is stored in, such as "bf16" or "q4k".
+        nbytes: How many bytes it takes, scales included.
+        parameters: How many values it has.
+        file: The name of its file, or None if it is joined from several pieces.
+    """
+
     name: str
     shape: Shape
     type: str
@@ -37,6 +50,15 @@ class TensorRow:
 
 @dataclass(frozen=True, slots=True)
 class Share:
+    """The part of a model that one file, one component or one type accounts for.
+
+    Attributes:
+        name: The name of that file, component or type.
+        tensors: How many tensors belong to it.
+        parameters: How many values those have.
+        nbytes: How many bytes those take. For a file, this is the file's whole size.
+    """
+
     name: str
     tensors: int
     parameters: int
@@ -45,6 +67,25 @@ class Share:
 
 @dataclass(frozen=True, slots=True)
 class Summary:
+    """What a model is, and where its bytes go.
+
+    Attributes:
+        source: The path or URL of the model.
+        format: "safetensors", "dcp", "uqff" or "gguf".
+        version: The version of the format, if it has versions.
+        variant: Which shard set of a UQFF export this is.
+        producer: The program that wrote the model, if the metadata names it.
+        architecture: GGUF's name for the architecture, or the config's `model_type`.
+        files: A share for each file with tensors.
+        parameters: How many values all tensors have together.
+        nbytes: The size of the files. The shares in `components` add up to it, as do `types`.
+        bits_per_weight: The tensors' bits for each value, or None if there are no values.
+        components: The shares of attention, the MLPs and so on, largest first and headers last.
+        types: The shares of the stored types, in the same order.
+        metadata: The files' metadata without the digests. A long list is given by its length.
+        tensors: A row for each tensor.
+    """
+
     source: str
     format: str
     version: Version | None
@@ -53,7 +94,7 @@ class Summary:
     architecture: str | None
     files: tuple[Share, ...]
     parameters: int
-    nbytes: int  # of the files, which `components` and `types` each add up to
+    nbytes: int
     bits_per_weight: float | None
     components: tuple[Share, ...]
     types: tuple[Share, ...]
@@ -61,68 +102,88 @@ class Summary:
     tensors: tuple[TensorRow, ...]
 
 
-def _shares(rows: Iterable[TensorRow], key: Callable[[TensorRow], str]) -> dict[str, Share]:
+def summarize(model: Model) -> Summary:
+    """Describe an open model without reading any of its values."""
+    rows = tuple(_list_rows(model))
+    parameters = sum(row.parameters for row in rows)
+    payload_nbytes = sum(row.nbytes for row in rows)
+    file_nbytes = sum(file.nbytes for file in model.files)
+    overhead = Share(OVERHEAD, tensors=0, parameters=0, nbytes=file_nbytes - payload_nbytes)
+
+    classifier = Classifier(model)
+    components = _group_into_shares(rows, lambda row: _name_component(classifier, row))
+    types = _group_into_shares(rows, lambda row: row.type)
+    metadata = {key: _abridge(value) for key, value in model.metadata.items() if key != DIGESTS}
+    return Summary(
+        source=model.name,
+        format=model.format,
+        version=model.version,
+        variant=model.variant if model.format == "uqff" else None,
+        producer=_name_producer(metadata),
+        architecture=_name_architecture(model, metadata),
+        files=tuple(_list_file_shares(model, rows)),
+        parameters=parameters,
+        nbytes=file_nbytes,
+        bits_per_weight=8 * payload_nbytes / parameters if parameters else None,
+        components=(*components, overhead),
+        types=(*types, overhead),
+        metadata=metadata,
+        tensors=rows,
+    )
+
+
+def _list_rows(model: Model) -> Iterator[TensorRow]:
+    name_by_path = {file.path: file.name for file in model.files}
+    for name, view in model.views.items():
+        file = name_by_path.get(view.file or "") if isinstance(view, Stored) else None
+        yield TensorRow(name, view.shape, view.codec.name, view.nbytes, view.size, file)
+
+
+def _list_file_shares(model: Model, rows: Iterable[TensorRow]) -> Iterator[Share]:
+    shares = {share.name: share for share in _group_into_shares(rows, lambda row: row.file or "")}
+    for file in model.files:
+        share = shares.get(file.name) or _add_up(file.name, [])
+        yield replace(share, nbytes=file.nbytes)
+
+
+def _group_into_shares(
+    rows: Iterable[TensorRow], name_group: Callable[[TensorRow], str]
+) -> list[Share]:
+    """Return a share for each group of rows, with the largest first."""
     groups = defaultdict(list)
     for row in rows:
-        groups[key(row)].append(row)
-    shares = [
-        Share(name, len(g), sum(r.parameters for r in g), sum(r.nbytes for r in g))
-        for name, g in groups.items()
-    ]
-    return {share.name: share for share in sorted(shares, key=lambda share: -share.nbytes)}
+        groups[name_group(row)].append(row)
+    shares = [_add_up(name, members) for name, members in groups.items()]
+    return sorted(shares, key=lambda share: -share.nbytes)
+
+
+def _add_up(name: str, rows: Sequence[TensorRow]) -> Share:
+    parameters = sum(row.parameters for row in rows)
+    return Share(name, len(rows), parameters, sum(row.nbytes for row in rows))
 
 
 def _name_component(classifier: Classifier, row: TensorRow) -> str:
     return _COMPONENTS.get(classifier.find_place(row.name).role, "other")
 
 
-def _brief(value: Any) -> Any:
-    """Metadata as JSON can hold it, with a long list, such as a vocabulary, given by its length."""
+def _name_producer(metadata: Mapping[str, Any]) -> str | None:
+    words = [metadata.get(PRODUCER), metadata.get("uqff.producer.mistralrs.version")]
+    return " ".join(str(word) for word in words if word) or None
+
+
+def _name_architecture(model: Model, metadata: Mapping[str, Any]) -> str | None:
+    name = metadata.get("general.architecture") or (model.config or {}).get("model_type")
+    return name if isinstance(name, str) else None
+
+
+def _abridge(value: Any) -> Any:
+    """Return a metadata value as JSON can hold it.
+
+    A long list, such as a vocabulary, is replaced with its length.
+    """
     if isinstance(value, str | int | float):
         return value
-    return (
-        f"<{len(value)} items>"
-        if len(value) > 32
-        else list(map(_brief, getattr(value, "tolist", lambda: value)()))
-    )
-
-
-def summarize(model: Model) -> Summary:
-    names = {file.path: file.name for file in model.files}
-    rows = tuple(
-        TensorRow(
-            name,
-            v.shape,
-            v.codec.name,
-            v.nbytes,
-            v.size,
-            names.get(v.file or "") if isinstance(v, Stored) else None,
-        )
-        for name, v in model.views.items()
-    )
-    parameters, payload = sum(row.parameters for row in rows), sum(row.nbytes for row in rows)
-    total = sum(file.nbytes for file in model.files)
-    overhead = Share(OVERHEAD, 0, 0, total - payload)
-    held, nothing = _shares(rows, lambda row: row.file or ""), Share("", 0, 0, 0)
-    metadata = {key: _brief(value) for key, value in model.metadata.items() if key != DIGESTS}
-    producer = [metadata.get(PRODUCER), metadata.get("uqff.producer.mistralrs.version")]
-    architecture = metadata.get("general.architecture") or (model.config or {}).get("model_type")
-    return Summary(
-        model.name,
-        model.format,
-        model.version,
-        model.variant if model.format == "uqff" else None,
-        " ".join(map(str, filter(None, producer))) or None,
-        architecture if isinstance(architecture, str) else None,
-        tuple(
-            Share(f.name, (s := held.get(f.name, nothing)).tensors, s.parameters, f.nbytes)
-            for f in model.files
-        ),
-        parameters,
-        total,
-        8 * payload / parameters if parameters else None,
-        (*_shares(rows, partial(_name_component, Classifier(model))).values(), overhead),
-        (*_shares(rows, lambda row: row.type).values(), overhead),
-        metadata,
-        rows,
-    )
+    if len(value) > _LONGEST_SHOWN_LIST:
+        return f"<{len(value)} items>"
+    items = value.tolist() if hasattr(value, "tolist") else value
+    return [_abridge(item) for item in items]

@@ -13,7 +13,7 @@ from uqff.errors import ArgumentError
 from uqff.quant.codec import Shape
 from uqff.quant.dtypes import DType
 from uqff.testing.noise import Noise
-from uqff.testing.tokenizer import tokenizer_files
+from uqff.testing.tokenizer import make_tokenizer_files
 
 _VECTOR_DEVIATION = 0.1  # enough that a lost or misplaced norm or bias changes the model's output
 
@@ -45,7 +45,7 @@ def _choose_distribution(name: str, shape: Shape, norms_add_one: bool) -> tuple[
 
 def make_side_files(config: Config) -> Assets:
     """Return the tokenizer's files, and those that any other tower needs."""
-    files: dict[str, Any] = tokenizer_files(read_settings(config).get_size("vocab_size"))
+    files: dict[str, Any] = make_tokenizer_files(read_settings(config).get_size("vocab_size"))
     architecture = find_architecture(config)
     if architecture is not None and architecture.example_towers is not None:
         files |= architecture.example_towers.files

@@ -1,7 +1,9 @@
-"""`uqff.diff`."""
+"""`uqff.diff`, which tells how far the values of two models lie apart, tensor by tensor."""
 
 import logging
+import math
 import os
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -18,63 +20,6 @@ from uqff.sources.plain import decode_checkpoint
 from uqff.storage.folder import Location
 
 
-def _open(stack: ExitStack, locations: tuple[Location, Location], reading: Reading) -> list[Model]:
-    """A variant is for whichever side has it: an export's source has no q4k."""
-    models, refusals = [], []
-    for location in locations:
-        try:
-            models.append(stack.enter_context(open_model(location, reading)))
-        except InvalidError as error:
-            if error.rule != "folder-one-model" or reading.variant is None:
-                raise
-            refusals.append(error)
-            try:
-                model = stack.enter_context(open_model(location, replace(reading, variant=None)))
-            except InvalidError:
-                raise error from None
-            if len(refusals) == 2 or model.format == "uqff":
-                raise refusals[0] from None
-            models.append(model)
-    return models
-
-
-def _tensors(models: list[Model]) -> tuple[dict[str, View], dict[str, View]]:
-    """By Hugging Face's names. Two models of one format that both have no such layout are compared as stored."""
-    laid_out, refusals = [], []
-    for model in models:
-        try:
-            laid_out.append(decode_checkpoint(model))
-        except UnsupportedError as error:
-            refusals.append(error)
-    if not refusals:
-        heads = list(map(find_spare_head, models, laid_out))
-        return pair_tensors(*(map(add_views, laid_out, heads) if all(heads) else laid_out))
-    if laid_out or models[0].format != models[1].format:
-        raise refusals[0]
-    logging.getLogger("uqff").info(
-        "neither model has a Hugging Face layout, so their stored tensors are compared"
-    )
-    return dict(models[0].views), dict(models[1].views)
-
-
-def _row(name: str, a: View | None, b: View | None, distance: Distance | None) -> TensorDiff:
-    shapes = (None if view is None else view.shape for view in (a, b))
-    types = (None if view is None else get_stored_codec(view).name for view in (a, b))
-    status: Status = "only_a" if b is None else "only_b" if a is None else "shape"
-    row = TensorDiff(
-        name, status, None, None, None, next(shapes), next(shapes), next(types), next(types)
-    )
-    if distance is None:
-        return row
-    return replace(
-        row,
-        status="different" if distance.max_abs_error else "equal",
-        relative_rmse=distance.relative_rmse,
-        max_abs_error=distance.max_abs_error,
-        cosine=distance.cosine,
-    )
-
-
 def diff(
     a: Location,
     b: Location,
@@ -87,46 +32,152 @@ def diff(
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> DiffResult:
-    """Compare the values of two models in any formats, under Hugging Face's names. Errors are relative to `a`.
+    """Compare the values of two models in any formats, under Hugging Face's names.
 
-    `max_error` is the relative RMSE up to which the result is still `ok`. `plot` names a .png, .svg or .pdf file for a
-    heat map. `progress` is called with the bytes done and the bytes in all.
+    Args:
+        a: The reference, to which errors are relative. It is a folder, a file, any one shard, a
+            URL, bytes, or an open binary file.
+        b: The model to compare with it, in any of the same forms.
+        max_error: The relative RMSE up to which the result is still `ok`. By default only equal
+            values are.
+        plot: A .png, .svg or .pdf file to draw a heat map into.
+        variant: Which model to take from a folder that holds several. It applies to whichever
+            side has that variant.
+        allow_newer: Try a UQFF 1.x file that is newer than 1.2.
+        world_size: How many ranks wrote a model, if it is a distributed checkpoint.
+        threads: How many threads to use. By default there is one for each core.
+        progress: Is called with the bytes done and the bytes in all.
+
+    Returns:
+        A comparison of each tensor, with the worst first, and a verdict on the whole.
+
+    Raises:
+        UqffError: A model is damaged or incomplete, or its values cannot be decoded.
+        ValueError: An argument is wrong.
+        OSError: A file cannot be read, or the plot cannot be written.
+        ModuleNotFoundError: A plot is asked for, and matplotlib is not installed.
     """
-    if max_error is not None and not 0 <= max_error < float("inf"):
+    if max_error is not None and not 0 <= max_error < math.inf:
         raise ArgumentError(
             f"the largest error to accept must be a finite number from 0 up, not {max_error}"
         )
-    workers, tell = choose_thread_count(threads), progress or (lambda *_: None)
+    thread_count = choose_thread_count(threads)
     if plot is not None:
         check_drawable(plot)
+
     with ExitStack() as stack:
-        models = _open(stack, (a, b), Reading(variant, allow_newer, world_size))
-        left, right = _tensors(models)
-        names = [name for name in left if name in right and left[name].shape == right[name].shape]
-        pairs = [(left[name], right[name]) for name in names]
-        total = count_compared_bytes(pairs)
-        measured = dict(
-            zip(
-                names,
-                measure_distances(pairs, workers, lambda done: tell(done, total)),
-                strict=True,
-            )
-        )
-        tell(total, total)
-    rows = [
-        _row(name, left.get(name), right.get(name), measured.get(name)) for name in left | right
+        model_a, model_b = _open_both(stack, a, b, Reading(variant, allow_newer, world_size))
+        views_a, views_b = _name_alike(model_a, model_b)
+        distances = _measure(views_a, views_b, thread_count, progress or (lambda *_: None))
+
+    tensors = [
+        _describe_tensor(name, views_a.get(name), views_b.get(name), distances.get(name))
+        for name in views_a | views_b
     ]
-    rows.sort(
-        key=lambda row: (
-            row.relative_rmse is not None,
-            -(row.relative_rmse or 0),
-            row.status,
-            row.name,
-        )
+    result = DiffResult(
+        a=model_a.name,
+        b=model_b.name,
+        equal=all(tensor.status == "equal" for tensor in tensors),
+        ok=all(tensor.is_within(max_error) for tensor in tensors),
+        max_error=max_error,
+        tensors=tuple(sorted(tensors, key=_rank_worst_first)),
     )
-    equal = all(row.status == "equal" for row in rows)
-    ok = all(row.is_within(max_error) for row in rows)
-    result = DiffResult(models[0].name, models[1].name, equal, ok, max_error, tuple(rows))
     if plot is not None:
         draw(result, plot)
     return result
+
+
+def _open_both(stack: ExitStack, a: Location, b: Location, reading: Reading) -> list[Model]:
+    """Open two models, of which only one needs to have the variant that was asked for.
+
+    An export's source has no q4k, so it is opened without a variant. The variant is a mistake if
+    neither side has it, or if a UQFF export lacks it.
+    """
+    models, refusals = [], []
+    for location in (a, b):
+        try:
+            model = stack.enter_context(open_model(location, reading))
+        except InvalidError as refusal:
+            if refusal.rule != "folder-one-model" or reading.variant is None:
+                raise
+            refusals.append(refusal)
+            try:
+                model = stack.enter_context(open_model(location, replace(reading, variant=None)))
+            except InvalidError:
+                raise refusal from None
+            if len(refusals) == 2 or model.format == "uqff":
+                raise refusals[0] from None
+        models.append(model)
+    return models
+
+
+def _name_alike(model_a: Model, model_b: Model) -> tuple[dict[str, View], dict[str, View]]:
+    """Return the tensors of both models under Hugging Face's names.
+
+    Two models of one format, neither of which has such a layout, keep their stored names.
+    """
+    decoded, refusals = [], []
+    for model in (model_a, model_b):
+        try:
+            decoded.append(decode_checkpoint(model))
+        except UnsupportedError as refusal:
+            refusals.append(refusal)
+    if len(refusals) == 2 and model_a.format == model_b.format:
+        message = "neither model has a Hugging Face layout, so their stored tensors are compared"
+        logging.getLogger("uqff").info(message)
+        return dict(model_a.views), dict(model_b.views)
+    if refusals:
+        raise refusals[0]
+
+    plain_a, plain_b = decoded
+    head_a, head_b = find_spare_head(model_a, plain_a), find_spare_head(model_b, plain_b)
+    if head_a and head_b:
+        plain_a, plain_b = add_views(plain_a, head_a), add_views(plain_b, head_b)
+    return pair_tensors(plain_a, plain_b)
+
+
+def _measure(
+    views_a: Mapping[str, View], views_b: Mapping[str, View], threads: int, progress: Progress
+) -> dict[str, Distance]:
+    """Measure each tensor that both models have in the same shape."""
+    pairs = {
+        name: (view, views_b[name])
+        for name, view in views_a.items()
+        if name in views_b and view.shape == views_b[name].shape
+    }
+    total = count_compared_bytes(list(pairs.values()))
+    distances = measure_distances(list(pairs.values()), threads, lambda done: progress(done, total))
+    progress(total, total)
+    return dict(zip(pairs, distances, strict=True))
+
+
+def _describe_tensor(
+    name: str, view_a: View | None, view_b: View | None, distance: Distance | None
+) -> TensorDiff:
+    return TensorDiff(
+        name=name,
+        status=_choose_status(view_a, view_b, distance),
+        relative_rmse=None if distance is None else distance.relative_rmse,
+        max_abs_error=None if distance is None else distance.max_abs_error,
+        cosine=None if distance is None else distance.cosine,
+        shape_a=None if view_a is None else view_a.shape,
+        shape_b=None if view_b is None else view_b.shape,
+        type_a=None if view_a is None else get_stored_codec(view_a).name,
+        type_b=None if view_b is None else get_stored_codec(view_b).name,
+    )
+
+
+def _choose_status(view_a: View | None, view_b: View | None, distance: Distance | None) -> Status:
+    if view_b is None:
+        return "only_a"
+    if view_a is None:
+        return "only_b"
+    if distance is None:
+        return "shape"
+    return "different" if distance.max_abs_error else "equal"
+
+
+def _rank_worst_first(tensor: TensorDiff) -> tuple[bool, float, str, str]:
+    """Sort the tensors that could not be compared first, and the rest by falling error."""
+    was_compared = tensor.relative_rmse is not None
+    return was_compared, -(tensor.relative_rmse or 0), tensor.status, tensor.name
