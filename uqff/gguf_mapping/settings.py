@@ -8,7 +8,7 @@ from uqff.architectures.settings import Settings
 from uqff.core.model import Config
 from uqff.formats.gguf.schemas import Metadata
 from uqff.gguf_mapping.forms import ARCHITECTURE_KEY, GgufArchitecture
-from uqff.gguf_mapping.rope import Rope
+from uqff.gguf_mapping.rope_keys import Rope
 from uqff.limits import MAX_BLOCKS_OR_EXPERTS
 
 # From GGUF's keys to the config's.

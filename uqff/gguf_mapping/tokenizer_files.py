@@ -1,55 +1,198 @@
-"""From a GGUF's keys to tokenizer files that give the ids that llama.cpp gives."""
+"""Rebuilding tokenizer files from a GGUF's keys, so that they give the ids that llama.cpp gives."""
 
 import json
 import math
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from uqff.architectures.gguf_keys import GgufKeys
 from uqff.core.model import Assets
 from uqff.errors import UqffError, quote, warn
-from uqff.gguf_mapping import tokenizer_keys as t
-from uqff.gguf_mapping.splitters import SPLITTERS, byte_level, sequence
-from uqff.gguf_mapping.tokenizer_keys import Json, Kind, refusal
+from uqff.gguf_mapping.splitters import find_splitter_by_name, join_steps, make_byte_level_step
+from uqff.gguf_mapping.tokenizer import (
+    END_ROLES,
+    PHI3_KEEPS_SPACE,
+    PREFIX,
+    PREPEND_SPACE,
+    REPLACE_SPACES,
+    SPACE_MARK,
+    SPECIAL_ROLES,
+    TEMPLATE_KEY,
+    Json,
+    TokenKind,
+    make_tokenizer_error,
+)
 
-_LONGEST_MERGED = 512  # characters; trying every split of a token takes the square of its length
-_ADDED = (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
-
-
-def _id(keys: GgufKeys, name: str, count: int) -> int | None:
-    usual = {"bos": 1, "eos": 2, "unknown": 0} if keys.get("model") == "llama" else {}
-    number = keys.get(f"{name}_token_id", usual.get(name))
-    return number if type(number) is int and 0 <= number < count else None
-
-
-def token_ids(metadata: Mapping[str, Any], count: int) -> Json:
-    """For a config. Absent ones are null, as transformers would else assume ids that this vocabulary may lack."""
-    keys = GgufKeys(metadata, t.PREFIX)
-    return {f"{role}_token_id": _id(keys, t.ROLES[role], count) for role in ("bos", "eos", "pad")}
-
-
-def _array(keys: GgufKeys, key: str, type: type, otherwise: list[Any] | None = None) -> list[Any]:
-    values = keys.get(key, otherwise)
-    if not isinstance(values, list) or not all(isinstance(value, type) for value in values):
-        raise keys.make_invalid_error(key, f"an array of {type.__name__}")
-    if otherwise is not None and len(values) != len(otherwise):
-        raise keys.make_invalid_error(key, "an entry for each token")
-    return values
+# No merges are derived for a token with more characters than this, because trying every split of a
+# token takes the square of its length.
+_LONGEST_MERGED = 512
+_ADDED_KINDS = (TokenKind.UNKNOWN, TokenKind.CONTROL, TokenKind.USER_DEFINED)
+_CONFIG_ROLES = ("bos", "eos", "pad")  # A config has an id for each of these.
+_SENTENCEPIECE_IDS = {"bos": 1, "eos": 2, "unknown": 0}  # llama.cpp assumes these if keys lack.
 
 
-def _byte_level(keys: GgufKeys, vocab: dict[str, int], kinds: list[int]) -> tuple[Json, bool]:
-    splitter = next((row for row in SPLITTERS if keys.get("pre") in row.names), None)
+class _Bpe(NamedTuple):
+    """What depends on the kind of BPE."""
+
+    sections: Json  # These go into tokenizer.json.
+    adds_bos: bool  # This is what llama.cpp does if the file does not say.
+
+
+def rebuild_tokenizer_files(metadata: Mapping[str, Any], file: str) -> Assets:
+    """Return the tokenizer files that a GGUF's keys stand for.
+
+    The weights are of use without a tokenizer. So one that cannot be rebuilt is left out, with a
+    warning that names `file`.
+    """
+    contents: dict[str, bytes] = {}
+    if f"{PREFIX}.tokens" in metadata:
+        try:
+            for name, content in _list_files(GgufKeys(metadata, PREFIX)):
+                contents[name] = content
+        except UqffError as error:
+            warn(
+                f"{file}: no tokenizer.json can be rebuilt, as {error.message}; "
+                "copy the original model's"
+            )
+    return {name: content.__bytes__ for name, content in contents.items()}
+
+
+def read_token_ids(metadata: Mapping[str, Any], vocab_size: int) -> Json:
+    """Return the entries of a config that give the ids of special tokens.
+
+    An absent one is null, since transformers would otherwise assume an id that this vocabulary may
+    lack.
+    """
+    keys = GgufKeys(metadata, PREFIX)
+    return {
+        f"{role}_token_id": _read_id(keys, SPECIAL_ROLES[role], vocab_size)
+        for role in _CONFIG_ROLES
+    }
+
+
+def _list_files(keys: GgufKeys) -> Iterator[tuple[str, bytes]]:
+    """Build the files one by one. tokenizer.json is last, so its failure spares the others."""
+    tokens = _read_array(keys, "tokens", str)
+    ids = {role: _read_id(keys, name, len(tokens)) for role, name in SPECIAL_ROLES.items()}
+    special_tokens = {
+        f"{role}_token": tokens[number] for role, number in ids.items() if number is not None
+    }
+    yield "generation_config.json", _encode_json(_make_generation_config(keys, len(tokens)))
+
+    tokenizer_config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "clean_up_tokenization_spaces": False,
+        **special_tokens,
+        **_read_templates(keys.metadata),
+    }
+    yield "tokenizer_config.json", _encode_json(tokenizer_config)
+    yield "tokenizer.json", _encode_json(_make_tokenizer(keys, tokens, special_tokens), indent=None)
+
+
+def _make_generation_config(keys: GgufKeys, vocab_size: int) -> Json:
+    ids = read_token_ids(keys.metadata, vocab_size)
+    config = {key: number for key, number in ids.items() if number is not None}
+    stated_ends = [_read_id(keys, role, vocab_size) for role in END_ROLES]
+    ends = [number for number in stated_ends if number is not None]
+    if len(set(ends)) > 1:
+        config["eos_token_id"] = ends
+    return config
+
+
+def _read_templates(metadata: Mapping[str, Any]) -> Json:
+    """Return the `chat_template` entry: one text, a list of named ones, or no entry at all."""
+    templates = {}
+    for key, text in metadata.items():
+        if isinstance(text, str) and (key == TEMPLATE_KEY or key.startswith(f"{TEMPLATE_KEY}.")):
+            name = key.removeprefix(TEMPLATE_KEY).removeprefix(".")
+            templates[name or "default"] = text
+    if not templates:
+        return {}
+    if list(templates) == ["default"]:
+        return {"chat_template": templates["default"]}
+    return {"chat_template": [{"name": name, "template": text} for name, text in templates.items()]}
+
+
+def _make_tokenizer(keys: GgufKeys, tokens: list[str], special_tokens: Mapping[str, str]) -> Json:
+    """Return the content of tokenizer.json."""
+    model = keys.get("model")
+    if not isinstance(model, str) or model not in _BPE_BUILDERS:
+        known = " nor ".join(_BPE_BUILDERS)
+        raise make_tokenizer_error(f"the tokenizer model {quote(model)} is neither {known}")
+    vocab = {text: number for number, text in enumerate(tokens)}
+    if len(vocab) < len(tokens):
+        raise make_tokenizer_error("two of the tokens have the same text")
+    kinds = _read_array(keys, "token_type", int, [TokenKind.NORMAL] * len(tokens))
+    bpe = _BPE_BUILDERS[model](keys, vocab, kinds)
+
+    def list_added(role: str, by_default: bool) -> list[str]:
+        text = special_tokens.get(f"{role}_token")
+        return [text] if text is not None and keys.get(f"add_{role}_token", by_default) else []
+
+    before, after = list_added("bos", bpe.adds_bos), list_added("eos", False)
+    return {
+        "version": "1.0",
+        "added_tokens": list(_list_added_tokens(keys, tokens, kinds)),
+        "normalizer": None,
+        "pre_tokenizer": None,
+        "post_processor": _make_post_processor(before, after, vocab),
+    } | bpe.sections
+
+
+def _list_added_tokens(keys: GgufKeys, tokens: list[str], kinds: list[int]) -> Iterator[Json]:
+    model_name = str(keys.metadata.get("general.name"))
+    is_phi3 = re.search("phi-?3", model_name, re.IGNORECASE) is not None
+    for number, (text, kind) in enumerate(zip(tokens, kinds, strict=True)):
+        if kind in _ADDED_KINDS:
+            yield {
+                "id": number,
+                "content": text,
+                "single_word": False,
+                "lstrip": False,
+                "normalized": False,
+                "rstrip": is_phi3 and text not in PHI3_KEEPS_SPACE,
+                "special": kind != TokenKind.USER_DEFINED,
+            }
+
+
+def _make_post_processor(
+    before: list[str], after: list[str], vocab: Mapping[str, int]
+) -> Json | None:
+    """Return the step that puts these tokens around every text, or None if there are none."""
+    if not before and not after:
+        return None
+
+    def surround(sequence: str, type_id: int) -> list[Json]:
+        return [
+            *({"SpecialToken": {"id": text, "type_id": type_id}} for text in before),
+            {"Sequence": {"id": sequence, "type_id": type_id}},
+            *({"SpecialToken": {"id": text, "type_id": type_id}} for text in after),
+        ]
+
+    return {
+        "type": "TemplateProcessing",
+        "single": surround("A", 0),
+        "pair": surround("A", 0) + surround("B", 1),
+        "special_tokens": {
+            text: {"id": text, "ids": [vocab[text]], "tokens": [text]} for text in before + after
+        },
+    }
+
+
+def _build_byte_level(keys: GgufKeys, vocab: dict[str, int], kinds: list[int]) -> _Bpe:
+    splitter = find_splitter_by_name(keys.get("pre"))
     if splitter is None:
-        raise refusal(f"the pre-tokenizer {quote(keys.get('pre'))} is unknown")
-    merges = _array(keys, "merges", str)
+        raise make_tokenizer_error(f"the pre-tokenizer {quote(keys.get('pre'))} is unknown")
+    merges = _read_array(keys, "merges", str)
     for merge in merges:
         left, _, right = merge.partition(" ")
         if " " in right or left not in vocab or right not in vocab or left + right not in vocab:
-            raise refusal(f"the merge {quote(merge)} does not join two tokens into a third")
-    parts = {
-        "pre_tokenizer": sequence(splitter.steps, "pretokenizers"),
-        "decoder": byte_level(),
+            message = f"the merge {quote(merge)} does not join two tokens into a third"
+            raise make_tokenizer_error(message)
+    sections = {
+        "pre_tokenizer": join_steps(splitter.steps, "pretokenizers"),
+        "decoder": make_byte_level_step(),
         "model": {
             "type": "BPE",
             "ignore_merges": splitter.ignore_merges,
@@ -57,154 +200,76 @@ def _byte_level(keys: GgufKeys, vocab: dict[str, int], kinds: list[int]) -> tupl
             "merges": merges,
         },
     }
-    return parts, splitter.adds_bos
+    return _Bpe(sections, splitter.adds_bos)
 
 
-def _splits(text: str, vocab: Mapping[str, int]) -> Iterator[list[str]]:
-    for at in range(1, len(text) if len(text) <= _LONGEST_MERGED else 0):
-        if text[:at] in vocab and text[at:] in vocab:
-            yield [text[:at], text[at:]]
-
-
-def _pieces(keys: GgufKeys, vocab: dict[str, int], kinds: list[int]) -> tuple[Json, bool]:
-    tokens, scores = list(vocab), _array(keys, "scores", float, [0.0] * len(vocab))
-    normal = [
-        number
-        for number, kind in enumerate(kinds)
-        if kind == Kind.NORMAL and not math.isnan(scores[number])
-    ]
-    merges = [
-        pair
-        for number in sorted(normal, key=lambda n: -scores[n])
-        for pair in _splits(tokens[number], vocab)
-    ]
-    prefix, unknown = keys.get("add_space_prefix", True), _id(keys, "unknown", len(tokens))
+def _build_sentencepiece(keys: GgufKeys, vocab: dict[str, int], kinds: list[int]) -> _Bpe:
+    tokens = list(vocab)
+    scores = _read_array(keys, "scores", float, [0.0] * len(tokens))
+    unknown_id = _read_id(keys, "unknown", len(tokens))
+    normalizers = [REPLACE_SPACES]
     decoders: list[Json] = [
-        {"type": "Replace", "pattern": {"String": t.SPACE}, "content": " "},
+        {"type": "Replace", "pattern": {"String": SPACE_MARK}, "content": " "},
         {"type": "ByteFallback"},
         {"type": "Fuse"},
-        *([{"type": "Strip", "content": " ", "start": 1, "stop": 0}] if prefix else []),
     ]
-    model = {
-        "type": "BPE",
-        "unk_token": None if unknown is None else tokens[unknown],
-        "fuse_unk": True,
-    }
-    parts = {
-        "normalizer": sequence([t.PREPEND, t.REPLACE] if prefix else [t.REPLACE], "normalizers"),
-        "decoder": sequence(decoders, "decoders"),
-        "model": model | {"byte_fallback": True, "vocab": vocab, "merges": merges},
-    }
-    return parts, True
-
-
-_MODELS = {"gpt2": _byte_level, "llama": _pieces}
-
-
-def _post_processor(first: list[str], last: list[str], vocab: Mapping[str, int]) -> Json:
-    def around(sequence: str, type_id: int) -> list[Json]:
-        before, after = (
-            [{"SpecialToken": {"id": text, "type_id": type_id}} for text in end]
-            for end in (first, last)
-        )
-        return [*before, {"Sequence": {"id": sequence, "type_id": type_id}}, *after]
-
-    return {
-        "type": "TemplateProcessing",
-        "single": around("A", 0),
-        "pair": around("A", 0) + around("B", 1),
-        "special_tokens": {
-            text: {"id": text, "ids": [vocab[text]], "tokens": [text]} for text in (*first, *last)
+    if keys.get("add_space_prefix", True):
+        normalizers.insert(0, PREPEND_SPACE)
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    sections = {
+        "normalizer": join_steps(normalizers, "normalizers"),
+        "decoder": join_steps(decoders, "decoders"),
+        "model": {
+            "type": "BPE",
+            "unk_token": None if unknown_id is None else tokens[unknown_id],
+            "fuse_unk": True,
+            "byte_fallback": True,
+            "vocab": vocab,
+            "merges": list(_derive_merges(vocab, kinds, scores)),
         },
     }
+    return _Bpe(sections, adds_bos=True)
 
 
-def _tokenizer(keys: GgufKeys, tokens: list[str], roles: Mapping[str, str]) -> Json:
-    kind, vocab = keys.get("model"), {text: number for number, text in enumerate(tokens)}
-    if not isinstance(kind, str) or kind not in _MODELS:
-        raise refusal(f"the tokenizer model {quote(kind)} is neither {' nor '.join(_MODELS)}")
-    if len(vocab) < len(tokens):
-        raise refusal("two of the tokens have the same text")
-    kinds = _array(keys, "token_type", int, [Kind.NORMAL] * len(tokens))
-    parts, adds_bos = _MODELS[kind](keys, vocab, kinds)
-    strips = re.search("phi-?3", str(keys.metadata.get("general.name")), re.I) is not None
-    added = [
-        {"id": number, "content": text, "single_word": False, "lstrip": False, "normalized": False}
-        | {
-            "rstrip": strips and text not in t.PHI3_KEEPS_SPACE,
-            "special": kinds[number] != Kind.USER_DEFINED,
-        }
-        for number, text in enumerate(tokens)
-        if kinds[number] in _ADDED
+_BPE_BUILDERS = {"gpt2": _build_byte_level, "llama": _build_sentencepiece}
+
+
+def _derive_merges(
+    vocab: Mapping[str, int], kinds: list[int], scores: list[float]
+) -> Iterator[list[str]]:
+    """List every pair of tokens that joins into a normal token, with the highest score first."""
+    mergeable = [
+        text
+        for text, kind, score in zip(vocab, kinds, scores, strict=True)
+        if kind == TokenKind.NORMAL and not math.isnan(score) and len(text) <= _LONGEST_MERGED
     ]
-    first, last = (
-        [roles[f"{role}_token"]]
-        if keys.get(f"add_{role}_token", usual) and f"{role}_token" in roles
-        else []
-        for role, usual in (("bos", adds_bos), ("eos", False))
-    )
-    frame = {"version": "1.0", "added_tokens": added, "normalizer": None, "pre_tokenizer": None}
-    return (
-        frame
-        | {"post_processor": _post_processor(first, last, vocab) if first or last else None}
-        | parts
-    )
+    for text in sorted(mergeable, key=lambda text: -scores[vocab[text]]):
+        for cut in range(1, len(text)):
+            if text[:cut] in vocab and text[cut:] in vocab:
+                yield [text[:cut], text[cut:]]
 
 
-def _templates(metadata: Mapping[str, Any]) -> Json:
-    named = {
-        key.removeprefix(t.TEMPLATE)[1:] or "default": text
-        for key, text in metadata.items()
-        if isinstance(text, str) and f"{key}.".startswith(f"{t.TEMPLATE}.")
-    }
-    listed = [{"name": name, "template": text} for name, text in named.items()]
-    return (
-        {"chat_template": named["default"] if list(named) == ["default"] else listed}
-        if named
-        else {}
-    )
+def _read_id(keys: GgufKeys, role: str, vocab_size: int) -> int | None:
+    """Return the id of the token with one of GGUF's roles, or None if there is no valid one."""
+    default = _SENTENCEPIECE_IDS.get(role) if keys.get("model") == "llama" else None
+    number = keys.get(f"{role}_token_id", default)
+    return number if type(number) is int and 0 <= number < vocab_size else None
 
 
-def _encoded(content: Json, indent: int | None = 2) -> bytes:
+def _read_array(
+    keys: GgufKeys, key: str, item_type: type, otherwise: list[Any] | None = None
+) -> list[Any]:
+    """Return a checked array. `otherwise` stands in for an absent one, and sets its length."""
+    values = keys.get(key, otherwise)
+    if not isinstance(values, list) or not all(isinstance(value, item_type) for value in values):
+        raise keys.make_invalid_error(key, f"an array of {item_type.__name__}")
+    if otherwise is not None and len(values) != len(otherwise):
+        raise keys.make_invalid_error(key, "an entry for each token")
+    return values
+
+
+def _encode_json(content: Json, indent: int | None = 2) -> bytes:
     try:
         return json.dumps(content, ensure_ascii=False, indent=indent).encode() + b"\n"
     except UnicodeEncodeError:
-        raise refusal("a token or template is not UTF-8") from None
-
-
-def _files(metadata: Mapping[str, Any]) -> Iterator[tuple[str, bytes]]:
-    keys = GgufKeys(metadata, t.PREFIX)
-    tokens = _array(keys, "tokens", str)
-    ids = {
-        role: number
-        for role, name in t.ROLES.items()
-        if (number := _id(keys, name, len(tokens))) is not None
-    }
-    roles = {f"{role}_token": tokens[number] for role, number in ids.items()}
-    ends = [
-        number
-        for name in ("eos", *t.MORE_ENDS)
-        if (number := _id(keys, name, len(tokens))) is not None
-    ]
-    generation: Json = {
-        f"{role}_token_id": ids[role] for role in ("bos", "eos", "pad") if role in ids
-    }
-    yield (
-        "generation_config.json",
-        _encoded(generation | ({"eos_token_id": ends} if len(set(ends)) > 1 else {})),
-    )
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
-    yield "tokenizer_config.json", _encoded(settings | roles | _templates(metadata))
-    yield "tokenizer.json", _encoded(_tokenizer(keys, tokens, roles), indent=None)
-
-
-def tokenizer_files(metadata: Mapping[str, Any], file: str) -> Assets:
-    """The weights are of use without a tokenizer, so one that cannot be rebuilt is left out with a warning."""
-    files: dict[str, bytes] = {}
-    try:
-        files.update(_files(metadata) if f"{t.PREFIX}.tokens" in metadata else ())
-    except UqffError as error:
-        warn(
-            f"{file}: no tokenizer.json can be rebuilt, as {error.message}; copy the original model's"
-        )
-    return {name: content.__bytes__ for name, content in files.items()}
+        raise make_tokenizer_error("a token or template is not UTF-8") from None

@@ -16,7 +16,6 @@ from uqff.architectures.settings import Settings
 from uqff.core.model import Config, Model
 from uqff.core.view import ArrayView, View
 from uqff.errors import InvalidError, UnsupportedError, locate_errors, quote
-from uqff.gguf_mapping import rope
 from uqff.gguf_mapping.forms import (
     ARCHITECTURE_KEY,
     GGUF_ARCHITECTURES,
@@ -24,9 +23,11 @@ from uqff.gguf_mapping.forms import (
     find_form_of_gguf,
 )
 from uqff.gguf_mapping.names import map_gguf_keys
+from uqff.gguf_mapping.rope import ROPE_TENSORS
+from uqff.gguf_mapping.rope_config import recover_rope_config
 from uqff.gguf_mapping.settings import read_model_keys
 from uqff.gguf_mapping.tensors import find_misfits, translate_values
-from uqff.gguf_mapping.tokenizer_files import token_ids, tokenizer_files
+from uqff.gguf_mapping.tokenizer_files import read_token_ids, rebuild_tokenizer_files
 from uqff.quant.codec import Shape
 
 
@@ -61,15 +62,15 @@ def show_gguf_as_checkpoint(model: Model) -> Model:
                 message = f"transformers' {known.architecture.name} has no place for it"
                 raise UnsupportedError("gguf-architecture", message, tensor=view.name)
         keys, settings = GgufKeys(metadata, known.form.name), Settings(config, {})
-        config |= rope.rope_of_gguf(known.form, keys, settings, rope_tensors)
-        config |= token_ids(metadata, config["vocab_size"])
+        config |= recover_rope_config(known.form, keys, settings, rope_tensors)
+        config |= read_token_ids(metadata, config["vocab_size"])
 
     classifier = Classifier(replace(model, views=views, config=config))
     translated = {}
     for name in sorted(views):
         role = classifier.find_place(name).role
         translated[name] = translate_values(known, settings, role, views[name], to_gguf=False)
-    assets = functools.cache(functools.partial(tokenizer_files, metadata, model.name))
+    assets = functools.cache(functools.partial(rebuild_tokenizer_files, metadata, model.name))
     return replace(model, views=translated, config=config, assets=assets)
 
 
@@ -96,7 +97,7 @@ def _rename_tensors(model: Model) -> _Renamed:
     for name, view in model.views.items():
         key, _, leaf = name.rpartition(".")
         new_name = f"{checkpoint_keys.get(key, f'gguf.{key}')}.{leaf}"
-        if name in rope.TENSORS:
+        if name in ROPE_TENSORS:
             rope_tensors[name] = view
         # A stack of another height is wrong. It stays whole, so that its height sizes no loop.
         elif len(view.shape) == 3 and view.shape[0] in expert_counts:

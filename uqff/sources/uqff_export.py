@@ -14,7 +14,7 @@ from uqff.core.view import View
 from uqff.errors import InvalidError, UnsupportedError, locate_errors, quote
 from uqff.formats.assets import CONFIG
 from uqff.formats.jsontext import format_json, parse_object
-from uqff.gguf_mapping.rope import fold_rope_tensors
+from uqff.gguf_mapping.rope_config import fold_rope_tensors
 from uqff.sources.editing import apply_edits
 
 ROPE_LAYOUT = "_mistralrs_qk_rope_layout"

@@ -25,7 +25,7 @@ from uqff.formats.gguf.writing import find_type_obstacle
 from uqff.formats.shard_sizes import make_natural_key
 from uqff.gguf_mapping.forms import find_form_of_config, find_form_of_gguf
 from uqff.gguf_mapping.names import guess_checkpoint_key, map_gguf_keys, name_gguf_key
-from uqff.gguf_mapping.rope import rope_of_config
+from uqff.gguf_mapping.rope_keys import translate_rope
 from uqff.gguf_mapping.settings import read_model_keys, write_model_keys
 from uqff.gguf_mapping.tensors import find_misfits, translate_values
 from uqff.gguf_mapping.tokenizer_keys import put_tokenizer
@@ -71,7 +71,7 @@ def arrange_plain_model(model: Model) -> GgufArrangement:
         settings, blueprint = read_settings(config), draw_blueprint(config, model.views)
         assert blueprint is not None  # the architecture has a form, so it is known
         names, extras = _check_tensors(model, blueprint)
-        rope = rope_of_config(known.form, settings)
+        rope = translate_rope(known.form, settings)
         metadata = write_model_keys(known.form, settings, rope)
         put_tokenizer(metadata, model.assets(), settings, model.folder.path)
 

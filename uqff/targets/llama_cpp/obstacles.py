@@ -8,7 +8,7 @@ from typing import Any
 
 from uqff.core.view import View
 from uqff.gguf_mapping.forms import find_form_of_gguf
-from uqff.gguf_mapping.tokenizer_keys import PREFIX
+from uqff.gguf_mapping.tokenizer import PREFIX
 from uqff.quant.dtypes import F32
 from uqff.targets.target import Obstacle, group_obstacles
 
