@@ -1,4 +1,7 @@
-"""The other programs that tests compare with. A missing one skips the test for a user and fails it in CI."""
+"""The other programs that tests compare with.
+
+A missing one skips the test for a user, and fails it in CI.
+"""
 
 import functools
 import importlib

@@ -1,4 +1,7 @@
-"""Writes files of every kind and prints their hashes, which scripts/big-endian.sh compares between two machines."""
+"""Writes files of every kind and prints their hashes.
+
+scripts/big-endian.sh compares those between two machines.
+"""
 
 import sys
 import tempfile

@@ -96,7 +96,7 @@ def copy(folder, target):
 
 
 def checkpoint(folder, entries, **config):
-    """Write a model folder: these entries, and tiny-llama's side files with these changes to the config."""
+    """Write a model folder with these entries, tiny-llama's side files and a changed config."""
     copy(TINY, folder)
     (folder / "model.safetensors").write_bytes(pack(entries))
     (folder / "config.json").write_text(

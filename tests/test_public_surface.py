@@ -76,7 +76,8 @@ def flags(name, command):
             else ""
         )
         for option in parameter.opts:
-            yield f"{name} {option.upper() if isinstance(parameter, click.Argument) else option}{choices}"
+            shown = option.upper() if isinstance(parameter, click.Argument) else option
+            yield f"{name} {shown}{choices}"
     for key in command.list_commands(None) if isinstance(command, click.Group) else ():
         yield from flags(f"{name} {key}", command.get_command(None, key))
 

@@ -15,7 +15,10 @@ FORMATS = ["safetensors", "sharded", "dcp", "uqff-0", "uqff"]
 
 
 def test_the_bytes_are_the_same_everywhere(tmp_path):
-    """A promise to those whose tests rely on a seed. CI holds it on several machines and versions of numpy."""
+    """This is a promise to those whose tests rely on a seed.
+
+    CI holds it on several machines and versions of numpy.
+    """
     uqff.make_model(tmp_path)
     entries = unpack(tmp_path / "model.safetensors")[0]
     digest = hashlib.sha256(b"".join(entries[name][2] for name in sorted(entries))).hexdigest()

@@ -1,7 +1,9 @@
-"""Starts a two-node Ray cluster, runs jobs on it, and notes how each ended. test_ray.py runs this, and judges.
+"""Starts a two-node Ray cluster, runs jobs on it, and notes how each ended.
 
-Ray's head asks cloud metadata addresses at start-up unless HOME holds a bootstrap config. So this starts nothing unless
-that is in place and it is in a network namespace with only loopback up.
+test_ray.py runs this script and judges the notes.
+
+Ray's head asks cloud metadata addresses at start-up unless HOME holds a bootstrap config. So this
+starts nothing unless that is in place and it is in a network namespace with only loopback up.
 """
 
 import contextlib
@@ -60,7 +62,7 @@ def unfinished(output):
 
 
 def lose_a_node(cluster, node):
-    """The source's server holds back weights until each node is stuck within a shard. Then one node is killed."""
+    """Hold back the source's weights until each node is stuck within a shard, then kill a node."""
     flowing, output, stuck = threading.Event(), Path("lost"), []
     flowing.set()
 

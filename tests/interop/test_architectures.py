@@ -1,10 +1,10 @@
-"""Every architecture in the real engine and in transformers: our exports, and our generated models."""
+"""Our exports and generated models of every architecture, in mistral.rs and in transformers."""
 
 import numpy as np
 import pytest
 
 import uqff
-from tests.interop import engine
+from tests.interop import mistral_rs
 from tests.interop.closeness import NOISE, usual_distance
 from tests.peers import need
 from tests.support import REAL, unpack
@@ -16,7 +16,7 @@ from uqff.targets.mistralrs.types import UNLOADABLE
 pytestmark = pytest.mark.peer
 
 SMALL = {"hidden_size": 128, "intermediate_size": 192, "heads": 2}
-# The engine reads GPT-OSS's experts only in the MXFP4 form that they were published in.
+# mistral.rs reads GPT-OSS's experts only in the MXFP4 form that they were published in.
 RUNNABLE = [name for name, known in ARCHITECTURES.items() if known.mistralrs and name != "gpt_oss"]
 BROKEN_EXPORTS = ("glm4", "phi")
 
@@ -26,22 +26,22 @@ def options(name):
 
 
 def run(folder, name="llama", **more):
-    return engine.log_probabilities(engine.load(folder, **options(name), **more))
+    return mistral_rs.log_probabilities(mistral_rs.load(folder, **options(name), **more))
 
 
 def run_dense(folder, name="llama"):
-    return engine.log_probabilities(engine.runner(folder, **options(name)))
+    return mistral_rs.log_probabilities(mistral_rs.runner(folder, **options(name)))
 
 
 def in_transformers(folder):
-    """The first token's distribution, from a folder that must load with nothing missing or unexpected."""
+    """Return the first token's distribution. No tensor may be missing or unexpected."""
     torch, transformers = need("torch"), need("transformers")
     model, notes = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True
     )
     assert not any(notes.values()), notes
     ids = transformers.PreTrainedTokenizerFast.from_pretrained(folder)(
-        engine.PROMPT, return_tensors="pt"
+        mistral_rs.PROMPT, return_tensors="pt"
     ).input_ids
     with torch.no_grad():
         return model(ids).logits[0, -1].log_softmax(-1).numpy()
@@ -52,15 +52,15 @@ def distance(found, expected):
 
 
 @pytest.mark.parametrize("name", [name for name in RUNNABLE if name not in BROKEN_EXPORTS])
-def test_our_export_is_the_engines(name, tmp_path):
+def test_our_export_is_that_of_mistral_rs(name, tmp_path):
     uqff.make_model(tmp_path / "source", name, **SMALL)
     uqff.quantize(tmp_path / "source", tmp_path / "ours", "q8_0")
-    theirs = engine.export(tmp_path / "source", tmp_path / "theirs", "q8_0", **options(name))
+    theirs = mistral_rs.export(tmp_path / "source", tmp_path / "theirs", "q8_0", **options(name))
     assert unpack(tmp_path / "ours/q8_0-0.uqff")[0] == unpack(theirs / "q8_0-0.uqff")[0]
     assert distance(run(tmp_path / "ours", name), run(theirs, name)) < 1e-5
 
 
-def test_glm4_which_the_engine_cannot_export_runs_as_its_source(tmp_path):
+def test_glm4_which_mistral_rs_cannot_export_runs_as_its_source(tmp_path):
     uqff.make_model(tmp_path / "source", "glm4", **SMALL)
     uqff.quantize(tmp_path / "source", tmp_path / "ours", "q8_0")
     assert distance(run(tmp_path / "ours"), run_dense(tmp_path / "source")) < NOISE
@@ -70,7 +70,7 @@ def test_glm4_which_the_engine_cannot_export_runs_as_its_source(tmp_path):
     ("type", "hidden", "stored"),
     [("hqq8", 128, "q8_0"), ("fp8", 128, "q8_0"), ("f8q8", 80, "bf16")],
 )
-def test_glm4_falls_back_where_the_engine_cannot_cut_its_fused_layer(
+def test_glm4_falls_back_where_mistral_rs_cannot_cut_its_fused_layer(
     type, hidden, stored, tmp_path
 ):
     uqff.make_model(tmp_path / "source", "glm4", **SMALL | {"hidden_size": hidden}, layers=1)
@@ -82,7 +82,7 @@ def test_glm4_falls_back_where_the_engine_cannot_cut_its_fused_layer(
     assert distance(run(tmp_path / "ours"), run_dense(tmp_path / "dense")) < NOISE
 
 
-def test_phi_keeps_the_bias_that_the_engine_ignores_in_a_checkpoint(tmp_path):
+def test_phi_keeps_the_bias_that_mistral_rs_ignores_in_a_checkpoint(tmp_path):
     source = tmp_path / "source"
     uqff.make_model(source, "phi", **SMALL)
     uqff.quantize(source, tmp_path / "ours", "q8_0")
@@ -93,12 +93,12 @@ def test_phi_keeps_the_bias_that_the_engine_ignores_in_a_checkpoint(tmp_path):
     )
 
 
-def test_converting_mends_the_engines_export_of_phi(tmp_path):
+def test_converting_mends_a_mistral_rs_export_of_phi(tmp_path):
     source = tmp_path / "source"
     uqff.make_model(source, "phi", **SMALL)
     uqff.quantize(source, tmp_path / "ours", "q8_0")
     uqff.convert(
-        engine.export(source, tmp_path / "theirs", "q8_0"),
+        mistral_rs.export(source, tmp_path / "theirs", "q8_0"),
         tmp_path / "mended",
         "uqff",
         original=source,
@@ -112,12 +112,12 @@ def test_a_generated_export_runs_and_so_does_an_upgraded_one(name, tmp_path):
         uqff.make_model(tmp_path / format, name, format, **SMALL)
     uqff.convert(tmp_path / "uqff-0", tmp_path / "upgraded", "uqff")
     generated, upgraded = (
-        engine.load(tmp_path / folder, **options(name)) for folder in ("uqff", "upgraded")
+        mistral_rs.load(tmp_path / folder, **options(name)) for folder in ("uqff", "upgraded")
     )
     assert usual_distance(upgraded, generated) < NOISE
-    if name != "phi":  # whose checkpoint the engine runs without the head's bias
+    if name != "phi":  # whose checkpoint mistral.rs runs without the head's bias
         assert (
-            usual_distance(generated, engine.runner(tmp_path / "safetensors", **options(name)))
+            usual_distance(generated, mistral_rs.runner(tmp_path / "safetensors", **options(name)))
             < NOISE
         )
 
@@ -133,7 +133,8 @@ def test_a_generated_export_of_each_type_runs_as_its_own_values(name, type, tmp_
     )
     uqff.convert(tmp_path / "export", tmp_path / "dense", "safetensors", dtype="f32")
     assert (
-        usual_distance(engine.load(tmp_path / "export"), engine.runner(tmp_path / "dense")) < NOISE
+        usual_distance(mistral_rs.load(tmp_path / "export"), mistral_rs.runner(tmp_path / "dense"))
+        < NOISE
     )
 
 
@@ -153,7 +154,7 @@ def test_transformers_loads_what_comes_back(name, format, tmp_path):
     assert np.isfinite(in_transformers(tmp_path / "back")).all()
 
 
-def test_a_gemma_config_written_for_the_engine_serves_both(tmp_path):
+def test_a_gemma_config_written_for_mistral_rs_serves_both(tmp_path):
     config = {"hidden_act": None, "hidden_activation": "gelu_pytorch_tanh"}
     uqff.make_model(tmp_path / "old", "gemma", "uqff-0", config=config, **SMALL)
     uqff.convert(tmp_path / "old", tmp_path / "dense", "safetensors")
@@ -165,6 +166,6 @@ def test_a_gemma_config_written_for_the_engine_serves_both(tmp_path):
     sorted({path.parent for path in REAL.rglob("*.uqff")}),
     ids=lambda path: f"{path.parent.name}-{path.name}",
 )
-def test_transformers_loads_the_engines_files(folder, tmp_path):
+def test_transformers_loads_mistral_rs_files(folder, tmp_path):
     uqff.convert(folder, tmp_path / "dense", "safetensors")
     assert distance(in_transformers(tmp_path / "dense"), run_dense(tmp_path / "dense")) < 1e-4

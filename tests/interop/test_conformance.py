@@ -1,4 +1,4 @@
-"""Other programs confirm the cases, and the safetensors package has the score that the docs give it."""
+"""Other programs confirm the cases, and the safetensors package scores as the docs say."""
 
 import hashlib
 import json

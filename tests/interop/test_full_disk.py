@@ -26,7 +26,8 @@ def crowd(*_):
             file.write(bytes(shutil.disk_usage(disk).free - 8_000_000))
 
 def again():
-    return subprocess.run([sys.executable, "-m", "uqff", *job], capture_output=True, text=True).stderr
+    command = [sys.executable, "-m", "uqff", *job]
+    return subprocess.run(command, capture_output=True, text=True).stderr
 
 with mock.patch.object(uqff.cli.quantize, "show_progress", lambda _: contextlib.nullcontext(crowd)):
     status = uqff.cli.run(job)

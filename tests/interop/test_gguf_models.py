@@ -1,4 +1,4 @@
-"""Models that we write to GGUF in llama.cpp, and read back for transformers and the engine."""
+"""Models that we write to GGUF in llama.cpp, and read back for transformers and mistral.rs."""
 
 import json
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import uqff
-from tests.interop import engine, llama_cpp
+from tests.interop import llama_cpp, mistral_rs
 from tests.peers import need, smollm2
 from tests.support import REAL, TINY, relative_rmse
 from uqff.gguf_mapping.forms import GGUF_ARCHITECTURES
@@ -123,15 +123,16 @@ def test_defaults_are_those_of_transformers(name):
 
 
 @pytest.mark.parametrize("name", GGUF_ARCHITECTURES)
-def test_the_engine_runs_a_gguf_as_it_runs_the_checkpoint(name, tmp_path):
+def test_mistral_rs_runs_a_gguf_as_it_runs_the_checkpoint(name, tmp_path):
     uqff.make_model(tmp_path / "source", name, config=NEEDED.get(name, {}), **SMALL)
     uqff.quantize(tmp_path / "source", tmp_path / "direct", "q8_0")
     uqff.quantize(tmp_path / "source", tmp_path / "model.gguf", "q8_0")
     uqff.convert(tmp_path / "model.gguf", tmp_path / "through", "uqff")
     models = (
-        engine.load(tmp_path / at, multimodal=name == "gemma3_text") for at in ("direct", "through")
+        mistral_rs.load(tmp_path / at, multimodal=name == "gemma3_text")
+        for at in ("direct", "through")
     )
-    direct, through = map(engine.log_probabilities, models)
+    direct, through = map(mistral_rs.log_probabilities, models)
     np.testing.assert_allclose(
         through, direct, atol=0.1 if name == "mixtral" else 1e-4
     )  # its router is not q8_0 here
@@ -169,15 +170,15 @@ def test_smollm2_through_uqff_says_paris_and_tokenizes_as_the_original(tmp_path)
     assert ours["chat_template"] == theirs["chat_template"]
 
 
-def test_a_real_q4_k_m_runs_in_the_engine_as_in_llama_cpp(tmp_path):
+def test_a_real_q4_k_m_runs_in_mistral_rs_as_in_llama_cpp(tmp_path):
     uqff.convert(SAMPLE, tmp_path / "uqff", "uqff")
     uqff.convert(SAMPLE, tmp_path / "whole.gguf")
-    last = llama_cpp.logits(tmp_path / "whole.gguf", engine.PROMPT)[1][-1].astype(float)
-    found = engine.log_probabilities(engine.load(tmp_path / "uqff"))
+    last = llama_cpp.logits(tmp_path / "whole.gguf", mistral_rs.PROMPT)[1][-1].astype(float)
+    found = mistral_rs.log_probabilities(mistral_rs.load(tmp_path / "uqff"))
     assert np.corrcoef(found, last)[0, 1] > 0.999
 
 
-def test_the_engines_export_of_a_gguf_converts_back(tmp_path):
+def test_a_mistral_rs_export_of_a_gguf_converts_back(tmp_path):
     """It keeps llama.cpp's order of rows, and its spelling of the pre-tokenizer."""
     uqff.make_model(tmp_path / "source", **SMALL)
     uqff.quantize(tmp_path / "source", tmp_path / "model.gguf", "q8_0")

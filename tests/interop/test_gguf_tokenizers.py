@@ -1,4 +1,7 @@
-"""Tokenizers of every kind that GGUF holds: llama.cpp, the original and the rebuilt one must give the same ids."""
+"""Tokenizers of every kind that GGUF holds.
+
+llama.cpp, the original tokenizer and the rebuilt one must all give the same ids.
+"""
 
 import json
 
@@ -11,8 +14,8 @@ from tests.peers import need
 pytestmark = pytest.mark.peer
 
 LLAMA3 = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|"
-    r"\s+(?!\S)|\s+"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
+    r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 TEKKEN = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
@@ -38,7 +41,8 @@ ROWS = 640
 def byte_level(kind):
     t = need("tokenizers")
     pre = t.pre_tokenizers
-    # Trained without splitting, so that there are merges across every boundary that a wrong pattern would miss.
+    # It is trained without splitting, so that there are merges across every boundary that a wrong
+    # pattern would miss.
     tokenizer = t.Tokenizer(t.models.BPE(ignore_merges=kind in ("llama-bpe", "tekken")))
     tokenizer.pre_tokenizer = last = pre.ByteLevel(add_prefix_space=False, use_regex=False)
     options = {

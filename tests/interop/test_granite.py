@@ -3,7 +3,7 @@
 import pytest
 
 import uqff
-from tests.interop import engine
+from tests.interop import mistral_rs
 from tests.peers import need
 from tests.support import TINY, unpack
 
@@ -54,4 +54,4 @@ def test_mistralrs_does_fail_as_we_warn(name, tmp_path):
     with pytest.warns(uqff.UqffWarning, match=warning):
         uqff.make_model(tmp_path, name, "uqff", config=settings, hidden_size=64)
     with pytest.raises(Exception, match=failure):
-        engine.log_probabilities(engine.load(tmp_path))
+        mistral_rs.log_probabilities(mistral_rs.load(tmp_path))

@@ -28,7 +28,10 @@ def settings(monkeypatch, tmp_path):
 
 @pytest.fixture
 def site(settings, monkeypatch):
-    """A Hub with org/tiny, which sends weights on to `site.store` with a signature that is good while it is current."""
+    """A Hub that holds org/tiny.
+
+    It redirects weights to `site.store`, with a signature that is good while it is current.
+    """
     monkeypatch.setattr(fetching, "DELAYS", (0,) * len(fetching.DELAYS))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("HF_TOKEN", TOKEN)

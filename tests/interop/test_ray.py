@@ -1,4 +1,4 @@
-"""Jobs on a real two-node Ray cluster, which ray_runs.py starts in a network namespace of its own."""
+"""Jobs on a real two-node Ray cluster, which ray_runs.py starts in its own network namespace."""
 
 import json
 import os

@@ -1,10 +1,10 @@
-"""Upgraded 0.x files in the real engine."""
+"""Upgraded 0.x files in mistral.rs."""
 
 import numpy as np
 import pytest
 
 import uqff
-from tests.interop import engine
+from tests.interop import mistral_rs
 from tests.interop.closeness import NOISE, usual_distance
 from tests.jobs.old_files import OLD, SMALL, entries, lose, sample_id
 from tests.peers import need
@@ -14,19 +14,19 @@ pytestmark = pytest.mark.peer
 
 
 def run(folder, **options):
-    return engine.log_probabilities(engine.load(folder, **options))
+    return mistral_rs.log_probabilities(mistral_rs.load(folder, **options))
 
 
 @pytest.mark.parametrize("old", OLD, ids=sample_id)
 def test_a_sample_upgrades_and_generates_from_its_own_weights(old, tmp_path):
     uqff.convert(old, tmp_path / "new", "uqff")
     uqff.convert(old, tmp_path / "dense", "safetensors", dtype="f32")
-    model = engine.load(tmp_path / "new")
-    assert engine.complete(model, engine.PROMPT)
-    assert usual_distance(model, engine.runner(tmp_path / "dense")) < NOISE
+    model = mistral_rs.load(tmp_path / "new")
+    assert mistral_rs.complete(model, mistral_rs.PROMPT)
+    assert usual_distance(model, mistral_rs.runner(tmp_path / "dense")) < NOISE
 
 
-def test_upgraded_ggml_blocks_are_the_engines_own(tmp_path):
+def test_upgraded_ggml_blocks_are_those_of_mistral_rs(tmp_path):
     uqff.convert(REAL / "mistralrs-0.3.2/mixed", tmp_path / "new", "uqff")
     ours, theirs = (
         {
@@ -34,7 +34,7 @@ def test_upgraded_ggml_blocks_are_the_engines_own(tmp_path):
             for name, entry in entries(folder).items()
             if name.startswith("model.layers.0.")
         }
-        for folder in (tmp_path / "new", engine.export(TINY, tmp_path / "theirs", "q4k"))
+        for folder in (tmp_path / "new", mistral_rs.export(TINY, tmp_path / "theirs", "q4k"))
     )
     assert ours == theirs != {}
 
@@ -53,7 +53,7 @@ def test_a_tied_model_keeps_its_dense_embedding_and_its_quantized_head(name, tmp
         (tmp_path / "both/model.safetensors").write_bytes(
             pack({key: f32(t.numpy("f32")) for key, t in old.items()})
         )
-    expected = engine.log_probabilities(engine.runner(tmp_path / "both", **options))
+    expected = mistral_rs.log_probabilities(mistral_rs.runner(tmp_path / "both", **options))
     assert np.abs(run(tmp_path / "new", **options) - expected).max() < 0.02
 
 
@@ -75,7 +75,10 @@ def test_experts_that_fall_back_run(type, tmp_path):
     uqff.make_model(tmp_path / "old", "mixtral", "uqff-0", type, experts=2, **SMALL)
     uqff.convert(tmp_path / "old", tmp_path / "new", "uqff", fallback="q8_0")
     uqff.convert(tmp_path / "old", tmp_path / "dense", "safetensors", dtype="f32")
-    assert usual_distance(engine.load(tmp_path / "new"), engine.runner(tmp_path / "dense")) < NOISE
+    assert (
+        usual_distance(mistral_rs.load(tmp_path / "new"), mistral_rs.runner(tmp_path / "dense"))
+        < NOISE
+    )
 
 
 def test_the_dtype_option_lets_biases_run_in_16_bits(tmp_path):

@@ -67,7 +67,7 @@ def test_inspecting_a_real_export_fetches_under_two_percent(server, tmp_path, cl
 @pytest.mark.parametrize(
     "export", sorted(path.parent for path in REAL.glob("*/*/residual.safetensors")), ids=str
 )
-def test_the_engines_exports_read_as_they_do_on_disk(server, export):
+def test_mistral_rs_exports_read_as_they_do_on_disk(server, export):
     shard = min(export.glob("*.uqff"))
     np.testing.assert_equal(uqff.load(f"{server.add('/m', export)}/{shard.name}"), uqff.load(shard))
 

@@ -1,4 +1,7 @@
-"""Real torch ranks, on gloo over loopback, that save a distributed checkpoint: `python -m ... FOLDER WORLD_SIZE`."""
+"""Real torch ranks, on gloo over loopback, that save a distributed checkpoint.
+
+Run it as `python -m tests.interop.torch_ranks FOLDER WORLD_SIZE`.
+"""
 
 import multiprocessing
 import os

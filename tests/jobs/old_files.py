@@ -25,7 +25,10 @@ def entries(folder):
 
 
 def payload(record):
-    """A record's main payload. A GGML record has it after its shape; the others start with a tensor record."""
+    """Return a record's main payload.
+
+    A GGML record has it after its shape. The others start with a tensor record.
+    """
     if record[4] == 0:
         length, _, _, rank = struct.unpack_from("<IBII", record, 5)
     else:

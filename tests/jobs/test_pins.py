@@ -36,8 +36,14 @@ def test_the_last_pin_wins_and_a_pinned_head_is_not_promoted(chosen):
     assert chosen(pin=pins) == expected
 
 
-def test_a_topology_follows_the_engines_precedence(chosen):
-    topology = "'/1.*v_proj/': {isq: Q2K}\n0-2:\n  isq: q8_0\n  device: cpu\n0: {isq: q5k}\n1: {device: cpu}\n5:\n"
+def test_a_topology_follows_the_precedence_of_mistral_rs(chosen):
+    topology = (
+        "'/1.*v_proj/': {isq: Q2K}\n"
+        "0-2:\n  isq: q8_0\n  device: cpu\n"
+        "0: {isq: q5k}\n"
+        "1: {device: cpu}\n"
+        "5:\n"
+    )
     found = chosen(topology, pin={"0.*o_proj": "q3k"})
     assert (found.pop("1.self_attn.v_proj"), found.pop("0.self_attn.o_proj")) == ("q2k", "q3k")
     assert list(found.values()) == ["q8_0"] * 12
@@ -48,7 +54,7 @@ def test_a_selector_that_matches_nothing_is_a_warning(chosen):
     with pytest.warns(uqff.UqffWarning, match=r"'/q_proj\$/' matches no layer"):
         assert (
             chosen("'/q_proj$/': {isq: q8_0}") == {}
-        )  # the engine searches in names that end in .weight
+        )  # mistral.rs searches in names that end in .weight
 
 
 @pytest.mark.parametrize(

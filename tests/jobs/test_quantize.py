@@ -19,7 +19,7 @@ from tests.support import (
 )
 from uqff.quant.types import TYPES
 
-ENGINE = REAL / "mistralrs-0.9.5/q4k"
+REAL_EXPORT = REAL / "mistralrs-0.9.5/q4k"
 UP = "model.layers.0.mlp.up_proj"
 RNG = np.random.default_rng(0)
 
@@ -38,9 +38,12 @@ def types_of(result):
     return {layer.name: layer.type for layer in result.layers}
 
 
-def test_the_export_has_the_engines_entries_report_and_residual(tmp_path):
+def test_the_export_has_the_entries_report_and_residual_of_mistral_rs(tmp_path):
     result = uqff.quantize(TINY, tmp_path, "q4k")
-    (ours, metadata), (theirs, _) = unpack(tmp_path / "q4k-0.uqff"), unpack(ENGINE / "q4k-0.uqff")
+    (ours, metadata), (theirs, _) = (
+        unpack(tmp_path / "q4k-0.uqff"),
+        unpack(REAL_EXPORT / "q4k-0.uqff"),
+    )
     assert {name: entry[:2] for name, entry in ours.items()} == {
         name: entry[:2] for name, entry in theirs.items()
     }
@@ -49,10 +52,10 @@ def test_the_export_has_the_engines_entries_report_and_residual(tmp_path):
         name: hashlib.sha256(e[2]).hexdigest() for name, e in ours.items()
     }
     reports = [
-        json.loads((folder / "uqff_report.json").read_text()) for folder in (tmp_path, ENGINE)
+        json.loads((folder / "uqff_report.json").read_text()) for folder in (tmp_path, REAL_EXPORT)
     ]
     assert reports[0] | {"generated_by": None} == reports[1] | {"generated_by": None}
-    residuals = [unpack(folder / "residual.safetensors")[0] for folder in (tmp_path, ENGINE)]
+    residuals = [unpack(folder / "residual.safetensors")[0] for folder in (tmp_path, REAL_EXPORT)]
     assert residuals[0].keys() == residuals[1].keys()
     assert all(
         np.array_equal(floats(entry), floats(residuals[1][name]))
@@ -61,7 +64,7 @@ def test_the_export_has_the_engines_entries_report_and_residual(tmp_path):
     assert {file.name: file.nbytes for file in result.files} == {
         p.name: p.stat().st_size for p in tmp_path.iterdir()
     }
-    assert hashes(tmp_path).keys() == hashes(ENGINE).keys()
+    assert hashes(tmp_path).keys() == hashes(REAL_EXPORT).keys()
     assert hashes(tmp_path)["tokenizer.json"] == hashes(TINY)["tokenizer.json"]
 
 
@@ -81,7 +84,7 @@ def test_every_type_is_close_and_the_same_on_any_threads(tmp_path, type, monkeyp
 
 
 @pytest.mark.parametrize("type", ["q8_1", "q8k"])
-def test_types_that_the_engine_cannot_load_get_a_warning(tmp_path, type):
+def test_types_that_mistral_rs_cannot_load_get_a_warning(tmp_path, type):
     with pytest.warns(uqff.UqffWarning, match=f"cannot load {type}"):
         uqff.quantize(TINY, tmp_path, type, dry_run=True)
 
@@ -259,7 +262,7 @@ def test_files_are_replaced_only_with_force_and_only_ours_are_removed(tmp_path):
         uqff.quantize(TINY, tmp_path, "q4k")
     assert hashes(tmp_path) == before
     uqff.quantize(TINY, tmp_path, "q4k", force=True)
-    assert hashes(tmp_path).keys() == {*hashes(ENGINE), "notes.txt"}
+    assert hashes(tmp_path).keys() == {*hashes(REAL_EXPORT), "notes.txt"}
 
 
 def test_adding_a_type_gives_what_one_run_gives_and_needs_the_same_residual(tmp_path):
@@ -302,10 +305,10 @@ def test_a_folder_with_other_weights_is_refused_even_with_force(tmp_path):
 
 def test_a_quantized_source_gets_a_warning_and_blocks_of_the_same_type_are_copied(tmp_path):
     with pytest.warns(uqff.UqffWarning, match="quantizing twice"):
-        uqff.quantize(ENGINE, tmp_path, "q4k", pin={"down_proj": "q8_0"})
+        uqff.quantize(REAL_EXPORT, tmp_path, "q4k", pin={"down_proj": "q8_0"})
     assert (
         unpack(tmp_path / "q4k-0.uqff")[0][f"{UP}.weight"]
-        == unpack(ENGINE / "q4k-0.uqff")[0][f"{UP}.weight"]
+        == unpack(REAL_EXPORT / "q4k-0.uqff")[0][f"{UP}.weight"]
     )
     down = "model.layers.1.mlp.down_proj.weight"
     assert relative_rmse(uqff.load(tmp_path)[down], weights()[down]) < 0.09

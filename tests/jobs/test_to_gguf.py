@@ -72,7 +72,7 @@ def test_q_rows_are_paired_and_gemma_norms_gain_one(tmp_path):
     np.testing.assert_array_equal(found, weights(tmp_path / "gemma")["model.norm.weight"] + 1)
 
 
-def test_rows_that_the_engine_kept_adjacent_are_not_turned_twice(tmp_path):
+def test_rows_that_mistral_rs_kept_adjacent_are_not_turned_twice(tmp_path):
     export = copy(REAL / "mistralrs-0.9.5" / "q4k", tmp_path / "export")
     config = json.loads((export / "config.json").read_text()) | {
         "_mistralrs_qk_rope_layout": "adjacent"

@@ -144,7 +144,7 @@ def test_an_indexs_numbers_and_sentencepiece_models_carry_over(tmp_path):
     assert (out / "spiece.model").read_bytes() == b"\xff\0"
 
 
-def test_the_engines_export_of_a_gguf_leaves_transformers_nothing_to_assume(tmp_path):
+def test_a_mistral_rs_export_of_a_gguf_leaves_transformers_nothing_to_assume(tmp_path):
     source = copy(REAL / "mistralrs-0.9.5" / "q4k", tmp_path / "source")
     (source / "config.json").write_text(
         json.dumps(config_of(source) | {"_mistralrs_qk_rope_layout": "half_split"})

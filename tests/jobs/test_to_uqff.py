@@ -60,7 +60,7 @@ def test_payloads_and_side_files_are_untouched(old, tmp_path):
     assert (result.recoded, result.dropped, result.restored) == ((), (), ())
 
 
-def test_mixtrals_stacks_are_those_of_the_current_engine(tmp_path):
+def test_mixtrals_stacks_are_those_of_current_mistral_rs(tmp_path):
     uqff.convert(MIXTRAL, tmp_path, "uqff")
     found = {
         name: hashlib.sha256(e[2]).hexdigest()
@@ -98,7 +98,7 @@ def test_biases_are_widened_without_loss(type, pair, tmp_path):
         assert entries(tmp_path / "new")[name] == ("F32", [32], before[name].numpy("f32").tobytes())
 
 
-def test_a_tied_model_is_untied_for_the_engine_alone(pair, tmp_path):
+def test_a_tied_model_is_untied_for_mistral_rs_alone(pair, tmp_path):
     old, source = pair("gemma")
     uqff.convert(old, tmp_path / "new", "uqff")
     assert config_of(tmp_path / "new")["tie_word_embeddings"] is False
@@ -218,7 +218,7 @@ def test_afq_experts_are_kept_with_a_warning(pair, tmp_path):
 
 
 @pytest.mark.parametrize("to", ["uqff", "uqff-0"])
-def test_a_type_that_the_engine_cannot_load_needs_a_fallback(to, pair, tmp_path):
+def test_a_type_that_mistral_rs_cannot_load_needs_a_fallback(to, pair, tmp_path):
     with pytest.warns(UqffWarning, match="q8_1"):
         old, source = pair("llama", "q8_1")
     with pytest.raises(UnsupportedError, match="cannot load q8_1"):
@@ -338,7 +338,7 @@ def test_named_layers_stay_as_they_are(release, tmp_path):
     assert entries(tmp_path) == entries(source) | {"uqff.version.minor": ("U32", [], b"\2\0\0\0")}
 
 
-def test_the_engines_nulls_do_not_reach_transformers(tmp_path):
+def test_the_nulls_of_mistral_rs_do_not_reach_transformers(tmp_path):
     uqff.convert(REAL / "mistralrs-0.9.5/q4k", tmp_path, "safetensors")
     found, expected = (
         json.loads((folder / "tokenizer_config.json").read_text()) for folder in (tmp_path, TINY)
@@ -357,12 +357,12 @@ def test_a_checkpoint_becomes_dense_layers(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{"dtype": "f64"}, {"fallback": "q8k"}])
-def test_options_that_the_engine_could_not_run_are_refused(options, tmp_path):
+def test_options_that_mistral_rs_could_not_run_are_refused(options, tmp_path):
     with pytest.raises(ValueError, match="choose"):
         uqff.convert(MIXED, tmp_path, "uqff", **options)
 
 
-def test_a_fused_glm4_layer_that_the_engine_cannot_cut_needs_a_fallback(tmp_path):
+def test_a_fused_glm4_layer_that_mistral_rs_cannot_cut_needs_a_fallback(tmp_path):
     uqff.make_model(tmp_path / "dense", "glm4", layers=1)
     arrays, fused = uqff.load(tmp_path / "dense"), "model.layers.0.mlp.gate_up_proj.weight"
     (tmp_path / "dense/model.safetensors").unlink()

@@ -24,7 +24,7 @@ def shard(folder):
 
 
 @pytest.mark.parametrize("old", OLD, ids=sample_id)
-def test_the_engines_file_is_rebuilt_byte_for_byte(old, tmp_path):
+def test_a_mistral_rs_file_is_rebuilt_byte_for_byte(old, tmp_path):
     uqff.convert(old, tmp_path, "uqff-0")
     assert shard(tmp_path) == shard(old)
     assert hashes(tmp_path)["residual.safetensors"] == hashes(old)["residual.safetensors"]
@@ -70,7 +70,7 @@ def test_a_tied_models_embedding_is_its_first_record(tmp_path):
     )
 
 
-def test_adjacent_rows_are_put_back_as_old_engines_know_no_other_order(tmp_path):
+def test_adjacent_rows_are_put_back_as_old_mistral_rs_knows_no_other_order(tmp_path):
     source = copy(CURRENT, tmp_path / "source")
     change_config(source, _mistralrs_qk_rope_layout="adjacent")
     uqff.convert(source, tmp_path / "old", "uqff-0")

@@ -78,7 +78,7 @@ def test_scaling_that_the_divisors_do_not_pin_down_comes_back_as_an_equal_one(sc
     np.testing.assert_allclose(divisors(found, 1e4), divisors(scaling, 1e4), 1e-5)
 
 
-def test_the_rope_tensor_of_an_engine_export_becomes_its_config(tmp_path):
+def test_the_rope_tensor_of_a_mistral_rs_export_becomes_its_config(tmp_path):
     export, scaling = (
         copy(REAL / "mistralrs-0.9.5" / "q4k", tmp_path / "export"),
         llama3(8.0, 1.0, 4.0, 1024),

@@ -1,14 +1,14 @@
 import pytest
 
 import uqff
-from tests.jobs.verify.damage import ENGINE
+from tests.jobs.verify.damage import REAL_EXPORT
 from tests.support import TINY, copy
 
 
 @pytest.fixture
-def engine(tmp_path):
+def real_export(tmp_path):
     """A copy of an export by mistral.rs, which has no digests."""
-    return copy(ENGINE, tmp_path / "engine")
+    return copy(REAL_EXPORT, tmp_path / "real_export")
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import uqff
 from tests.support import REAL, pack, unpack
 
-ENGINE = REAL / "mistralrs-0.9.5" / "q4k"
+REAL_EXPORT = REAL / "mistralrs-0.9.5" / "q4k"
 KEY = "model.layers.1.mlp.up_proj"
 LAYER = f"{KEY}.weight"
 _WIDTHS = {"F64": 8, "F32": 4, "U32": 4, "F16": 2, "BF16": 2}
@@ -30,7 +30,7 @@ def aligned(entries, metadata=None, shift=0):
 
 @contextmanager
 def entries_of(path, *, digests=True):
-    """Change a file's entries in place. Without `digests` it is left as the engine would have written it."""
+    """Change a file's entries in place. Without `digests` it is left as mistral.rs writes it."""
     entries, metadata = unpack(path)
     yield entries
     kept = {

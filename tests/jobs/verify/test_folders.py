@@ -101,32 +101,34 @@ def test_a_shard_that_the_report_lists_for_another_type_is_needed(tmp_path, vari
 
 
 @pytest.mark.parametrize("change", [{"layers": 3}, {"actual_counts": {"q4k": 1}}])
-def test_the_report_is_held_to_the_shards(engine, change):
-    with json_of(engine / "uqff_report.json") as report:
+def test_the_report_is_held_to_the_shards(real_export, change):
+    with json_of(real_export / "uqff_report.json") as report:
         report["outputs"][0] |= change
-    assert found(engine, quick=True) == [("report-matches", None)]
+    assert found(real_export, quick=True) == [("report-matches", None)]
 
 
-def test_a_shard_set_that_the_report_does_not_list(engine):
-    shutil.copy(engine / "q4k-0.uqff", engine / "other-0.uqff")
-    assert "does not list 'other-0.uqff'" in only_message(engine)
+def test_a_shard_set_that_the_report_does_not_list(real_export):
+    shutil.copy(real_export / "q4k-0.uqff", real_export / "other-0.uqff")
+    assert "does not list 'other-0.uqff'" in only_message(real_export)
 
 
-def test_a_broken_report_hides_nothing_else(engine):
-    (engine / "uqff_report.json").write_text("{")
-    with entries_of(engine / "q4k-0.uqff") as entries:
+def test_a_broken_report_hides_nothing_else(real_export):
+    (real_export / "uqff_report.json").write_text("{")
+    with entries_of(real_export / "q4k-0.uqff") as entries:
         zero(entries, LAYER)
-    assert found(engine) == [("json-valid", None), ("matrix-not-blank", LAYER)]
+    assert found(real_export) == [("json-valid", None), ("matrix-not-blank", LAYER)]
 
 
-def test_a_missing_residual_is_one_finding(engine):
-    (engine / "residual.safetensors").unlink()
-    assert found(engine, original=TINY) == [("residual-present", None)]
+def test_a_missing_residual_is_one_finding(real_export):
+    (real_export / "residual.safetensors").unlink()
+    assert found(real_export, original=TINY) == [("residual-present", None)]
 
 
-def test_stray_weights_displace_the_residual(engine):
-    shutil.copy(TINY / "model.safetensors", engine)
-    assert "model.safetensors: mistral.rs would load it instead" in only_message(engine, quick=True)
+def test_stray_weights_displace_the_residual(real_export):
+    shutil.copy(TINY / "model.safetensors", real_export)
+    assert "model.safetensors: mistral.rs would load it instead" in only_message(
+        real_export, quick=True
+    )
 
 
 def test_a_bias_in_the_residual_is_stranded(tmp_path):
@@ -146,10 +148,10 @@ def test_phis_misnamed_norm_is_an_error(tmp_path):
     assert found(tmp_path) == [("config-tensors", "model.final_layernorm.weight")]
 
 
-def test_another_models_config_is_two_findings_and_not_a_flood(engine):
-    with json_of(engine / "config.json") as config:
+def test_another_models_config_is_two_findings_and_not_a_flood(real_export):
+    with json_of(real_export / "config.json") as config:
         config |= {"hidden_size": 512, "num_hidden_layers": 30}
-    missing, misshapen = uqff.verify(engine).findings
+    missing, misshapen = uqff.verify(real_export).findings
     assert f"likewise {28 * 9 - 1} more" in missing.message
     assert (
         "its shape is [288, 256], and config.json calls for [288, 512] (likewise 20 more"
@@ -157,14 +159,16 @@ def test_another_models_config_is_two_findings_and_not_a_flood(engine):
     )
 
 
-def test_blocks_beyond_the_config_are_a_warning(engine):
-    with json_of(engine / "config.json") as config:
+def test_blocks_beyond_the_config_are_a_warning(real_export):
+    with json_of(real_export / "config.json") as config:
         config["num_hidden_layers"] = 1
-    assert found(engine, "warning") == [("config-tensors", "model.layers.1.input_layernorm.weight")]
+    assert found(real_export, "warning") == [
+        ("config-tensors", "model.layers.1.input_layernorm.weight")
+    ]
 
 
 def test_files_that_make_no_claim_to_be_the_whole_model_are_not_held_to_the_config(
-    tmp_path, engine
+    tmp_path, real_export
 ):
     adapter = checkpoint(tmp_path / "adapter", {"base.lora_A.weight": f32(np.ones((2, 2)))})
     entries = unpack(TINY / "model.safetensors")[0]
@@ -173,14 +177,14 @@ def test_files_that_make_no_claim_to_be_the_whole_model_are_not_held_to_the_conf
         tmp_path / "classifier", entries, architectures=["LlamaForSequenceClassification"]
     )
     gptq = checkpoint(tmp_path / "gptq", entries, quantization_config={"quant_method": "gptq"})
-    for source in (adapter, classifier, gptq, engine / "residual.safetensors"):
+    for source in (adapter, classifier, gptq, real_export / "residual.safetensors"):
         assert found(source) == []
     assert found(checkpoint(tmp_path / "headless", entries)) == [
         ("config-tensors", "lm_head.weight")
     ]
 
 
-def test_what_the_engine_cannot_run_is_one_warning_for_each_cause(tmp_path):
+def test_what_mistral_rs_cannot_run_is_one_warning_for_each_cause(tmp_path):
     with pytest.warns(uqff.UqffWarning):
         uqff.quantize(TINY, tmp_path, "q8k")
     (tmp_path / "tokenizer.json").unlink()
@@ -220,12 +224,12 @@ def test_what_stops_the_opening_is_a_finding_and_an_absent_file_is_not(tmp_path)
         uqff.verify(tmp_path / "absent")
 
 
-def test_swapped_layers_show_against_the_original_only(engine):
+def test_swapped_layers_show_against_the_original_only(real_export):
     other = LAYER.replace("up_proj", "gate_proj")
-    with entries_of(engine / "q4k-0.uqff") as entries:
+    with entries_of(real_export / "q4k-0.uqff") as entries:
         entries[LAYER], entries[other] = entries[other], entries[LAYER]
-    assert found(engine) == found(engine, original=TINY, quick=True) == []
-    assert found(engine, original=TINY) == [
+    assert found(real_export) == found(real_export, original=TINY, quick=True) == []
+    assert found(real_export, original=TINY) == [
         ("original-matches", other),
         ("original-matches", LAYER),
     ]
@@ -242,20 +246,22 @@ def test_the_error_must_suit_the_type(tmp_path):
     ]
 
 
-def test_every_tensor_of_the_original_is_accounted_for(tmp_path, engine):
+def test_every_tensor_of_the_original_is_accounted_for(tmp_path, real_export):
     entries = unpack(TINY / "model.safetensors")[0] | {
         "extra.weight": f32([1]),
         "rotary_emb.inv_freq": f32([1]),
     }
     entries["model.norm.weight"] = f32([1])
     expected = [("original-matches", "extra.weight"), ("original-matches", "model.norm.weight")]
-    assert found(engine, original=checkpoint(tmp_path / "more", entries), quick=True) == expected
+    assert (
+        found(real_export, original=checkpoint(tmp_path / "more", entries), quick=True) == expected
+    )
 
 
 @pytest.mark.parametrize(
     "name", ["0.3.2/mixed", "0.6.0/afq3", "0.6.0/fp8", "0.8.4/q4k", "0.9.5/q4k"]
 )
-def test_the_engines_exports_match_their_original(name):
+def test_mistral_rs_exports_match_their_original(name):
     assert found(REAL / f"mistralrs-{name}", original=TINY) == []
 
 
@@ -272,25 +278,25 @@ def test_the_report_tells_the_bytes_of_a_missing_shard(tmp_path, type, number):
     assert f"it holds at least {nbytes:,} bytes" in only_message(tmp_path, quick=True)
 
 
-def test_the_engines_report_tells_the_bytes_of_its_only_shard(engine):
-    nbytes = sum(len(data) for _, _, data in unpack(engine / "q4k-0.uqff")[0].values())
-    (engine / "q4k-0.uqff").unlink()
-    assert f"it holds at least {nbytes:,} bytes" in only_message(engine)
+def test_a_mistral_rs_report_tells_the_bytes_of_its_only_shard(real_export):
+    nbytes = sum(len(data) for _, _, data in unpack(real_export / "q4k-0.uqff")[0].values())
+    (real_export / "q4k-0.uqff").unlink()
+    assert f"it holds at least {nbytes:,} bytes" in only_message(real_export)
 
 
 @pytest.mark.parametrize(
     "details", [None, [1, {}], [{"module": "a", "stored": "q4k", "shape": [2**32, 256]}]]
 )
-def test_a_report_without_usable_details_gives_no_figure(engine, details):
-    (engine / "q4k-0.uqff").unlink()
-    with json_of(engine / "uqff_report.json") as report:
+def test_a_report_without_usable_details_gives_no_figure(real_export, details):
+    (real_export / "q4k-0.uqff").unlink()
+    with json_of(real_export / "uqff_report.json") as report:
         report["outputs"][0]["layer_details"] = details
-    assert "bytes" not in only_message(engine)
+    assert "bytes" not in only_message(real_export)
 
 
-def test_a_cut_tokenizer_is_found(engine):
-    (file := engine / "tokenizer.json").write_bytes(file.read_bytes()[:1000])
-    assert [(finding.rule, finding.file) for finding in uqff.verify(engine).findings] == [
+def test_a_cut_tokenizer_is_found(real_export):
+    (file := real_export / "tokenizer.json").write_bytes(file.read_bytes()[:1000])
+    assert [(finding.rule, finding.file) for finding in uqff.verify(real_export).findings] == [
         ("json-valid", str(file))
     ]
 

@@ -20,12 +20,13 @@ from uqff.quant.types import TYPES
 
 NAN16, NAN32 = b"\x00\x7e", struct.pack("<f", np.nan)
 
-# For each place where a type keeps a scale: the entry, the offset in a late block, and a value that is not finite.
+# For each place where a type keeps a scale: the entry, the offset in a late block, and a value that
+# is not finite.
 SCALES = [
     *((type, "", 100 * size + at, NAN16) for type, size, at in [
-        ("q4_0", 18, 0), ("q4_1", 20, 0), ("q4_1", 20, 2), ("q5_0", 22, 0), ("q5_1", 24, 2), ("q8_0", 34, 0),
-        ("q8_1", 36, 0), ("q2k", 84, 80), ("q2k", 84, 82), ("q3k", 110, 108), ("q4k", 144, 2), ("q5k", 176, 0),
-        ("q6k", 210, 208),
+        ("q4_0", 18, 0), ("q4_1", 20, 0), ("q4_1", 20, 2), ("q5_0", 22, 0), ("q5_1", 24, 2),
+        ("q8_0", 34, 0), ("q8_1", 36, 0), ("q2k", 84, 80), ("q2k", 84, 82), ("q3k", 110, 108),
+        ("q4k", 144, 2), ("q5k", 176, 0), ("q6k", 210, 208),
     ]),
     ("q8k", "", 100 * 292, NAN32),
     ("q8k", "", 100 * 292, struct.pack("<f", 3e38)),
@@ -101,24 +102,24 @@ def test_zeroed_codes_behind_sound_scales_are_found(tmp_path):
     assert found(shard) == [("matrix-not-blank", LAYER)]
 
 
-def test_a_nan_scale_in_the_engines_file_is_counted_and_placed(engine):
-    with entries_of(engine / "q4k-0.uqff") as entries:
+def test_a_nan_scale_in_a_mistral_rs_file_is_counted_and_placed(real_export):
+    with entries_of(real_export / "q4k-0.uqff") as entries:
         overwrite(entries, LAYER, 37 * 144, NAN16)  # rows hold one block each
-    assert only_message(engine).endswith(
+    assert only_message(real_export).endswith(
         f"'{LAYER}': it decodes to 256 NaN values, the first at [37, 0]"
     )
 
 
-def test_all_faults_of_an_engines_file_are_listed_in_one_run(engine):
+def test_all_faults_of_a_mistral_rs_file_are_listed_in_one_run(real_export):
     names = [f"model.layers.0.self_attn.{letter}_proj.weight" for letter in "qkv"]
-    with entries_of(engine / "q4k-0.uqff") as entries:
+    with entries_of(real_export / "q4k-0.uqff") as entries:
         zero(entries, names[0])
         overwrite(entries, names[1], 0, NAN16)
         entries[names[2]] = "U8", [len(entries[names[2]][2]) - 144], entries[names[2]][2][:-144]
         for name in [name for name in entries if name.startswith(KEY)]:
             del entries[name]
     rules = ["matrix-not-blank", "values-finite", "payload-length", "report-matches"]
-    assert sorted(found(engine)) == sorted(zip(rules, [*names, LAYER], strict=True))
+    assert sorted(found(real_export)) == sorted(zip(rules, [*names, LAYER], strict=True))
 
 
 def test_a_zeroed_record_of_0x_is_named(tmp_path):

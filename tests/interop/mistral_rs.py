@@ -15,10 +15,10 @@ os.environ["MISTRALRS_CPU_KV_F32"] = "1"
 
 
 def runner(folder, *, multimodal=False, isq=None, **options):
-    """Load a folder. `options` go to the model's description: `from_uqff`, `write_uqff`, `dtype` and so on."""
-    engine = need("mistralrs")
-    which = engine.Which.MultimodalPlain if multimodal else engine.Which.Plain
-    return engine.Runner(
+    """Load a folder. `options`, such as `from_uqff` and `dtype`, go to the model's description."""
+    package = need("mistralrs")
+    which = package.Which.MultimodalPlain if multimodal else package.Which.Plain
+    return package.Runner(
         which=which(model_id=str(folder), **options), in_situ_quant=isq, token_source="none"
     )
 
@@ -30,7 +30,7 @@ def load(folder, **options):
 
 
 def export(source, output, type, **options):
-    """The engine's own export of a checkpoint."""
+    """Have mistral.rs write its own export of a checkpoint."""
     output.mkdir(parents=True, exist_ok=True)
     runner(source, isq=type, write_uqff=str(output / f"{type}.uqff"), **options)
     return output

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import uqff
-from tests.interop import engine
+from tests.interop import mistral_rs
 from tests.peers import need, smollm2
 from tests.support import TINY, checkpoint, f32, relative_rmse, unpack, weights
 from uqff.quant.types import TYPES
@@ -33,7 +33,7 @@ def test_smollm2_in_q4k_says_paris(cli, tmp_path):
         True,
         True,
     )
-    assert "Paris" in engine.complete(engine.load(tmp_path), "The capital of France is")
+    assert "Paris" in mistral_rs.complete(mistral_rs.load(tmp_path), "The capital of France is")
     with uqff.open(tmp_path) as model:
         source = weights(smollm2())
         assert model.keys() == source.keys()
@@ -44,19 +44,19 @@ def test_smollm2_in_q4k_says_paris(cli, tmp_path):
 
 
 @pytest.mark.parametrize("type", LOADABLE)
-def test_the_engine_runs_every_type_with_the_values_that_we_read(tmp_path, type):
+def test_mistral_rs_runs_every_type_with_the_values_that_we_read(tmp_path, type):
     uqff.quantize(TINY, tmp_path / "export", type, max_shard_size="300KB")
-    found = engine.log_probabilities(engine.load(tmp_path / "export"))
-    expected = engine.log_probabilities(
-        engine.runner(dense_twin(tmp_path / "export", tmp_path / "dense"))
+    found = mistral_rs.log_probabilities(mistral_rs.load(tmp_path / "export"))
+    expected = mistral_rs.log_probabilities(
+        mistral_rs.runner(dense_twin(tmp_path / "export", tmp_path / "dense"))
     )
-    # For GGML types the engine also rounds its activations to 8 bits.
+    # For GGML types mistral.rs also rounds its activations to 8 bits.
     assert np.abs(found - expected).max() < 0.2
 
 
 @pytest.mark.parametrize("type", ["q4k", "afq4", "hqq4", "fp8", "f8q8", "mxfp4"])
-def test_our_entries_and_report_are_the_engines(tmp_path, type):
-    theirs = engine.export(TINY, tmp_path / "theirs", type)
+def test_our_entries_and_report_are_those_of_mistral_rs(tmp_path, type):
+    theirs = mistral_rs.export(TINY, tmp_path / "theirs", type)
     uqff.quantize(TINY, ours := tmp_path / "ours", type)
     entries = [unpack(folder / f"{type}-0.uqff")[0] for folder in (ours, theirs)]
     described = [
@@ -71,28 +71,28 @@ def test_our_entries_and_report_are_the_engines(tmp_path, type):
 
 
 @pytest.mark.parametrize("dense", ["bf16", "f16", "f32"])
-def test_the_engine_runs_dense_layers_beside_quantized_ones(tmp_path, dense):
+def test_mistral_rs_runs_dense_layers_beside_quantized_ones(tmp_path, dense):
     uqff.quantize(TINY, tmp_path, "afq8", pin={"mlp|embed|lm_head": dense})
-    expected = engine.log_probabilities(engine.runner(TINY))
-    assert np.abs(engine.log_probabilities(engine.load(tmp_path)) - expected).max() < 0.1
+    expected = mistral_rs.log_probabilities(mistral_rs.runner(TINY))
+    assert np.abs(mistral_rs.log_probabilities(mistral_rs.load(tmp_path)) - expected).max() < 0.1
 
 
-def test_the_engine_picks_one_of_several_types_by_name(tmp_path):
+def test_mistral_rs_picks_one_of_several_types_by_name(tmp_path):
     uqff.quantize(TINY, tmp_path, "q2k,q8_0")
-    expected = engine.log_probabilities(engine.runner(TINY))
+    expected = mistral_rs.log_probabilities(mistral_rs.runner(TINY))
     coarse, fine = (
-        engine.log_probabilities(engine.runner(tmp_path, from_uqff=name))
+        mistral_rs.log_probabilities(mistral_rs.runner(tmp_path, from_uqff=name))
         for name in ("q2k", "q8_0")
     )
     assert np.abs(fine - expected).max() < 0.15 < np.abs(coarse - expected).max()
 
 
-def test_a_topology_gives_the_types_that_the_engine_gives(tmp_path):
+def test_a_topology_gives_the_types_that_mistral_rs_gives(tmp_path):
     topology = tmp_path / "topology.yml"
     topology.write_text(
         "0-2:\n  isq: Q8_0\n0:\n  isq: Q5K\n'/1.*v_proj/':\n  isq: AFQ4\n'/lm_head/':\n  isq: Q3K\n"
     )
-    theirs = engine.export(TINY, tmp_path / "theirs", "q4k", topology=str(topology))
+    theirs = mistral_rs.export(TINY, tmp_path / "theirs", "q4k", topology=str(topology))
     (report,) = json.loads((theirs / "uqff_report.json").read_text())["outputs"]
     result = uqff.quantize(TINY, tmp_path / "ours", "q4k", topology=topology, dry_run=True)
     assert {x.name: x.type for x in result.layers} == {
