@@ -9,15 +9,15 @@ from tests.interop.closeness import NOISE, usual_distance
 from tests.peers import need
 from tests.support import REAL, unpack
 from uqff.architectures.record_order import HISTORIES
-from uqff.architectures.registry import ARCHITECTURES
+from uqff.architectures.registry import ARCHITECTURES, list_examples
 from uqff.quant.types import TYPES
 from uqff.targets.mistralrs.types import UNLOADABLE
 
 pytestmark = pytest.mark.peer
 
 SMALL = {"hidden_size": 128, "intermediate_size": 192, "heads": 2}
-# mistral.rs reads GPT-OSS's experts only in the MXFP4 form that they were published in.
-RUNNABLE = [name for name, known in ARCHITECTURES.items() if known.mistralrs and name != "gpt_oss"]
+# mistral.rs cannot load a dense checkpoint of GPT-OSS to compare with. See test_loaders.py.
+RUNNABLE = [name for name in list_examples() if ARCHITECTURES[name].mistralrs and name != "gpt_oss"]
 BROKEN_EXPORTS = ("glm4", "phi")
 
 
@@ -106,7 +106,7 @@ def test_converting_mends_a_mistral_rs_export_of_phi(tmp_path):
     assert distance(run(tmp_path / "mended"), run(tmp_path / "ours")) < 1e-5
 
 
-@pytest.mark.parametrize("name", RUNNABLE)
+@pytest.mark.parametrize("name", [name for name in RUNNABLE if name in HISTORIES])
 def test_a_generated_export_runs_and_so_does_an_upgraded_one(name, tmp_path):
     for format in ("safetensors", "uqff", "uqff-0"):
         uqff.make_model(tmp_path / format, name, format, **SMALL)
@@ -141,7 +141,7 @@ def test_a_generated_export_of_each_type_runs_as_its_own_values(name, type, tmp_
 @pytest.mark.filterwarnings("ignore:mistral.rs has no loader")
 @pytest.mark.parametrize(
     ("name", "format"),
-    [(name, "uqff") for name in ARCHITECTURES] + [(name, "uqff-0") for name in HISTORIES],
+    [(name, "uqff") for name in list_examples()] + [(name, "uqff-0") for name in HISTORIES],
 )
 def test_transformers_loads_what_comes_back(name, format, tmp_path):
     uqff.make_model(tmp_path / "source", name, **SMALL)

@@ -5,7 +5,7 @@ import pytest
 from tests.peers import need
 from uqff.architectures.blueprint import draw_blueprint
 from uqff.architectures.example import Dimensions
-from uqff.architectures.registry import ARCHITECTURES
+from uqff.architectures.registry import list_examples
 from uqff.architectures.tying import is_tied
 from uqff.testing.configs import make_config
 
@@ -58,7 +58,7 @@ def saved_by_transformers(config):
 
 
 @pytest.mark.parametrize("switches", [True, False, None], ids=["on", "off", "absent"])
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", list_examples())
 def test_tensors_are_those_of_transformers(name, switches):
     config = make_config(name, SIZES, "float32", ODD_SIZES)
     text = config.get("text_config", config)
@@ -85,7 +85,7 @@ def test_dense_blocks_among_sparse_ones(name):
     assert draw_blueprint(config).list_shapes() == saved_by_transformers(config)
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", list_examples())
 def test_a_config_that_transformers_saved_gives_the_same_tensors(name):
     config = make_config(name, SIZES, "float32", ODD_SIZES)
     saved = need("transformers").AutoConfig.for_model(**config).to_diff_dict()

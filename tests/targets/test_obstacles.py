@@ -10,32 +10,33 @@ import pytest
 import uqff
 from tests.support import TINY, checkpoint, copy, f32, unpack, weights
 from uqff.architectures.record_order import HISTORIES
-from uqff.architectures.registry import ARCHITECTURES
+from uqff.architectures.registry import list_examples
 from uqff.gguf_mapping.forms import GGUF_ARCHITECTURES
 
+EXAMPLES = list_examples()
 SMALL = {"hidden_size": 64, "intermediate_size": 256, "heads": 2, "experts": 2}
 
 # The verb, its keywords, and the architectures that the target can hold.
 JOBS = {
     **{
-        f"uqff-{type}": (uqff.quantize, {"type": type}, ARCHITECTURES)
+        f"uqff-{type}": (uqff.quantize, {"type": type}, EXAMPLES)
         for type in ("q4k", "q8k", "afq4", "hqq4", "fp8", "f8q8", "mxfp4")
     },
-    "uqff-pinned": (uqff.quantize, {"type": "q8_0", "pin": {"proj|linear": "afq8"}}, ARCHITECTURES),
-    "uqff-dense": (uqff.convert, {"to": "uqff"}, ARCHITECTURES),
-    "uqff-f16": (uqff.convert, {"to": "uqff", "dtype": "f16"}, ARCHITECTURES),
+    "uqff-pinned": (uqff.quantize, {"type": "q8_0", "pin": {"proj|linear": "afq8"}}, EXAMPLES),
+    "uqff-dense": (uqff.convert, {"to": "uqff"}, EXAMPLES),
+    "uqff-f16": (uqff.convert, {"to": "uqff", "dtype": "f16"}, EXAMPLES),
     "uqff-0": (uqff.convert, {"to": "uqff-0"}, HISTORIES),
     "gguf-q4k": (uqff.quantize, {"type": "q4k", "to": "gguf"}, GGUF_ARCHITECTURES),
     "gguf-mxfp4": (uqff.quantize, {"type": "mxfp4", "to": "gguf"}, GGUF_ARCHITECTURES),
     "gguf-dense": (uqff.convert, {"to": "gguf"}, GGUF_ARCHITECTURES),
-    "safetensors": (uqff.convert, {"to": "safetensors", "dtype": "f16"}, ARCHITECTURES),
+    "safetensors": (uqff.convert, {"to": "safetensors", "dtype": "f16"}, EXAMPLES),
 }
 
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sources")
-    for name in ARCHITECTURES:
+    for name in EXAMPLES:
         uqff.make_model(folder / name, name, **SMALL)
     return folder
 

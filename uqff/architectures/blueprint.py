@@ -43,7 +43,7 @@ class Blueprint:
         return self.body if self.head is None else [*self.body, self.head]
 
     def list_shapes(self) -> dict[str, Shape]:
-        """Return every tensor's shape by its name in the checkpoint, with each expert apart."""
+        """Return every tensor's shape by its name, with experts as its checkpoints hold them."""
         shapes = {
             prefix + name: shape
             for prefix, _, part in self.parts
@@ -129,7 +129,7 @@ def _list_block(architecture: Architecture, settings: Settings, block: int) -> I
 def _list_body(
     architecture: Architecture, settings: Settings, prefix: str, most_tensors: int
 ) -> Iterator[PlacedPart]:
-    shape = (settings.get_size("vocab_size"), settings.hidden)
+    shape = (settings.get_size("vocab_size") + architecture.extra_embedding_rows, settings.hidden)
     embedding = Parameter(f"{architecture.embedding}.weight", Role.EMBEDDING, shape)
     yield PlacedPart(prefix, None, embedding)
 
@@ -142,6 +142,10 @@ def _list_body(
                 raise make_config_error(f"{claim} tensors, far too many")
             yield PlacedPart(f"{prefix}{architecture.blocks}.{block}.", block, part)
 
+    for part in architecture.other_parts(settings):
+        yield PlacedPart(prefix, None, part)
+    if architecture.final_norm is None:
+        return
     has_bias = architecture.norms_have_bias
     for part in list_norm(architecture.final_norm, Role.FINAL_NORM, settings.hidden, has_bias):
         yield PlacedPart(prefix, None, part)

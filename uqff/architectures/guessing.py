@@ -46,6 +46,7 @@ _OTHER_ENDINGS = {
     "token_embd": Role.EMBEDDING,
     "lm_head": Role.HEAD,
     **{f"experts.{stack}": role for stack, role in PROJECTION_ROLES.items()},
+    "experts.gate_up_proj": Role.EXPERT_GATE_UP,
     **dict.fromkeys(("gate", "router", "router.layer", "router.proj", "ffn_gate_inp"), Role.ROUTER),
     "shared_expert_gate": Role.SHARED_ROUTER,
     "position_embedding": Role.POSITION_TABLE,

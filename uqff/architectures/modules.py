@@ -35,6 +35,7 @@ class Attention:
     output_bias: Switch | None = None  # None: the same as `bias`
     output_name: str = "o_proj"
     head_norms: Switch = False  # RMS norms of each head's queries and keys
+    head_norm_names: tuple[str, str] = ("q_norm", "k_norm")
     head_layer_norms: Switch = False  # the same with a bias, under other names
     is_gated: bool = False  # the query matrix has as many rows again, for a gate on the output
     has_sinks: bool = False  # each head has a learned logit that draws attention to nothing
@@ -50,9 +51,10 @@ class Attention:
         yield Linear("self_attn.v_proj", Role.VALUE, key_width, hidden, bias)
         output = f"self_attn.{self.output_name}"
         yield Linear(output, Role.ATTENTION_OUTPUT, hidden, query_width, output_bias)
-        for side, role in (("q", Role.QUERY_NORM), ("k", Role.KEY_NORM)):
+        sides = zip("qk", self.head_norm_names, (Role.QUERY_NORM, Role.KEY_NORM), strict=True)
+        for side, norm_name, role in sides:
             if settings.get_flag(self.head_norms):
-                yield from list_norm(f"self_attn.{side}_norm", role, head_dim)
+                yield from list_norm(f"self_attn.{norm_name}", role, head_dim)
             if settings.get_flag(self.head_layer_norms):
                 width = hidden // settings.heads
                 yield from list_norm(f"self_attn.{side}_layernorm", role, width, has_bias=True)
@@ -68,7 +70,7 @@ class GatedMlp:
 
     def __call__(self, settings: Settings, block: int) -> Iterator[ModulePart]:
         width, bias = settings.get_size("intermediate_size"), settings.get_flag(self.bias)
-        return _list_gated_mlp("mlp", _DENSE_ROLES, settings.hidden, width, bias)
+        return list_dense_mlp("mlp", settings, width, bias)
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,13 @@ def list_routed_experts(settings: Settings, number: int) -> Iterator[ModulePart]
     width = settings.get_size("moe_intermediate_size")
     yield Linear("mlp.gate", Role.ROUTER, number, settings.hidden)
     yield Experts("mlp.experts", number, settings.hidden, width, NAMED_PROJECTIONS)
+
+
+def list_dense_mlp(
+    key: str, settings: Settings, width: int, has_bias: bool = False
+) -> Iterator[ModulePart]:
+    """List a gated MLP under any key and of any width."""
+    return _list_gated_mlp(key, _DENSE_ROLES, settings.hidden, width, has_bias)
 
 
 def list_shared_expert(

@@ -5,6 +5,7 @@ without the block's prefix, as `self_attn.q_proj`.
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from enum import Enum, auto
 from typing import NamedTuple, TypeAlias
 
 from uqff.architectures.roles import Role
@@ -20,6 +21,20 @@ PROJECTION_ROLES = {
 
 NAMED_PROJECTIONS = {name: name for name in PROJECTION_ROLES}
 NUMBERED_PROJECTIONS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+
+
+class ExpertForm(Enum):
+    """How a checkpoint holds the experts of one block."""
+
+    SEPARATE = auto()  # `experts.0.gate_proj.weight` and so on
+    NUMBERED = auto()  # the same, with the matrices named w1, w3 and w2
+    FUSED = auto()  # `experts.gate_up_proj`, with the gate's rows first, and `experts.down_proj`
+    TRANSPOSED = auto()  # fused, and each matrix transposed
+    INTERLEAVED = auto()  # transposed, with biases, and the gate alternates with the up projection
+
+    @property
+    def is_fused(self) -> bool:
+        return self not in (ExpertForm.SEPARATE, ExpertForm.NUMBERED)
 
 
 class Parameter(NamedTuple):
@@ -87,7 +102,51 @@ class Experts(NamedTuple):
         return (self.hidden, self.width) if stack == "down_proj" else (self.width, self.hidden)
 
 
-ModulePart: TypeAlias = Parameter | Linear | Experts
+class FusedExperts(NamedTuple):
+    """The same in two tensors, `key.gate_up_proj` and `key.down_proj`."""
+
+    key: str
+    number: int
+    hidden: int
+    width: int
+    is_transposed: bool = False
+
+    def list_tensors(self) -> Iterator[tuple[str, Shape]]:
+        shapes = {
+            "gate_up_proj": (2 * self.width, self.hidden),
+            "down_proj": (self.hidden, self.width),
+        }
+        for name, shape in shapes.items():
+            yield (
+                f"{self.key}.{name}",
+                (self.number, *(shape[::-1] if self.is_transposed else shape)),
+            )
+
+    def list_roles(self) -> Iterator[tuple[str, Role]]:
+        yield f"{self.key}.gate_up_proj", Role.EXPERT_GATE_UP
+        yield from ((f"{self.key}.{stack}", role) for stack, role in PROJECTION_ROLES.items())
+
+    def count_tensors(self) -> int:
+        return 2
+
+
+class Spare(NamedTuple):
+    """A weight that the model does not use. Some checkpoints hold it all the same."""
+
+    key: str
+    role: Role
+
+    def list_tensors(self) -> Iterator[tuple[str, Shape]]:
+        return iter(())
+
+    def list_roles(self) -> Iterator[tuple[str, Role]]:
+        yield self.key, self.role
+
+    def count_tensors(self) -> int:
+        return 0
+
+
+ModulePart: TypeAlias = Parameter | Linear | Experts | FusedExperts | Spare
 
 Module: TypeAlias = Callable[[Settings, int], Iterator[ModulePart]]
 """Lists the parts of one half of a block, given the config and the block's number."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from uqff.architectures import families
-from uqff.architectures.description import Architecture, MistralRsLoader
+from uqff.architectures.description import Architecture, MistralRsLoader, swap_text_model
 from uqff.architectures.settings import Settings
 from uqff.errors import quote
 
@@ -52,16 +52,31 @@ def find_architecture(config: Mapping[str, Any] | None) -> Architecture | None:
         return None
     name = config.get("model_type")
     if name is None:
-        class_name = get_class_name(config).lower()
-        matches = (
-            known for known in ARCHITECTURES.values() if known.class_name.lower() == class_name
-        )
-        found = next(matches, None) if class_name else None
+        found = find_architecture_of_class(config)
     else:
         found = ARCHITECTURES.get(name) if isinstance(name, str) else None
-    if found is not None and found.text_model is not None and get_text_config(config) is config:
-        return found.text_model  # a text model may carry the name of its multimodal family
-    return found
+    if found is None or found.text_model is None:
+        return found
+    text_config = get_text_config(config)
+    if text_config is config:  # a text model may carry the name of its multimodal family
+        return found if "vision_config" in config else found.text_model
+    text_name = text_config.get("model_type", found.text_model.name)
+    if not found.takes_any_text_model or text_name == found.text_model.name:
+        return found
+    text_model = ARCHITECTURES.get(text_name) if isinstance(text_name, str) else None
+    return None if text_model is None or text_model.towers else swap_text_model(found, text_model)
+
+
+def find_architecture_of_class(config: Mapping[str, Any]) -> Architecture | None:
+    """Return the description of the class that a config names, whatever its `model_type` is."""
+    name = get_class_name(config).lower()
+    matches = (known for known in ARCHITECTURES.values() if known.class_name.lower() == name)
+    return next(matches, None) if name else None
+
+
+def list_examples() -> list[str]:
+    """Return the names of the architectures that the model generator can make."""
+    return [name for name, known in ARCHITECTURES.items() if known.example is not None]
 
 
 def find_mistralrs_loader(config: Mapping[str, Any] | None) -> MistralRsLoader:

@@ -17,6 +17,7 @@ class Role(Enum):
     """What a tensor does. A weight and its bias have the same role."""
 
     EMBEDDING = auto()  # of tokens
+    PER_BLOCK_EMBEDDING = auto()  # of tokens again, with a slice for each block
     POSITION_TABLE = auto()  # a learned embedding of positions or of token types
     OTHER_EMBEDDING = auto()
     HEAD = auto()
@@ -31,7 +32,7 @@ class Role(Enum):
     LATENT_KEY_VALUE_DOWN = auto()
     LATENT_KEY_VALUE_UP = auto()
     OTHER_ATTENTION = auto()
-    RECURRENT = auto()  # a part of a Mamba or linear-attention module
+    RECURRENT = auto()  # a part of a Mamba, linear-attention or convolution module
 
     GATE = auto()
     UP = auto()
@@ -63,7 +64,9 @@ class Role(Enum):
     OTHER = auto()
 
 
-EMBEDDINGS = frozenset({Role.EMBEDDING, Role.POSITION_TABLE, Role.OTHER_EMBEDDING})
+EMBEDDINGS = frozenset(
+    {Role.EMBEDDING, Role.PER_BLOCK_EMBEDDING, Role.POSITION_TABLE, Role.OTHER_EMBEDDING}
+)
 ATTENTION = frozenset(
     {
         Role.QUERY,

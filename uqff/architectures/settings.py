@@ -82,6 +82,12 @@ class Settings:
             raise make_config_error(f"{key} has {len(entries)} entries for {self.blocks} blocks")
         return entries[block]
 
+    def select_block(self, key: str, block: int) -> "Settings":
+        """Return one block's settings, where a key has either one value or one for each block."""
+        if not isinstance(self.get(key), list):
+            return self
+        return Settings({**self.config, key: self.get_block_entry(key, block)}, self.defaults)
+
     @property
     def blocks(self) -> int:
         return self.get_size("num_hidden_layers", most=MAX_BLOCKS_OR_EXPERTS)

@@ -200,6 +200,33 @@ def stack_views(views: Sequence[View]) -> View:
     return Concat(views, (len(views), *views[0].shape))
 
 
+class Fused(Rows):
+    """Two stacks of one shape, in which each pair of matrices has become one of twice the rows.
+
+    Args:
+        first: The stack whose rows come first.
+        second: The other stack.
+        interleave: Whether their rows alternate. Otherwise each fills one half.
+
+    Attributes:
+        halves: The two stacks, each in its own type.
+    """
+
+    __slots__ = ("halves",)
+
+    def __init__(self, first: View, second: View, *, interleave: bool = False) -> None:
+        count, height, *rest = first.shape
+        run = 1 if interleave else height  # so many rows of one stack follow each other
+        runs_in_stack = count * height // run
+
+        def pick(runs: Indices) -> Indices:
+            return runs // 2 + runs % 2 * runs_in_stack
+
+        both = stack_views([first, second])
+        super().__init__(both, (count, 2 * height, *rest), first.size // runs_in_stack, pick)
+        self.halves = first, second
+
+
 class _Panel:
     """The rows `top` to `bottom` of one transposed matrix. The first thread to ask reads them."""
 
@@ -232,9 +259,10 @@ class Transposed(Derived):
     whole matrix. Each pass therefore makes a *panel* of rows, which serves several units of work.
     """
 
-    __slots__ = ("_panels",)
+    __slots__ = ("_panels", "source")
 
     def __init__(self, base: View) -> None:
+        self.source = base  # as it was given, which may be quantized
         base = decode_view(base)
         *outer, height, width = base.shape
         super().__init__(base, (*outer, width, height), base.codec)
@@ -315,3 +343,8 @@ class Transposed(Derived):
                 rows = join(chunks).view(word).reshape(bottom - top, -1)
             columns[:, top:bottom] = rows.T
         return out
+
+
+def transpose(view: View) -> View:
+    """Swap the last two axes. Doing so twice gives the first view again, quantized if it was."""
+    return view.source if isinstance(view, Transposed) else Transposed(view)

@@ -16,6 +16,7 @@ from uqff.quant.types import TYPES
 from uqff.targets.target import Arrangement, Layer, Target
 
 # The embedding and the head get more bits than the other layers, as they do in mistral.rs.
+_PROMOTED_ROLES = (Role.EMBEDDING, Role.PER_BLOCK_EMBEDDING, Role.HEAD)
 _PROMOTED = {
     **dict.fromkeys(("q2k", "q3k", "q4k", "q4_0", "q4_1"), "q6k"),
     **dict.fromkeys(("q5k", "q6k", "q8k", "q5_0", "q5_1", "q8_1"), "q8_0"),
@@ -112,7 +113,7 @@ class OneType(Assignment):
         return types
 
     def _choose_default(self, layer: Layer) -> Codec:
-        is_promoted = self.promotes and layer.place.role in (Role.EMBEDDING, Role.HEAD)
+        is_promoted = self.promotes and layer.place.role in _PROMOTED_ROLES
         if is_promoted and self.default.name in _PROMOTED:
             return TYPES[_PROMOTED[self.default.name]]
         return self.default

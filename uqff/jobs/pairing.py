@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from uqff.architectures.experts import separate_fused_experts
+from uqff.architectures.description import Architecture
+from uqff.architectures.experts import find_expert_form, restack_foreign_experts, stack_experts
 from uqff.architectures.registry import find_architecture
 from uqff.architectures.tying import find_head_and_embedding, is_tied
 from uqff.core.model import Layout, Model
@@ -32,27 +33,38 @@ def add_views(model: Model, more: Mapping[str, View]) -> Model:
     return replace(model, views={**model.views, **more})
 
 
-def find_text_prefix(whole: Model, part: Model) -> str:
-    """Return what precedes the names of `part` in `whole`, if `part` is its text model alone."""
+def _find_whole_architecture(whole: Model, part: Model) -> Architecture | None:
+    """Return the description of `whole`, if `part` is its text model alone."""
     outer, inner = find_architecture(whole.config), find_architecture(part.config)
-    if outer is None or inner is None or inner.prefix:
-        return ""
-    return outer.prefix
+    return outer if outer is not None and outer.towers and inner and not inner.towers else None
+
+
+def list_lacking_towers(whole: Model, part: Model) -> tuple[str, ...]:
+    """Return the prefixes of the other towers of `whole`, if `part` is its text model alone."""
+    outer = _find_whole_architecture(whole, part)
+    return () if outer is None else tuple(outer.towers)
 
 
 def pair_tensors(first: Model, second: Model) -> tuple[dict[str, View], dict[str, View]]:
     """Return two checkpoints' tensors under the same names, where a checkpoint allows two forms."""
     left, right = _name_like(first, second), _name_like(second, first)
-    if left.keys() != right.keys():
-        left, right = dict(separate_fused_experts(left)), dict(separate_fused_experts(right))
+    if find_expert_form(first.config).is_fused:
+        # The halves of a fused tensor may be stored in different types, and it may be transposed.
+        left, right = stack_experts(left), stack_experts(right)
+    elif left.keys() != right.keys():
+        left = dict(restack_foreign_experts(left, first.config))
+        right = dict(restack_foreign_experts(right, second.config))
     _add_tied_head(first, left, right)
     _add_tied_head(second, right, left)
     return left, right
 
 
 def _name_like(model: Model, other: Model) -> dict[str, View]:
-    prefix = find_text_prefix(other, model)
-    return {prefix + name: view for name, view in model.views.items()}
+    outer = _find_whole_architecture(other, model)
+    return {
+        name if outer is None else outer.name_text_tensor(name): view
+        for name, view in model.views.items()
+    }
 
 
 def _add_tied_head(model: Model, own: dict[str, View], other: Mapping[str, View]) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from uqff.architectures.blueprint import draw_blueprint_of
 from uqff.architectures.classifier import Classifier
-from uqff.architectures.experts import separate_experts
+from uqff.architectures.experts import restack_experts
 from uqff.architectures.registry import find_architecture
 from uqff.architectures.roles import Role
 from uqff.architectures.tying import find_head_and_embedding, is_tied
@@ -23,8 +23,9 @@ from uqff.opening.record_names import is_unnamed, name_records, require_names
 from uqff.quant.codec import Shape
 from uqff.quant.dtypes import F32
 from uqff.sources.editing import apply_edits
+from uqff.sources.packed_experts import unpack_experts
 from uqff.sources.plain import decode_checkpoint
-from uqff.sources.prequantized import has_packed_experts
+from uqff.sources.prequantized import drop_quantization_config
 from uqff.sources.uqff_export import join_gate_and_up, repair_export, restore_rope_order
 
 _SAMPLE_TENSORS, _SAMPLE_VALUES = 16, 1 << 14
@@ -74,21 +75,22 @@ def _add_side_files(model: Model, original: Model) -> Model:
 
 
 def _name_like_blueprint(model: Model) -> dict[str, View]:
-    return separate_experts(apply_edits(model, join_gate_and_up).views)
+    return restack_experts(apply_edits(unpack_experts(model), join_gate_and_up).views, model.config)
 
 
 def _list_missing(model: Model) -> dict[str, Shape]:
     if model.config is None:
         return {}
     present = _name_like_blueprint(model)
-    blueprint = draw_blueprint_of(replace(model, views=present))
+    blueprint = draw_blueprint_of(
+        replace(model, views=present, config=drop_quantization_config(model.config))
+    )
     shapes = {} if blueprint is None else blueprint.list_shapes()
     return {name: shape for name, shape in shapes.items() if name not in present}
 
 
 def _restore_tensors(model: Model, original: Model, missing: Mapping[str, Shape]) -> Model:
-    # Experts that were published in MXFP4 are taken as they are, as mistral.rs reads them so.
-    original = original if has_packed_experts(missing) else decode_checkpoint(original)
+    original = decode_checkpoint(original)
     theirs = _name_like_blueprint(original)
     taken = {name: decode_view(theirs[name]) for name in missing if name in theirs}
     for name, view in taken.items():
@@ -111,12 +113,10 @@ def _restore_tensors(model: Model, original: Model, missing: Mapping[str, Shape]
 def _take_lost_towers(model: Model, theirs: Mapping[str, View]) -> dict[str, View]:
     """Return the original's other towers, if the model holds nothing but its text model."""
     architecture = find_architecture(model.config)
-    if architecture is None:
+    prefixes = () if architecture is None else tuple(architecture.towers)
+    if any(name.startswith(prefixes) for name in model.views):
         return {}
-    prefix = architecture.prefix
-    if not all(name.startswith(prefix) for name in model.views):
-        return {}
-    return {name: decode_view(view) for name, view in theirs.items() if not name.startswith(prefix)}
+    return {name: decode_view(view) for name, view in theirs.items() if name.startswith(prefixes)}
 
 
 def _check_same_model(ours: Mapping[str, View], theirs: Mapping[str, View], file: str) -> None:

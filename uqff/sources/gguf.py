@@ -104,7 +104,7 @@ def _rename_tensors(model: Model) -> _Renamed:
             stacks[new_name] = view
         else:
             views[new_name] = view
-    views |= unstack_experts(stacks)
+    views |= unstack_experts(stacks, config)
     shapes = blueprint.list_shapes()
     return _Renamed(known, config, views | _make_absent_biases(views, shapes), rope_tensors, shapes)
 

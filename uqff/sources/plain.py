@@ -17,6 +17,8 @@ from dataclasses import replace
 from uqff.architectures.experts import stack_experts
 from uqff.core.model import Layout, Model
 from uqff.opening.record_names import require_names
+from uqff.sources.naming import restore_published_names
+from uqff.sources.packed_experts import unpack_experts
 from uqff.sources.prequantized import apply_scales, drop_quantization_config
 from uqff.sources.tying import settle_tying
 from uqff.sources.uqff_export import show_export_as_checkpoint
@@ -44,7 +46,7 @@ def show_as_checkpoint(model: Model) -> Model:
 def decode_checkpoint(model: Model) -> Model:
     """Return the model as a checkpoint whose tensors need no scales."""
     require_names(model)
-    return apply_scales(show_as_checkpoint(model))
+    return restore_published_names(apply_scales(unpack_experts(show_as_checkpoint(model))))
 
 
 def make_plain(model: Model) -> Model:

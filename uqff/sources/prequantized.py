@@ -5,7 +5,7 @@ because its codes, taken for weights, would give a model that is silently wrong.
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -66,11 +66,6 @@ def drop_quantization_config(config: Config) -> Config:
         for key, value in config.items()
         if key != QUANTIZATION_KEY
     }
-
-
-def has_packed_experts(names: Iterable[str]) -> bool:
-    """Tell whether a checkpoint's experts are MXFP4 blocks, as GPT-OSS's are published."""
-    return any(name.endswith("_proj_blocks") for name in names)
 
 
 def _find_quantization_settings(config: Config) -> Config:

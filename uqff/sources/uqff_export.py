@@ -16,6 +16,7 @@ from uqff.formats.assets import CONFIG
 from uqff.formats.jsontext import format_json, parse_object
 from uqff.gguf_mapping.rope_config import fold_rope_tensors
 from uqff.sources.editing import apply_edits
+from uqff.sources.naming import restore_published_names
 
 ROPE_LAYOUT = "_mistralrs_qk_rope_layout"
 """mistral.rs's key for an export of a GGUF. It is `adjacent` if Q and K keep that file's order."""
@@ -30,7 +31,8 @@ _MEANINGFUL_NULLS = ("bos_token", "eos_token", "pad_token", "unk_token")
 
 def show_export_as_checkpoint(export: Model) -> Model:
     """Return the tensors, config and side files that transformers would have saved."""
-    views, assets = unstack_experts(export.views), partial(_repair_side_files, export)
+    views = unstack_experts(export.views, export.config)
+    assets = partial(_repair_side_files, export)
     model = repair_export(replace(export, views=views, assets=assets))
     model = undo_gguf_traces(apply_edits(model, _state_no_padding))
     architecture = find_architecture(model.config)
@@ -40,7 +42,8 @@ def show_export_as_checkpoint(export: Model) -> Model:
 
 def repair_export(export: Model) -> Model:
     """Return an export in its own layout, without mistral.rs's misnamed tensors and our untying."""
-    return apply_edits(export, _tie_again, *find_mistralrs_loader(export.config).export_repairs)
+    repairs = find_mistralrs_loader(export.config).export_repairs
+    return restore_published_names(apply_edits(export, _tie_again, *repairs))
 
 
 def undo_gguf_traces(export: Model) -> Model:

@@ -5,7 +5,7 @@ from typing import Any
 
 from uqff.architectures.description import Architecture
 from uqff.architectures.example import BEGIN_ID, END_ID, EXAMPLE_CONTEXT, UNKNOWN_ID, Dimensions
-from uqff.architectures.registry import ARCHITECTURES
+from uqff.architectures.registry import ARCHITECTURES, list_examples
 from uqff.core.model import Config
 from uqff.errors import ArgumentError
 from uqff.testing.tokenizer import MIN_VOCAB
@@ -16,14 +16,13 @@ _LEAST_SIZES = {"vocab_size": MIN_VOCAB, "experts": 2}
 def make_config(name: str, sizes: Dimensions, dtype: str, changes: Mapping[str, Any]) -> Config:
     """Return the config of an example of an architecture. `changes` go to the text model."""
     _check_sizes(sizes)
-    if name not in ARCHITECTURES:
-        raise ArgumentError(
-            f"unknown architecture {name!r}; choose from {', '.join(ARCHITECTURES)}"
-        )
-    architecture = ARCHITECTURES[name]
+    architecture = ARCHITECTURES.get(name)
+    if architecture is None or architecture.example is None:
+        fault = "unknown architecture" if architecture is None else "there is no example of"
+        raise ArgumentError(f"{fault} {name!r}; choose from {', '.join(list_examples())}")
     text_model = architecture.text_model or architecture
     text = _name_model(text_model, dtype) | _make_llama_keys(text_model, sizes)
-    text |= text_model.example(sizes) | dict(changes)
+    text |= architecture.example(sizes) | dict(changes)
     if architecture.example_towers is None:
         return text
     del text["architectures"]

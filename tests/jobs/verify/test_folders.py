@@ -17,11 +17,11 @@ from tests.jobs.verify.damage import (
     zero,
 )
 from tests.support import REAL, TINY, checkpoint, f32, floats, pack, unpack
-from uqff.architectures.registry import ARCHITECTURES
+from uqff.architectures.registry import ARCHITECTURES, list_examples
 
 
 @pytest.mark.parametrize(
-    "architecture", [name for name, known in ARCHITECTURES.items() if known.mistralrs]
+    "architecture", [name for name in list_examples() if ARCHITECTURES[name].mistralrs]
 )
 def test_every_architecture_is_sound_as_a_checkpoint_and_as_an_export(tmp_path, architecture):
     uqff.make_model(source := tmp_path / "source", architecture=architecture, hidden_size=64)

@@ -11,7 +11,7 @@ from uqff.architectures.config_reader import (
     list_layer_types,
     list_needed_keys,
 )
-from uqff.architectures.description import Architecture, MistralRsLoader
+from uqff.architectures.description import FOUR_NORMS, Architecture, MistralRsLoader, add_towers
 from uqff.architectures.example import (
     EXAMPLE_CONTEXT,
     IMAGE_END_ID,
@@ -30,9 +30,9 @@ from uqff.architectures.gguf_form import (
 )
 from uqff.architectures.gguf_keys import GgufKeys
 from uqff.architectures.modules import Attention, GatedMlp
-from uqff.architectures.roles import Role, Tower
 from uqff.architectures.rope import LOCAL_THETA, read_rope
 from uqff.architectures.settings import Settings
+from uqff.architectures.towers import CLIP_RENAMES, LLAVA_RENAMES, LLAVA_TOWERS
 from uqff.core.arrange import Transposed
 from uqff.core.model import Config
 from uqff.core.view import View
@@ -173,12 +173,7 @@ GEMMA2 = replace(
     GEMMA,
     name="gemma2",
     class_name="Gemma2ForCausalLM",
-    norms={
-        "input_layernorm": Role.ATTENTION_NORM,
-        "post_attention_layernorm": Role.POST_ATTENTION_NORM,
-        "pre_feedforward_layernorm": Role.MLP_NORM,
-        "post_feedforward_layernorm": Role.POST_MLP_NORM,
-    },
+    norms=FOUR_NORMS,
     defaults=_WINDOWED_DEFAULTS
     | {"max_position_embeddings": 8192, "rope_theta": 1e4, **_USUAL_CAPS}
     | {"attention_bias": False, "num_key_value_heads": 4},
@@ -284,7 +279,12 @@ GEMMA3_TEXT = replace(
         "rope_local_base_freq": 1e4,
         "sliding_window_pattern": 6,
     },
-    mistralrs=MistralRsLoader(config=GEMMA3_READER, assumes_tied=True),
+    mistralrs=MistralRsLoader(
+        config=GEMMA3_READER,
+        is_multimodal=True,
+        embedding_class="Gemma3TextModel",
+        assumes_tied=True,
+    ),
     gguf=_GEMMA2_GGUF._replace(
         name="gemma3",
         writers=(_write_attention_keys, _write_gemma3_keys),
@@ -316,17 +316,20 @@ def _list_example_vision(text_width: int) -> dict[str, Shape]:
     }
 
 
-GEMMA3 = replace(
+GEMMA3 = add_towers(
     GEMMA3_TEXT,
     name="gemma3",
     class_name="Gemma3ForConditionalGeneration",
     prefix="language_model.",
-    towers={"vision_tower.": Tower.VISION, "multi_modal_projector.": Tower.PROJECTOR},
-    text_model=GEMMA3_TEXT,
+    renames=LLAVA_RENAMES | CLIP_RENAMES,
+    towers=LLAVA_TOWERS,
     mistralrs=MistralRsLoader(
-        config=GEMMA3_READER, assumes_tied=True, export_repairs=(_repair_projector,)
+        config=GEMMA3_READER,
+        is_multimodal=True,
+        assumes_tied=True,
+        export_repairs=(_repair_projector,),
     ),
-    gguf=None,  # a GGUF holds the text model alone
+    example=_make_gemma3_example,
     example_towers=ExampleTowers(
         config={
             "vision_config": siglip.EXAMPLE_CONFIG,

@@ -8,7 +8,7 @@ from uqff.architectures.description import Architecture, MistralRsLoader
 from uqff.architectures.example import Dimensions
 from uqff.architectures.families.mistral import make_mixtral_example
 from uqff.architectures.modules import Attention
-from uqff.architectures.parts import Linear, ModulePart, Parameter
+from uqff.architectures.parts import ExpertForm, FusedExperts, Linear, ModulePart, Parameter
 from uqff.architectures.roles import Role
 from uqff.architectures.settings import QUANTIZATION_KEY, Settings
 from uqff.core.model import Config
@@ -22,20 +22,19 @@ def _list_moe(settings: Settings, block: int) -> Iterator[ModulePart]:
     hidden, width = settings.hidden, settings.get_size("intermediate_size")
     quantization = settings.get(QUANTIZATION_KEY)
     is_packed = isinstance(quantization, dict) and quantization.get("quant_method") == "mxfp4"
-    role = Role.OTHER_EXPERT
 
     yield Linear("mlp.router", Role.ROUTER, count, hidden, has_bias=True)
-    for matrix, rows, columns in (
-        ("gate_up_proj", 2 * width, hidden),
-        ("down_proj", hidden, width),
+    if not is_packed:
+        yield FusedExperts("mlp.experts", count, hidden, width, is_transposed=True)
+    for matrix, role, rows, columns in (
+        ("gate_up_proj", Role.EXPERT_GATE_UP, 2 * width, hidden),
+        ("down_proj", Role.EXPERT_DOWN, hidden, width),
     ):
         name = f"mlp.experts.{matrix}"
         if is_packed:
             grid = (count, rows, columns // _MXFP4_BLOCK_SIZE)
             yield Parameter(f"{name}_blocks", role, (*grid, _MXFP4_BLOCK_NBYTES))
             yield Parameter(f"{name}_scales", role, grid)
-        else:
-            yield Parameter(name, role, (count, columns, rows))  # each matrix is transposed
         yield Parameter(f"{name}_bias", role, (count, rows))
 
 
@@ -71,6 +70,7 @@ GPT_OSS = Architecture(
     class_name="GptOssForCausalLM",
     attention=Attention(bias="attention_bias", has_sinks=True),
     mlp=_list_moe,
+    expert_form=ExpertForm.INTERLEAVED,
     defaults={
         "head_dim": 64,
         "attention_bias": True,

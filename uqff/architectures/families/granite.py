@@ -105,6 +105,11 @@ GRANITE_MOE_HYBRID = Architecture(
     class_name="GraniteMoeHybridForCausalLM",
     attention=_list_attention_or_mamba,
     mlp=_list_hybrid_mlp,
+    renames={
+        r"(?<=block_sparse_moe\.)experts\.gate_up_proj$": "input_linear.weight",
+        r"(?<=block_sparse_moe\.)experts\.down_proj$": "output_linear.weight",
+        r"(?<=block_sparse_moe\.)router\.weight$": "router.layer.weight",
+    },
     defaults={"mamba_conv_bias": True, "max_position_embeddings": 2048, "rms_norm_eps": 1e-6},
     aliases={"layer_types": "layers_block_type"},
     mistralrs=MistralRsLoader(

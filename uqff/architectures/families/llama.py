@@ -42,6 +42,13 @@ LLAMA = Architecture(
         "rms_norm_eps": 1e-6,
         "rope_theta": 1e4,
     },
+    usual_sizes={
+        "vocab_size": 32000,
+        "hidden_size": 4096,
+        "intermediate_size": 11008,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+    },
     mistralrs=MistralRsLoader(config=LLAMA_READER),
     gguf=LLAMA_GGUF,
 )

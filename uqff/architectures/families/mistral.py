@@ -1,9 +1,13 @@
-"""Mistral, and Mixtral, its mixture of experts. In GGUF both go by Llama's name."""
+"""Mistral, Mixtral, its mixture of experts, and Mistral 3, which adds the Pixtral vision tower.
 
+In GGUF they go by Llama's name.
+"""
+
+from dataclasses import replace
 from typing import Any
 
 from uqff.architectures.config_reader import ConfigReader, assume_even_heads, list_needed_keys
-from uqff.architectures.description import Architecture, MistralRsLoader
+from uqff.architectures.description import Architecture, MistralRsLoader, add_towers
 from uqff.architectures.example import Dimensions
 from uqff.architectures.families.llama import LLAMA_GGUF
 from uqff.architectures.gguf_form import (
@@ -14,7 +18,9 @@ from uqff.architectures.gguf_form import (
 )
 from uqff.architectures.gguf_keys import GgufKeys
 from uqff.architectures.modules import Attention, GatedMlp, list_numbered_experts
+from uqff.architectures.parts import ExpertForm
 from uqff.architectures.settings import Settings
+from uqff.architectures.towers import LLAVA_RENAMES, LLAVA_TOWERS
 from uqff.core.model import Config
 
 MISTRAL_READER = ConfigReader(
@@ -36,6 +42,13 @@ MISTRAL = Architecture(
         "rope_theta": 1e4,
         "sliding_window": 4096,
     },
+    usual_sizes={
+        "vocab_size": 32000,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+    },
     mistralrs=MistralRsLoader(config=MISTRAL_READER),
     # Without its window it computes what a Llama does, and such a GGUF is read as one.
     gguf=LLAMA_GGUF._replace(writers=(check_window_unused,), is_read_back=False),
@@ -56,11 +69,15 @@ def make_mixtral_example(sizes: Dimensions) -> dict[str, Any]:
     return _state_experts(sizes.experts, 2)
 
 
+MIXTRAL_RENAMES = {r"\.mlp\.(?=experts\.|gate\.)": ".block_sparse_moe."}
+
 MIXTRAL = Architecture(
     name="mixtral",
     class_name="MixtralForCausalLM",
     attention=Attention(),
     mlp=list_numbered_experts,
+    expert_form=ExpertForm.NUMBERED,
+    renames=MIXTRAL_RENAMES,
     defaults={
         "hidden_act": "silu",
         "num_key_value_heads": 8,
@@ -86,4 +103,44 @@ MIXTRAL = Architecture(
     example=make_mixtral_example,
 )
 
-ARCHITECTURES = (MISTRAL, MIXTRAL)
+# It scales queries by their position, which a Llama in GGUF cannot say.
+MINISTRAL3 = replace(
+    MISTRAL,
+    name="ministral3",
+    class_name="Ministral3ForCausalLM",
+    defaults={**MISTRAL.defaults, "head_dim": 128, "sliding_window": None},
+    mistralrs=None,
+    gguf=None,
+    example=None,
+)
+
+
+def _restate_projector(whole: Settings) -> Config:
+    defaults = {
+        "multimodal_projector_bias": False,
+        "projector_hidden_act": "gelu",
+        "spatial_merge_size": 2,
+        "vision_feature_layer": -1,
+        "image_token_index": whole.get_size("image_token_id", 10, least=0),
+    }
+    return defaults | dict(whole.config)
+
+
+MISTRAL3 = add_towers(
+    MISTRAL,
+    name="mistral3",
+    class_name="Mistral3ForConditionalGeneration",
+    prefix="language_model.",
+    renames=LLAVA_RENAMES,
+    is_tied_by_default=True,
+    towers=LLAVA_TOWERS,
+    takes_any_text_model=True,
+    mistralrs=MistralRsLoader(
+        config=MISTRAL_READER._replace(restate_towers=_restate_projector),
+        is_multimodal=True,
+        plain_keys=r"^multi_modal_projector\.",
+        text_models=("mistral", "ministral3"),
+    ),
+)
+
+ARCHITECTURES = (MISTRAL, MIXTRAL, MINISTRAL3, MISTRAL3)

@@ -1,13 +1,14 @@
-"""Phi 2 (whose `model_type` is `phi`), Phi 3, and the mixture Phi 3.5 MoE."""
+"""Phi 2 (whose `model_type` is `phi`), Phi 3, the mixture Phi 3.5 MoE, and two with towers."""
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from uqff.architectures.config_reader import ConfigReader, assume_even_heads, list_needed_keys
 from uqff.architectures.description import Architecture, MistralRsLoader
 from uqff.architectures.example import EXAMPLE_CONTEXT, Dimensions
-from uqff.architectures.families.mistral import make_mixtral_example
+from uqff.architectures.families.mistral import MIXTRAL_RENAMES, make_mixtral_example
 from uqff.architectures.gguf_form import (
     WINDOW_KEY,
     GgufForm,
@@ -18,8 +19,8 @@ from uqff.architectures.gguf_form import (
 )
 from uqff.architectures.gguf_keys import GgufKeys
 from uqff.architectures.modules import Attention, UngatedMlp, list_fused_mlp, list_numbered_experts
-from uqff.architectures.parts import Linear, ModulePart
-from uqff.architectures.roles import Role
+from uqff.architectures.parts import ExpertForm, Linear, ModulePart
+from uqff.architectures.roles import Role, Tower
 from uqff.architectures.rope import ORIGINAL_CONTEXT, read_rope
 from uqff.architectures.settings import Settings
 from uqff.core.model import Config
@@ -155,6 +156,8 @@ PHIMOE = Architecture(
     class_name="PhiMoEForCausalLM",
     attention=Attention(bias="attention_bias"),
     mlp=list_numbered_experts,
+    expert_form=ExpertForm.NUMBERED,
+    renames={r"\.mlp\.router\.": ".mlp.gate.", **MIXTRAL_RENAMES},
     norms_have_bias=True,
     head_bias="lm_head_bias",
     defaults={
@@ -175,4 +178,42 @@ PHIMOE = Architecture(
     example=_make_moe_example,
 )
 
-ARCHITECTURES = (PHI, PHI3, PHIMOE)
+PHI3_V = replace(
+    PHI3,
+    name="phi3_v",
+    class_name="Phi3VForCausalLM",
+    towers={
+        "model.vision_embed_tokens.img_processor.": Tower.VISION,
+        "model.vision_embed_tokens.": Tower.PROJECTOR,
+    },
+    mistralrs=MistralRsLoader(config=PHI3_READER, is_multimodal=True),
+    gguf=None,
+    example=None,
+)
+
+
+def _wrap_for_adapters(parts: Iterator[ModulePart]) -> Iterator[ModulePart]:
+    """Each matrix of a block lies one level down, beside its adapters for images and speech."""
+    for part in parts:
+        yield part._replace(key=f"{part.key}.base_layer") if isinstance(part, Linear) else part
+
+
+PHI4MM = replace(
+    PHI3_V,
+    name="phi4mm",
+    class_name="Phi4MMForCausalLM",
+    attention=lambda settings, block: _wrap_for_adapters(_list_fused_attention(settings, block)),
+    mlp=lambda settings, block: _wrap_for_adapters(list_fused_mlp(settings, block)),
+    towers={
+        "model.embed_tokens_extend.image_embed.": Tower.VISION,
+        "model.embed_tokens_extend.audio_embed.": Tower.AUDIO,
+    },
+    # It adds the adapter for images to each matrix as it loads it, and so needs both dense.
+    mistralrs=MistralRsLoader(
+        config=PHI3_READER,
+        is_multimodal=True,
+        plain_keys=r"\.(base_layer$|lora_[AB]\.|audio_embed\.)",
+    ),
+)
+
+ARCHITECTURES = (PHI, PHI3, PHIMOE, PHI3_V, PHI4MM)

@@ -1,7 +1,7 @@
 """Qwen 2 and 3, the mixture Qwen3-MoE, and Qwen3-Next, which adds blocks of linear attention."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from uqff.architectures.config_reader import (
@@ -70,6 +70,7 @@ def _assume_window_in_last_blocks(settings: Settings) -> Config:
 
 
 _WINDOW_KEYS = ("max_window_layers", "use_sliding_window")
+QWEN2_READER = ConfigReader(rope_scalings=(), restate=_restate_window, assume=assume_even_heads)
 QWEN3_READER = ConfigReader(
     needed_keys=list_needed_keys("head_dim", *_WINDOW_KEYS),
     rope_scalings=(),
@@ -83,9 +84,7 @@ QWEN2 = Architecture(
     attention=Attention(bias=True, output_bias=False),
     mlp=GatedMlp(),
     defaults=_DEFAULTS | {"max_window_layers": 28},
-    mistralrs=MistralRsLoader(
-        config=ConfigReader(rope_scalings=(), restate=_restate_window, assume=assume_even_heads)
-    ),
+    mistralrs=MistralRsLoader(config=QWEN2_READER),
     gguf=GgufForm(
         "qwen2", writers=(check_window_unused,), readers=(_read_no_window,), has_free_head_dim=False
     ),
@@ -98,7 +97,7 @@ QWEN3 = Architecture(
     attention=_QWEN3_ATTENTION,
     mlp=GatedMlp(),
     defaults=_DEFAULTS | {"max_window_layers": 28, "head_dim": 128},
-    mistralrs=MistralRsLoader(config=QWEN3_READER),
+    mistralrs=MistralRsLoader(config=QWEN3_READER, embedding_class="Qwen3ForCausalLM"),
     gguf=GgufForm(
         "qwen3", writers=(check_window_unused,), readers=(read_attention_bias, _read_no_window)
     ),
@@ -198,15 +197,19 @@ QWEN3_MOE = Architecture(
 )
 
 
-def _list_linear_attention(settings: Settings) -> Iterator[ModulePart]:
+def _list_linear_attention(settings: Settings, has_fused_inputs: bool) -> Iterator[ModulePart]:
     """List a gated delta network, which keeps a state of fixed size in place of a cache."""
     hidden, role = settings.hidden, Role.RECURRENT
     heads = settings.get_size("linear_num_value_heads")
     head_dim = settings.get_size("linear_value_head_dim")
     keys = settings.get_size("linear_num_key_heads") * settings.get_size("linear_key_head_dim")
     values, kernel = heads * head_dim, settings.get_size("linear_conv_kernel_dim")
-    yield Linear("linear_attn.in_proj_qkvz", role, 2 * (keys + values), hidden)
-    yield Linear("linear_attn.in_proj_ba", role, 2 * heads, hidden)
+    if has_fused_inputs:
+        inputs = {"qkvz": 2 * (keys + values), "ba": 2 * heads}
+    else:
+        inputs = {"qkv": 2 * keys + values, "z": values, "b": heads, "a": heads}
+    for name, rows in inputs.items():
+        yield Linear(f"linear_attn.in_proj_{name}", role, rows, hidden)
     yield Parameter("linear_attn.conv1d.weight", role, (2 * keys + values, 1, kernel))
     yield Parameter("linear_attn.A_log", role, (heads,))
     yield Parameter("linear_attn.dt_bias", role, (heads,))
@@ -214,18 +217,28 @@ def _list_linear_attention(settings: Settings) -> Iterator[ModulePart]:
     yield Linear("linear_attn.out_proj", role, hidden, values)
 
 
-def _list_next_attention(settings: Settings, block: int) -> Iterator[ModulePart]:
+def has_full_attention(settings: Settings, block: int) -> bool:
+    """Tell whether a block of a hybrid model attends to every token, and is not linear."""
     kind = settings.get_block_entry("layer_types", block)
     if kind is None:
-        is_full = (block + 1) % settings.get_size("full_attention_interval", 4) == 0
-    else:
-        is_full = kind == "full_attention"
-    if is_full:
-        return replace(_QWEN3_ATTENTION, is_gated=True)(settings, block)
-    return _list_linear_attention(settings)
+        return (block + 1) % settings.get_size("full_attention_interval", 4) == 0
+    return kind != "linear_attention"
 
 
-def _list_next_moe(settings: Settings, block: int) -> Iterator[ModulePart]:
+@dataclass(frozen=True)
+class HybridAttention:
+    """Gated attention in some blocks, and linear attention in the others."""
+
+    has_fused_inputs: bool  # linear attention has two input matrices, and not four
+
+    def __call__(self, settings: Settings, block: int) -> Iterator[ModulePart]:
+        if has_full_attention(settings, block):
+            return replace(_QWEN3_ATTENTION, is_gated=True)(settings, block)
+        return _list_linear_attention(settings, self.has_fused_inputs)
+
+
+def list_next_moe(settings: Settings, block: int) -> Iterator[ModulePart]:
+    """List routed experts and a shared one that has a gate of its own."""
     yield from _list_moe(settings, block)
     if _count_experts(settings, block):
         width = settings.get_size("shared_expert_intermediate_size")
@@ -233,7 +246,8 @@ def _list_next_moe(settings: Settings, block: int) -> Iterator[ModulePart]:
         yield Linear("mlp.shared_expert_gate", Role.SHARED_ROUTER, 1, settings.hidden)
 
 
-def _make_next_example(sizes: Dimensions) -> dict[str, Any]:
+def make_next_example(sizes: Dimensions) -> dict[str, Any]:
+    """Return the keys of a mixture in which linear and full attention take turns."""
     return _make_moe_example(sizes) | {
         "full_attention_interval": min(2, sizes.layers),
         "partial_rotary_factor": 0.25,
@@ -265,8 +279,8 @@ def assume_attention_interval(settings: Settings) -> Config:
 QWEN3_NEXT = Architecture(
     name="qwen3_next",
     class_name="Qwen3NextForCausalLM",
-    attention=_list_next_attention,
-    mlp=_list_next_moe,
+    attention=HybridAttention(has_fused_inputs=True),
+    mlp=list_next_moe,
     norms_add_one=True,
     defaults={
         "head_dim": 256,
@@ -285,7 +299,7 @@ QWEN3_NEXT = Architecture(
             assume=assume_attention_interval,
         )
     ),
-    example=_make_next_example,
+    example=make_next_example,
 )
 
 ARCHITECTURES = (QWEN2, QWEN3, QWEN3_MOE, QWEN3_NEXT)

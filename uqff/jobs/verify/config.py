@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from uqff.architectures.blueprint import Blueprint, draw_blueprint
 from uqff.architectures.classifier import Classifier
-from uqff.architectures.experts import name_stack, separate_fused_experts
+from uqff.architectures.experts import name_stack, restack_foreign_experts
 from uqff.architectures.registry import get_class_name
 from uqff.architectures.roles import NORMS, Role
 from uqff.core.model import Layout, Model
@@ -28,7 +28,9 @@ def check_config(subject: Subject) -> None:
     checkpoint = _decode_if_possible(subject)
     if checkpoint is None:
         return
-    checkpoint = replace(checkpoint, views=separate_fused_experts(checkpoint.views))
+    checkpoint = replace(
+        checkpoint, views=restack_foreign_experts(checkpoint.views, checkpoint.config)
+    )
     blueprint = _choose_blueprint(checkpoint)
     if blueprint is None:
         return
@@ -42,7 +44,10 @@ def check_config(subject: Subject) -> None:
     report_absent(subject, "config-tensors", missing, f"{origin} calls for it")
     report_misshapen(subject, "config-tensors", views, wanted, f"{origin} calls for")
     _report_misnamed(subject, views, roles)
-    _report_surplus(subject, views, wanted, origin)
+    spare = {f"{key}.weight" for key in blueprint.list_places()} - wanted.keys()
+    _report_surplus(
+        subject, {name: views[name] for name in views if name not in spare}, wanted, origin
+    )
 
 
 def name_as_stored(model: Model, name: str) -> str:
@@ -129,15 +134,16 @@ def _list_wanted(
 ) -> dict[str, Shape]:
     shapes = blueprint.list_shapes()
     if stored.layout == Layout.UQFF:
-        exempt = Role.OTHER_EXPERT  # mistral.rs has a form of its own for GPT-OSS's experts
-    elif shapes.keys().isdisjoint(checkpoint.views) or stored.files[0].name == RESIDUAL:
-        return {}  # an adapter or a residual lies beside the config, and does not claim to be it
-    elif not re.search(r"^$|CausalLM$|Generation$", get_class_name(checkpoint.config or {})):
-        exempt = Role.HEAD  # a classifier, say, has another head
-    else:
         return shapes
+    if shapes.keys().isdisjoint(checkpoint.views) or stored.files[0].name == RESIDUAL:
+        return {}  # an adapter or a residual lies beside the config, and does not claim to be it
+    if re.search(r"^$|CausalLM$|Generation$", get_class_name(checkpoint.config or {})):
+        return shapes
+    # A classifier, say, has another head.
     return {
-        name: shape for name, shape in shapes.items() if classifier.find_place(name).role != exempt
+        name: shape
+        for name, shape in shapes.items()
+        if classifier.find_place(name).role != Role.HEAD
     }
 
 

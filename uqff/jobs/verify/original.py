@@ -10,8 +10,8 @@ from uqff.jobs.distance import Distance, count_compared_bytes, measure_distances
 from uqff.jobs.pairing import (
     add_views,
     find_spare_head,
-    find_text_prefix,
     get_stored_codec,
+    list_lacking_towers,
     pair_tensors,
 )
 from uqff.jobs.underflow import measure_underflow
@@ -115,8 +115,8 @@ def _match_tensors(subject: Subject, source: Model, source_head: dict[str, View]
 
     # Every runtime computes the rotary frequencies anew, so a model need not keep them.
     wanted = [name for name in originals if not name.endswith(".inv_freq")]
-    text_prefix = find_text_prefix(source, model)
-    shapes = {name: originals[name].shape for name in wanted if name.startswith(text_prefix)}
+    towers = list_lacking_towers(source, model)
+    shapes = {name: originals[name].shape for name in wanted if not name.startswith(towers)}
     if outside_count := len(wanted) - len(shapes):
         message = (
             f"it holds the text model alone, and so lacks {outside_count:,} "

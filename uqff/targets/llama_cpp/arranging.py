@@ -101,7 +101,7 @@ def arrange_plain_model(model: Model) -> GgufArrangement:
 
 def _check_tensors(model: Model, blueprint: Blueprint) -> tuple[set[str], set[str]]:
     """Return the names of the tensors that the config calls for, all sound, and of the others."""
-    shapes, separate = blueprint.list_shapes(), unstack_experts(model.views)
+    shapes, separate = blueprint.list_shapes(), unstack_experts(model.views, model.config)
     for error in find_misfits(separate, shapes, "tensors-complete", "config.json calls"):
         raise error
     wanted = set(map(name_stack, shapes))

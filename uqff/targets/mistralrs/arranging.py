@@ -1,12 +1,14 @@
 """Dividing a model into the layers and the residual of a UQFF 1.x export."""
 
 import contextlib
+import re
 from dataclasses import replace
 
 from uqff.architectures.blueprint import draw_blueprint
 from uqff.architectures.classifier import Classifier
+from uqff.architectures.description import MistralRsLoader
 from uqff.architectures.experts import is_stack_name, stack_experts, unstack_experts
-from uqff.architectures.registry import find_mistralrs_loader
+from uqff.architectures.registry import find_architecture, find_mistralrs_loader
 from uqff.architectures.roles import ROUTED_EXPERTS, ROUTERS, Place, Role
 from uqff.architectures.tying import find_head_and_embedding, is_tied, set_tied
 from uqff.core.model import Config, Model
@@ -16,6 +18,7 @@ from uqff.errors import InvalidError, quote, warn_of_fault
 from uqff.quant.dense import Dense
 from uqff.quant.dtypes import F32
 from uqff.sources.editing import apply_edits
+from uqff.sources.packed_experts import unpack_experts
 from uqff.sources.uqff_export import UNTIED, join_gate_and_up
 from uqff.targets.target import Arrangement, Layer
 from uqff.targets.types import list_quantized_types
@@ -24,15 +27,29 @@ from uqff.targets.types import list_quantized_types
 def arrange_plain_model(model: Model) -> Arrangement:
     """Make a layer of each matrix that mistral.rs would quantize itself."""
     classifier, residual, layers = Classifier(model), dict(model.views), {}
-    quantizes_routers = find_mistralrs_loader(model.config).quantizes_routers
+    loader = find_mistralrs_loader(model.config)
     for name, view in model.views.items():
-        place = classifier.find_place(name)
-        if _is_layer(name, view, place) and (quantizes_routers or place.role not in ROUTERS):
-            key = name.removesuffix(".weight")
+        key, place = name.removesuffix(".weight"), classifier.find_place(name)
+        if _is_layer(name, view, place) and not is_read_from_residual(loader, key, place):
             layer = _take_layer(residual, key, place)
             # As F32 a bias runs beside every type.
             layers[key] = layer._replace(bias=layer.bias and recode(layer.bias, Dense(F32)))
     return Arrangement(model, layers, residual)
+
+
+def is_read_from_residual(loader: MistralRsLoader, key: str, place: Place) -> bool:
+    """Tell whether mistral.rs reads a matrix as a plain tensor, which a shard cannot hold."""
+    if place.role in ROUTERS and not loader.quantizes_routers:
+        return True
+    is_listed = loader.plain_keys is not None and re.search(loader.plain_keys, key) is not None
+    return is_listed or place.role == Role.POSITION_TABLE
+
+
+def is_misplaced(config: Config | None, key: str, place: Place) -> bool:
+    """Tell whether a layer is sure to be missed in a shard. No unknown loader is sure to."""
+    architecture = find_architecture(config)
+    loader = None if architecture is None else architecture.mistralrs
+    return loader is not None and is_read_from_residual(loader, key, place)
 
 
 def _is_layer(name: str, view: View, place: Place) -> bool:
@@ -40,8 +57,7 @@ def _is_layer(name: str, view: View, place: Place) -> bool:
     # The entries of a layer `K.weight` would be read as those of the layer `K`.
     if key in (name, "") or key.endswith(".weight"):
         return False
-    # mistral.rs looks for position tables, as for most routers, in the residual only.
-    if not view.dtype.is_float or not view.size or place.role == Role.POSITION_TABLE:
+    if not view.dtype.is_float or not view.size:
         return False
     return len(view.shape) == (3 if place.role in ROUTED_EXPERTS else 2)
 
@@ -81,14 +97,24 @@ def move_f32_layers_to_residual(arrangement: Arrangement) -> Arrangement:
 
 
 def arrange_export(model: Model) -> Arrangement:
-    """Keep an export's own division, but join and stack what UQFF 0.x held apart."""
+    """Keep an export's own division, as far as mistral.rs can load it.
+
+    What UQFF 0.x held apart is joined and stacked. A layer that it would not find leaves its shard.
+    """
+    model = unpack_experts(model)
     residual = stack_experts(apply_edits(model, join_gate_and_up).views)
+    misplaced = []
     joined = {key.replace(".mlp.gate_proj", ".mlp.gate_up_proj") for key in model.layers}
     classifier, layers = Classifier(model), {}
     for name in [name for name in residual if name.endswith(".weight")]:
-        key = name.removesuffix(".weight")
-        if key in model.layers or key in joined or is_stack_name(name):
-            layers[key] = _take_layer(residual, key, classifier.find_place(name))
+        key, place = name.removesuffix(".weight"), classifier.find_place(name)
+        if key in model.layers and is_misplaced(model.config, key, place):
+            misplaced.append(name)
+        elif key in model.layers or key in joined or is_stack_name(name):
+            layers[key] = _take_layer(residual, key, place)
+    if misplaced:
+        moved = f"moved {len(misplaced):,}, such as {quote(misplaced[0])}, to the residual"
+        model = model.note_repair("tensors", f"{moved}, where mistral.rs looks for them")
     config = None if model.config is None else _state_tying(model, model.config, residual)
     return Arrangement(replace(model, config=config), layers, residual)
 
@@ -119,7 +145,7 @@ def warn_if_incomplete(model: Model) -> None:
             for name, _ in part.list_tensors()
             if block is not None and name.endswith(".weight")
         ]
-        present = model.views.keys() | unstack_experts(model.views).keys()
+        present = model.views.keys() | unstack_experts(model.views, model.config).keys()
         absent = [name for name in wanted if name not in present]
         if 0 < 2 * len(absent) < len(wanted):
             warn_of_fault(

@@ -10,7 +10,8 @@ from uqff.errors import ArgumentError
 from uqff.formats.uqff1.folder import SUFFIX
 from uqff.quant.dense import Dense
 from uqff.sources.completing import complete_source
-from uqff.sources.prequantized import drop_quantization_config, has_packed_experts
+from uqff.sources.packed_experts import has_packed_experts
+from uqff.sources.prequantized import drop_quantization_config
 from uqff.targets.files import list_present_files
 from uqff.targets.mistralrs.config import repair_config
 from uqff.targets.mistralrs.obstacles import list_displacing_files

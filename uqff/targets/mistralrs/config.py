@@ -9,10 +9,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from uqff.architectures.blueprint import is_headless_class
 from uqff.architectures.config_reader import ConfigReader
 from uqff.architectures.description import Architecture
 from uqff.architectures.registry import (
     find_architecture,
+    find_mistralrs_loader,
     get_class_name,
     get_text_config,
     read_settings,
@@ -66,6 +68,7 @@ def _update(level: Config, keys: Mapping[str, Any]) -> None:
 
 
 def _describe_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
+    yield from (f"{key} to its default" for key in old if key not in new)
     for key, value in new.items():
         if value == old.get(key):
             continue
@@ -77,7 +80,11 @@ def _describe_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterato
 
 def _state_class(config: Config, architecture: Architecture) -> Config:
     """transformers chooses a model by `model_type`, and mistral.rs by the exact name of a class."""
-    name, wanted = get_class_name(config), architecture.class_name
+    name, loader = get_class_name(config), find_mistralrs_loader(config)
+    wanted = loader.embedding_class if is_headless_class(config) else loader.class_name
+    if wanted is not None:
+        return {"architectures": [wanted]}
+    wanted = architecture.class_name
     is_misspelled = name.lower().endswith(wanted.lower())  # a trainer may put FSDP in front
     is_mislabelled = name.endswith("ForCausalLM") and not config.get("auto_map")
     if not name or is_misspelled or (is_mislabelled and wanted.endswith("ForCausalLM")):

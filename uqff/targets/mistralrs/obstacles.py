@@ -7,24 +7,28 @@ import contextlib
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
-from uqff.architectures.blueprint import draw_blueprint_of
+from uqff.architectures.blueprint import draw_blueprint_of, is_headless_class
 from uqff.architectures.description import MistralRsLoader
 from uqff.architectures.experts import is_single_expert
+from uqff.architectures.naming import find_published_names
 from uqff.architectures.registry import (
     find_architecture,
+    find_architecture_of_class,
     find_mistralrs_loader,
+    get_class_name,
     get_text_config,
     quote_architecture,
 )
 from uqff.architectures.roles import Role
 from uqff.architectures.tying import TIE_KEY, find_head_and_embedding
 from uqff.core.model import Config, Model
-from uqff.errors import InvalidError
+from uqff.errors import InvalidError, quote
 from uqff.formats.assets import CONFIG
 from uqff.formats.uqff1.writing import RESIDUAL
 from uqff.quant.codec import Family
 from uqff.quant.dtypes import F32
 from uqff.quant.hqq import Hqq
+from uqff.targets.mistralrs.arranging import is_misplaced
 from uqff.targets.mistralrs.config import explain_misreadings
 from uqff.targets.mistralrs.types import UNLOADABLE, explain_layer_misfit
 from uqff.targets.target import Layer, Obstacle, group_obstacles
@@ -67,10 +71,22 @@ def find_export_obstacles(
         for key in sorted(layers)
         for cause in _explain_layer(loader, key, layers[key])
     )
+    yield from group_obstacles(_explain_unfound(model, layers))
     if file_names is not None:
         yield from map(Obstacle, _explain_folder(file_names))
     if model.config is not None:
         yield from map(Obstacle, _explain_config(model, model.config))
+
+
+def _explain_unfound(model: Model, layers: Mapping[str, Layer]) -> Iterator[tuple[str, str]]:
+    """Name the tensors that the export holds where mistral.rs does not look for them."""
+    for name in sorted(find_published_names(model.views, model.config)):
+        cause = "mistral.rs knows it only by its published name, and will not load the export"
+        yield name, f"{cause}; uqff convert --to uqff renames it"
+    for key in sorted(layers):
+        if is_misplaced(model.config, key, layers[key].place):
+            cause = f"mistral.rs looks for it in {RESIDUAL} only, and will not load the export"
+            yield f"{key}.weight", f"{cause}; uqff convert --to uqff moves it"
 
 
 def _explain_unloadable(layer: Layer) -> Iterator[str]:
@@ -115,19 +131,40 @@ def _explain_folder(file_names: Collection[str]) -> Iterator[str]:
         )
 
 
-def _explain_config(model: Model, config: Config) -> Iterator[str]:
+def explain_missing_loader(config: Config) -> str | None:
+    """Say that mistral.rs has no loader for a config, unless it has one or may have one."""
     architecture, name = find_architecture(config), quote_architecture(config)
     if architecture is None:
+        namesake = find_architecture_of_class(config)
+        if namesake is not None and namesake.mistralrs is not None:
+            return None
+        return f"the architecture {name} is unknown, and mistral.rs 0.9.5 has no loader for it"
+    if architecture.mistralrs is None:
+        return f"mistral.rs has no loader for the architecture {name}"
+    if is_headless_class(config) and architecture.mistralrs.embedding_class is None:
+        return f"mistral.rs has no loader for a {name} without a head, as in an embedding model"
+    return None
+
+
+def _explain_config(model: Model, config: Config) -> Iterator[str]:
+    architecture, name = find_architecture(config), quote_architecture(config)
+    if cause := explain_missing_loader(config):
+        yield cause
+        return
+    if architecture is None or architecture.mistralrs is None:
         yield (
-            f"the architecture {name} is unknown, so mistral.rs may not run it; "
+            f"the architecture {name} is unknown, so mistral.rs, which goes by its class "
+            f"{quote(get_class_name(config))}, may not run it rightly; "
             "the generic rule for it makes a layer of every matrix but the routers"
         )
         return
-    loader = architecture.mistralrs
-    if loader is None:
-        yield f"mistral.rs has no loader for the architecture {name}"
-        return
 
+    loader, text_model = architecture.mistralrs, architecture.text_model
+    if loader.text_models and text_model is not None and text_model.name not in loader.text_models:
+        yield (
+            f"mistral.rs takes the text model of a {name} for {' or '.join(loader.text_models)}, "
+            f"so it will refuse this {text_model.name} or give other results than transformers"
+        )
     yield from explain_misreadings(config, loader.config)
     head, embedding = find_head_and_embedding(model.views, config)
     is_tying_stated = TIE_KEY in config or TIE_KEY in get_text_config(config)

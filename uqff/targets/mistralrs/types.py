@@ -2,6 +2,7 @@
 
 from uqff.architectures.description import MistralRsLoader
 from uqff.architectures.roles import Role
+from uqff.core.view import Outline
 from uqff.quant.codec import Codec, Family
 from uqff.quant.types import TYPES
 from uqff.records.families import is_storable
@@ -47,10 +48,22 @@ def runs_on_metal_only(layer: Layer, codec: Codec) -> bool:
     return len(layer.weight.shape) == 3 and codec.family == Family.AFQ
 
 
+def _is_best_kept(loader: MistralRsLoader, layer: Layer, codec: Codec) -> bool:
+    """Tell whether the layer is a stack that is published in MXFP4, which `codec` cannot shrink."""
+    weight = layer.weight
+    is_packed = len(weight.shape) == 3 and weight.codec.family == Family.MXFP4
+    if not (is_packed and loader.runs_mxfp4_experts):
+        return False
+    return Outline(weight.shape, fit_shape(weight, codec).codec).nbytes >= weight.nbytes
+
+
 def find_nearest_type(
     loader: MistralRsLoader, layer: Layer, codec: Codec, *, is_pinned: bool
 ) -> TypeChoice:
     """Return the type nearest to `codec` that holds the layer and that mistral.rs runs it in."""
+    if not is_pinned and _is_best_kept(loader, layer, codec):
+        reason = f"they are mxfp4 already, and {codec.name} would be no smaller"
+        return TypeChoice(layer.weight.codec, None if codec == layer.weight.codec else reason)
     misfit = None
     if not (is_pinned and runs_on_metal_only(layer, codec)):
         misfit = explain_layer_misfit(loader, layer, codec)

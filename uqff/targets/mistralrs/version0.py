@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from uqff.architectures.blueprint import draw_blueprint_of
 from uqff.architectures.classifier import Classifier
-from uqff.architectures.experts import separate_experts
+from uqff.architectures.experts import restack_experts
 from uqff.architectures.record_order import RecordOrder, list_record_orders
 from uqff.architectures.registry import find_mistralrs_loader, quote_architecture
 from uqff.architectures.roles import Role
@@ -25,6 +25,7 @@ from uqff.quant.afq import Afq
 from uqff.quant.codec import Codec, Family, Shape
 from uqff.quant.dense import Dense
 from uqff.quant.dtypes import F16
+from uqff.sources.packed_experts import pack_experts
 from uqff.sources.uqff_export import undo_gguf_traces
 from uqff.targets.files import list_present_files, plan_side_files
 from uqff.targets.mistralrs import types
@@ -119,7 +120,7 @@ def _arrange_records(model: Model) -> Arrangement:
     """Divide a model into records, in their order, and a residual."""
     model = undo_gguf_traces(model)  # old releases know nothing of those
     order, config = _choose_order(model), dict(model.config or {})
-    views = dict(model.views) if model.has_records else separate_experts(model.views)
+    views = dict(model.views) if model.has_records else restack_experts(model.views, config)
 
     # A tied model has both an embedding in the residual and a record for its head.
     head, embedding = find_head_and_embedding(views, config)
@@ -143,7 +144,7 @@ def _arrange_records(model: Model) -> Arrangement:
             raise InvalidError("records-match-config", message, file=model.name, tensor=tensor)
         layers[key] = Layer(weight, views.get(f"{key}.bias"), place)
         used |= {name, f"{key}.bias"}
-    residual = {name: view for name, view in views.items() if name not in used}
+    residual = pack_experts({name: view for name, view in views.items() if name not in used})
     return Arrangement(replace(model, config=config), layers, residual)
 
 
