@@ -318,7 +318,7 @@ def test_an_unknown_architecture_is_said(tmp_path):
     folder = source(
         tmp_path, {"fc.weight": noise(4, 32)}, model_type="novel", architectures=["Novel"]
     )
-    with pytest.warns(uqff.UqffWarning, match="'novel' is unknown.*generic rule"):
+    with pytest.warns(uqff.UqffWarning, match="'novel' is unknown.*has no loader"):
         assert types_of(uqff.quantize(folder, tmp_path / "out", "q8_0")) == {"fc": "q8_0"}
 
 

@@ -80,7 +80,19 @@ def test_an_unquant_record_becomes_a_layer_that_runs_in_any_dtype(tmp_path):
     )  # GGML, f16
 
 
-@pytest.mark.parametrize("name", HISTORIES)
+def test_dense_experts_of_gpt_oss_become_layers_as_they_must_to_run(pair, tmp_path):
+    old, source = pair("gpt_oss")
+    recoded = uqff.convert(old, tmp_path / "new", "uqff").recoded
+    assert {(tensor.name.partition(".mlp.")[2], tensor.type) for tensor in recoded} == {
+        ("experts.gate_up_proj.bias", "f32"),
+        ("experts.down_proj.bias", "f32"),
+    }
+    assert_close_to(tmp_path / "new", source)
+    uqff.convert(tmp_path / "new", tmp_path / "back", "uqff-0")
+    assert_close_to(tmp_path / "back", source)
+
+
+@pytest.mark.parametrize("name", [name for name in HISTORIES if name != "gpt_oss"])
 def test_every_architecture_keeps_its_blocks_there_and_back(name, pair, tmp_path):
     old, source = pair(name)
     assert uqff.convert(old, tmp_path / "new", "uqff").recoded == ()

@@ -18,7 +18,6 @@ from uqff.errors import InvalidError, quote, warn_of_fault
 from uqff.quant.dense import Dense
 from uqff.quant.dtypes import F32
 from uqff.sources.editing import apply_edits
-from uqff.sources.packed_experts import unpack_experts
 from uqff.sources.uqff_export import UNTIED, join_gate_and_up
 from uqff.targets.target import Arrangement, Layer
 from uqff.targets.types import list_quantized_types
@@ -101,7 +100,6 @@ def arrange_export(model: Model) -> Arrangement:
 
     What UQFF 0.x held apart is joined and stacked. A layer that it would not find leaves its shard.
     """
-    model = unpack_experts(model)
     residual = stack_experts(apply_edits(model, join_gate_and_up).views)
     misplaced = []
     joined = {key.replace(".mlp.gate_proj", ".mlp.gate_up_proj") for key in model.layers}
