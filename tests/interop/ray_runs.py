@@ -7,6 +7,7 @@ starts nothing unless that is in place and it is in a network namespace with onl
 """
 
 import contextlib
+import importlib.util
 import json
 import os
 import subprocess
@@ -14,6 +15,7 @@ import sys
 import threading
 import time
 import warnings
+from collections import Counter
 from pathlib import Path
 from unittest import mock
 
@@ -22,6 +24,7 @@ from tests.interop.server import serving
 from uqff.execution import cluster as driver
 
 SHARD = "1MB"
+CLIENT_PORT = 10001
 
 
 def check_isolated():
@@ -86,20 +89,38 @@ def lose_a_node(cluster, node):
     return len(stuck)
 
 
+def count_openings():
+    """Quantize a sharded model from a server. Return how often each shard was opened."""
+    uqff.convert("source", "sharded", "safetensors", max_shard_size="8MB")
+    with serving() as server:
+        url = server.add("/m", Path("sharded"))
+        uqff.quantize(url, "fetched", "q8_0", max_shard_size=SHARD, ray="auto")
+    openings = [
+        exchange.path
+        for exchange in server.log
+        if "-of-" in exchange.path and exchange.asked["Range"].startswith("bytes=0-")
+    ]
+    return list(Counter(openings).values())
+
+
 def main(folder):
     check_isolated()
     import ray
     from ray.cluster_utils import Cluster
 
-    cluster = Cluster(
-        initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False}
-    )
+    head = {"num_cpus": 1, "include_dashboard": False}
+    has_client = importlib.util.find_spec("grpc") is not None
+    if has_client:
+        head["ray_client_server_port"] = CLIENT_PORT
+    cluster = Cluster(initialize_head=True, head_node_args=head)
     try:
         second = cluster.add_node(num_cpus=1)
         with contextlib.chdir(folder):  # which is not where the nodes were started
             job = ["quantize", "source", "-t", "q8_0", "--max-shard-size", SHARD, "-o"]
             ends = {"quantize": command(*job, "quantized", "--ray", cluster.address)}
             ends["no cluster"] = command(*job, "nowhere", "--ray", "127.0.0.1:1")
+            if has_client:
+                ends["client"] = command(*job, "proxied", "--ray", f"ray://127.0.0.1:{CLIENT_PORT}")
             ray.init(address=cluster.address)
             uqff.convert(
                 "source",
@@ -111,6 +132,7 @@ def main(folder):
                 threads=4,
             )
             ends["still connected"] = ray.is_initialized()
+            ends["openings"] = count_openings()
             with warnings.catch_warnings(
                 record=True, action="always", category=uqff.UqffWarning
             ) as caught:

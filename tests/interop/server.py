@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
+PAGE = (200, b"<!doctype html><title>Down for maintenance</title>")
+"""The arguments of `Exchange.answer` for a server that has nothing better to say."""
+
 
 @dataclass
 class Exchange:
@@ -37,8 +40,11 @@ class _Handler(BaseHTTPRequestHandler):
             if value is not None:
                 self.send_header(name, str(value))
         self.end_headers()
-        self.wfile.write(exchange.body[: exchange.cut])
+        if self.command == "GET":
+            self.wfile.write(exchange.body[: exchange.cut])
         self.close_connection = exchange.cut is not None
+
+    do_HEAD = do_GET
 
     def log_message(self, *_):
         pass

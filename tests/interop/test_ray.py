@@ -55,6 +55,20 @@ def test_both_nodes_write_the_shards_of_a_local_run(folder, ends):
     assert hashes(folder / "quantized") == hashes(folder / "local")
 
 
+def test_a_job_runs_through_rays_client(folder, ends):
+    need("grpc")
+    status, err = ends["client"]
+    assert status == 0, err
+    assert hashes(folder / "proxied") == hashes(folder / "local")
+
+
+def test_a_worker_opens_each_remote_shard_once_for_all_its_tasks(folder, ends):
+    task_count = len(list((folder / "fetched").glob("*.uqff")))
+    assert len(ends["openings"]) > 1
+    # The driver and one worker on each node would make 3, but Ray may start a few more workers.
+    assert max(ends["openings"]) <= 5 < task_count / 2
+
+
 def test_a_lost_nodes_shard_is_written_by_the_other(folder, ends):
     assert ends["shards in work"] == 2
     assert hashes(folder / "lost") == hashes(folder / "local")

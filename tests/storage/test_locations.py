@@ -2,6 +2,7 @@
 
 import pytest
 
+import uqff
 from tests.support import TINY
 
 
@@ -10,10 +11,7 @@ from tests.support import TINY
     [
         (["inspect", "file://[oops/model"], 2, "host of the file:// URL is malformed"),
         (["inspect", "file:///a%00b"], 1, "no such file or folder"),
-        (["inspect", "a\0b"], 1, "no such file or folder"),
         (["inspect", "hf://"], 2, "hf://org/name"),
-        (["edit", "a\0b", "--set", "k=v"], 2, "NUL character"),
-        (["convert", TINY, "-o", "a\0b.safetensors"], 2, "NUL character"),
     ],
 )
 def test_a_malformed_location_is_one_line(arguments, status, cause, cli, tmp_path, monkeypatch):
@@ -22,3 +20,14 @@ def test_a_malformed_location_is_one_line(arguments, status, cause, cli, tmp_pat
     assert result.status == status
     (line,) = result.err.splitlines()
     assert cause in line
+
+
+def test_the_library_refuses_a_nul_character_in_a_path(tmp_path, monkeypatch):
+    # The command line refuses any argument with one before the library sees it.
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(FileNotFoundError):
+        uqff.open("~a\0b")
+    with pytest.raises(ValueError, match="NUL character"):
+        uqff.edit("a\0b", set={"k": "v"})
+    with pytest.raises(ValueError, match="NUL character"):
+        uqff.convert(TINY, "a\0b.safetensors")

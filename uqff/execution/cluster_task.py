@@ -66,10 +66,19 @@ class ClusterJob:
         if not self.witness.exists():
             message = f"it is not shared; {_ADVICE}"
             raise FileNotFoundError(errno.ENOENT, message, str(staging_folder.parent))
-        inputs, outputs = _PLANS.get(self.witness) or self._plan()
-        file = self._find_file(outputs, staged_name)
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(contextlib.chdir(self.working_folder or os.curdir))
+                inputs, outputs = _PLANS.get(self.witness) or self._plan()
+            except FileNotFoundError as error:
+                message = f"{error.strerror}; {_ADVICE}"
+                raise FileNotFoundError(errno.ENOENT, message, error.filename) from None
+            return self._fill(inputs, self._find_file(outputs, staged_name), staged_name)
+
+    def _fill(self, inputs: Inputs, file: OutputFile, staged_name: str) -> list[str]:
+        path = self.witness.with_name(staged_name)
         with collect_faults() as faults:
-            fill(file, staging_folder / staged_name, threads=self.threads, resumable=self.resumable)
+            fill(file, path, threads=self.threads, resumable=self.resumable)
         # Checking a remote file may take a request, and the driver checks them all at the end.
         used = {span.source for view in file.placements for span in view.payloads()}
         for source in inputs.sources:
@@ -81,16 +90,8 @@ class ClusterJob:
         """Plan the job, and keep its inputs open for this worker's next tasks."""
         with contextlib.ExitStack() as cleanup:
             inputs = cleanup.enter_context(Inputs(self.pins))
-            try:
-                # The driver has given the warnings of planning already.
-                with (
-                    warnings.catch_warnings(action="ignore"),
-                    contextlib.chdir(self.working_folder or os.curdir),
-                ):
-                    outputs, _ = self.recipe.plan(inputs)
-            except FileNotFoundError as error:
-                message = f"{error.strerror}; {_ADVICE}"
-                raise FileNotFoundError(errno.ENOENT, message, error.filename) from None
+            with warnings.catch_warnings(action="ignore"):  # The driver has given them already.
+                outputs, _ = self.recipe.plan(inputs)
             self._check_same_inputs(inputs)
             _PLANS[self.witness] = inputs, outputs
             start_thread(partial(self._forget_plan_after_run, cleanup.pop_all()))

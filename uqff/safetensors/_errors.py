@@ -48,6 +48,8 @@ def translate_errors() -> Iterator[None]:
     """Turn any `UqffError` from a `with` block into a `SafetensorError` with the same fields."""
     try:
         yield
+    except SafetensorError:
+        raise
     except UqffError as error:
         raise SafetensorError(
             error.message, rule=error.rule, file=error.file, tensor=error.tensor

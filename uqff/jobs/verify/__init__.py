@@ -19,6 +19,7 @@ from uqff.jobs.verify.payload_plan import PayloadPlan
 from uqff.jobs.verify.payloads import check_payloads
 from uqff.jobs.verify.runtime import check_runtime
 from uqff.jobs.verify.subject import Subject
+from uqff.jobs.verify.summing import sum_up
 from uqff.opening.models import Reading, open_model
 from uqff.opening.siblings import list_shard_sets, resolve_sharded_name
 from uqff.storage.folder import Location
@@ -155,7 +156,7 @@ def _gather_result(
     tensors = {(view.file, name) for model in models for name, view in model.views.items()}
     return VerifyResult(
         ok=not any(finding.severity == "error" for finding in errors_first),
-        findings=tuple(errors_first),
+        findings=tuple(sum_up(errors_first)),
         files=tuple(paths),
         tensors=len(tensors),
         payload_nbytes=plan.nbytes,
