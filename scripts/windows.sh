@@ -1,4 +1,4 @@
-#!/bin/sh
+#!/usr/bin/env bash
 # Run the tests on a Windows Python under Wine, with the package installed from its Windows wheel.
 # Then write files of every kind there and here, and compare their hashes.
 #
@@ -8,7 +8,7 @@
 # Needs root on an x86-64 Linux with Wine (Debian's wine and wine64) and micromamba. The Windows
 # Python is kept under $WINDOWS_DIR. $PYTHON is a Python of this machine that has pip and the
 # package's dependencies.
-set -eu
+set -euo pipefail
 
 project=$(cd "$(dirname "$0")/.." && pwd)
 work=${WINDOWS_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/uqff/windows}
@@ -23,6 +23,7 @@ trap 'rm -rf "$scratch"' EXIT
 export WINEDLLOVERRIDES='mscoree,mshtml=;ucrtbase=n,b' WINEPREFIX="$work/wine" WINEDEBUG=-all
 
 # Wine gets no network but a loopback of its own. Its server must end before that goes.
+# Python cannot start there with a plain file as its output, so that is always a pipe.
 in_wine() {
     env -u PYTHONPATH -u PYTHONHOME -u PYTHONDONTWRITEBYTECODE unshare --net sh -c '
         ip link set lo up
@@ -30,13 +31,12 @@ in_wine() {
         status=$?
         wineserver --kill
         wineserver --wait
-        exit $status' sh "$@"
+        exit $status' sh "$@" 2>&1 | tr -d '\r'
 }
 
 install_for_windows() {
     "$python" -m pip install --quiet --no-compile --no-warn-conflicts --upgrade \
-        --target "$packages" \
-        --platform win_amd64 --python-version 3.11 --only-binary :all: "$@"
+        --target "$packages" --platform win_amd64 --python-version 3.11 --only-binary :all: "$@"
 }
 
 "$project/scripts/wheels.sh" "$scratch" win_amd64
@@ -59,13 +59,16 @@ tar -c --exclude=__pycache__ benchmarks docs fixtures fuzz spec tests ./*.md pyp
     tar -x -C "$scratch/copy"
 cd "$scratch/copy"
 
+# The wheel must run the same variants of the kernels as a build on this machine does.
+variants='from uqff.quant import kernels; print(*kernels.list_variants())'
+there=$(in_wine "$work/python/python.exe" -c "$variants")
+here=$(cd "$project" && "$python" -c "$variants")
+echo "The kernels on Windows: $there. Here: $here."
+[ "$there" != numpy ] && { [ "$here" = numpy ] || [ "$there" = "$here" ]; } || exit 1
+
 status=0
-in_wine "$work/python/python.exe" -c 'from uqff.quant import kernels
-print("The wheel runs the variants", kernels.list_variants())
-assert "baseline" in kernels.list_variants()' | cat
-in_wine "$work/python/python.exe" -m pytest -q -p no:cacheprovider "$@" >pytest.log 2>&1 || status=1
-cat pytest.log
-in_wine "$work/python/python.exe" -m tests.same_bytes | tr -d '\r' >there.txt
+in_wine "$work/python/python.exe" -m pytest -q -p no:cacheprovider "$@" || status=1
+in_wine "$work/python/python.exe" -m tests.same_bytes >there.txt || status=1
 (cd "$project" && "$python" -m tests.same_bytes) >here.txt
 if [ -s here.txt ] && diff here.txt there.txt; then
     echo "All $(wc -l <here.txt) files written on Windows have the same hashes as here."

@@ -4,6 +4,7 @@ import errno
 import itertools
 import os
 
+import numpy as np
 import pytest
 
 import uqff
@@ -148,3 +149,32 @@ def test_a_journal_is_not_applied_to_another_file(roomy, monkeypatch):
     assert list(uqff.open(roomy)) == ["other"]
     uqff.edit(roomy, set={"k": "v"})
     assert unpack(roomy) == (other, {"k": "v"})
+
+
+@pytest.mark.parametrize("name", ["blob", "snapshot"])
+def test_a_blob_of_the_hubs_cache_is_never_changed(full, tmp_path, cli, name):
+    repository = tmp_path / "models--org--name"
+    blob, link = repository / "blobs/5d41", repository / "snapshots/main/m.safetensors"
+    for path in (blob, link):
+        path.parent.mkdir(parents=True)
+    full.rename(blob)
+    if name == "snapshot":
+        link.symlink_to("../../blobs/5d41")
+    before = hashes(repository)
+    status, _, err = cli("edit", blob if name == "blob" else link, "--set", "k=v")
+    assert (status, "edit a copy" in err, hashes(repository)) == (1, True, before)
+
+
+def test_a_hard_link_keeps_its_bytes(roomy, tmp_path):
+    os.link(roomy, tmp_path / "backup")
+    before = roomy.read_bytes()
+    assert not uqff.edit(roomy, set={"k": "v"}).in_place
+    assert ((tmp_path / "backup").read_bytes(), unpack(roomy)[1]["k"]) == (before, "v")
+
+
+@pytest.mark.parametrize("suffix", [".safetensors", ".uqff"])
+def test_the_name_of_a_sharded_save_stands_for_all_its_shards(tmp_path, suffix):
+    arrays = {f"{name}.weight": np.ones((2, 32), "f4") for name in "abc"}
+    uqff.save(tmp_path / f"m{suffix}", arrays, max_shard_size=300)
+    assert uqff.edit(tmp_path / f"m{suffix}", set={"k": "v"}).changed
+    assert [unpack(shard)[1]["k"] for shard in tmp_path.glob(f"*{suffix}")] == ["v"] * 3

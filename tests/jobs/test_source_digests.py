@@ -1,6 +1,7 @@
 """A job warns of each payload that differs from its digest, whatever it makes of that payload."""
 
 import re
+from functools import partial
 
 import pytest
 
@@ -83,3 +84,28 @@ def test_a_resumed_job_tells_what_the_interrupted_one_found(tmp_path, monkeypatc
         job()
     assert_named(job, file, UP)
     assert hashed.count(flipped) == 1
+
+
+@pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)
+def test_a_strict_job_refuses_it(tmp_path, monkeypatch, job):
+    uqff.quantize(TINY, source := tmp_path / "source", "q4k")
+    flip(source, UP)
+    for name in ("convert", "quantize"):
+        monkeypatch.setattr(uqff, name, partial(getattr(uqff, name), strict=True))
+    with pytest.raises(uqff.InvalidError, match=f"{UP}.*differ from their digests"):
+        job(source, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_strict_job_refuses_what_a_lenient_one_has_staged(tmp_path):
+    uqff.convert(TINY, source := tmp_path / "source", "safetensors")
+    flip(source, UP)
+
+    def interrupt_at_the_end(done, total):
+        if done == total:
+            raise KeyboardInterrupt
+
+    with pytest.warns(uqff.UqffWarning, match="digests"), pytest.raises(KeyboardInterrupt):
+        uqff.quantize(source, tmp_path / "out", "q8_0", progress=interrupt_at_the_end)
+    with pytest.raises(uqff.InvalidError, match="differ from their digests"):
+        uqff.quantize(source, tmp_path / "out", "q8_0", strict=True)

@@ -96,7 +96,13 @@ class Comparison:
             for severity in ("error", "warning"):  # Only findings of one kind may be summed up.
                 subject.report([each for each in findings if each.severity == severity])
         if self._original is not None:
-            check_fingerprints(self._subjects, self._original)
+            far = [subject for subject, findings in found.items() if _has_error(findings)]
+            close = [subject for subject in self._subjects if subject not in far]
+            check_fingerprints(close, self._original)
+
+
+def _has_error(findings: Sequence[Finding]) -> bool:
+    return any(finding.severity == "error" for finding in findings)
 
 
 def _list_pairs(matches: Sequence[_Match]) -> list[tuple[View, View]]:
@@ -146,7 +152,8 @@ def _explain_excess(match: _Match, distance: Distance) -> tuple[_Severity, str] 
         return "warning", f"{measured}, because its values are too small for {codec.name}"
     return "error", (
         f"{measured}, and {codec.name} explains at most {bound:.3g}; "
-        "it is damaged, or was made from other weights"
+        "it is damaged, or was made from other weights, unless the original has since been "
+        "narrowed to a smaller dtype or merged with an adapter"
     )
 
 

@@ -15,15 +15,26 @@
 static const struct variant *variants[2];
 static int variant_count;
 
+#if defined(__x86_64__)
+/* Ask the processor itself. `__builtin_cpu_supports` depends on the compiler's runtime library,
+ * which may know no feature at all in a wheel that was built for another system. */
+static bool has_avx2_and_f16c(void) {
+    unsigned eax, ebx, ecx, edx;
+    if (!__get_cpuid(1, &eax, &ebx, &ecx, &edx) || !(ecx & bit_F16C) || !(ecx & bit_OSXSAVE)) {
+        return false;
+    }
+    /* These two bits say that the operating system saves the SSE and the AVX registers. */
+    const unsigned saved_registers = 0x6;
+    __asm__ volatile("xgetbv" : "=a"(eax), "=d"(edx) : "c"(0));
+    if ((eax & saved_registers) != saved_registers) return false;
+    return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && ebx & bit_AVX2;
+}
+#endif
+
 static void find_variants(void) {
     variant_count = 0;
 #if defined(__x86_64__)
-    unsigned eax, ebx, ecx, edx;
-    __builtin_cpu_init(); /* In a Windows DLL nothing else calls it. */
-    if (__builtin_cpu_supports("avx2") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) &&
-        ecx & bit_F16C) {
-        variants[variant_count++] = &uqff_avx2;
-    }
+    if (has_avx2_and_f16c()) variants[variant_count++] = &uqff_avx2;
 #endif
     variants[variant_count++] = &uqff_baseline;
 }
