@@ -106,15 +106,17 @@ def test_a_file_replaces_itself_and_its_parts_and_nothing_else(tmp_path, suffix,
 
 
 def test_a_gguf_in_a_folder_replaces_only_its_own_variant(tmp_path):
-    uqff.quantize(TINY, tmp_path, "q4k,q8_0", to="gguf", max_shard_size="1MB")
+    uqff.quantize(TINY, tmp_path, "q4k,q8_0", to="gguf", max_shard_size="700KB")
+    assert len(os.listdir(tmp_path)) > 2
     uqff.quantize(TINY, tmp_path, "q8_0", to="gguf", force=True)
     assert sorted(os.listdir(tmp_path)) == ["model-q4k.gguf", "model-q8_0.gguf"]
 
 
 def test_a_split_gguf_is_merged_beside_its_parts_without_force(tmp_path):
-    uqff.quantize(TINY, tmp_path / "m.gguf", "q8_0", max_shard_size="1MB")
-    uqff.convert(tmp_path / "m-00001-of-00002.gguf", tmp_path / "m.gguf")
-    assert len(os.listdir(tmp_path)) == 3
+    uqff.quantize(TINY, tmp_path / "m.gguf", "q8_0", max_shard_size="500KB")
+    parts = sorted(tmp_path.iterdir())
+    uqff.convert(parts[0], tmp_path / "m.gguf")
+    assert sorted(tmp_path.iterdir()) == [*parts, tmp_path / "m.gguf"]
 
 
 @pytest.mark.parametrize("name", ["m.gguf", "m[1].gguf", "m.GGUF", "m.safetensors"])

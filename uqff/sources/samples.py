@@ -47,7 +47,7 @@ class Sampler:
 
     def read(self, matrices: Iterable[Matrix]) -> dict[Matrix, bytes]:
         """Return the sample of each matrix, as little-endian float32."""
-        wanted = list(matrices)
+        wanted = list(dict.fromkeys(matrices))
         missing = [matrix for matrix in wanted if matrix not in self._samples]
         if any(map(is_remote, {matrix.view for matrix in missing})):
             samples = _read_side_by_side(missing)

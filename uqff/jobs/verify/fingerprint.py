@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from uqff.core.model import Layout, Model
 from uqff.errors import InvalidError, UqffWarning
 from uqff.jobs.verify.subject import Subject
-from uqff.sources.fingerprint import Fingerprint, find_fingerprint, read_fingerprint
+from uqff.sources.fingerprint import FINGERPRINT, Fingerprint, find_fingerprint, read_fingerprint
 from uqff.sources.plain import make_plain
 from uqff.sources.samples import Sampler
 
@@ -26,7 +26,8 @@ def check_fingerprints(subjects: Sequence[Subject], original: Model) -> None:
                     f"{difference}; that is another model, such as a fine-tune, unless it has "
                     "since been narrowed to a smaller dtype or merged with an adapter"
                 )
-                raise InvalidError("original-matches", message, file=subject.model.name)
+                holder = next(file for file in subject.model.files if FINGERPRINT in file.metadata)
+                raise InvalidError("original-matches", message, file=holder.path)
 
 
 def _find_fingerprint_of_original(original: Model) -> Fingerprint | None:

@@ -47,6 +47,8 @@ from uqff.targets.mistralrs.common import name_shard_set
 from uqff.targets.replacing import find_stale_side_files, list_foreign_side_files
 from uqff.targets.target import Request, Variant
 
+_TRACES_OF_SAVING = ("dtype", "torch_dtype", "transformers_version", "_name_or_path")
+
 
 def plan_export(request: Request, model: Model, variants: Sequence[Variant]) -> Outputs:
     """Lay out the variants' shards, and those shared files that the folder must get."""
@@ -184,6 +186,24 @@ def _read_fingerprint_of_shard(folder: Folder, name: str) -> Fingerprint | None:
         return None
 
 
+def _differs(planned: OutputFile, path: Path, model: Model) -> bool:
+    if not path.is_file() or planned.is_at(path):
+        return False
+    if planned.name != CONFIG:
+        return True
+    with contextlib.closing(LocalFolder(str(path.parent))) as folder:
+        return _drop_traces(read_config(folder) or {}) != _drop_traces(model.config or {})
+
+
+def _drop_traces(config: Config) -> Config:
+    """Leave out the keys that change when a model is merely saved again, or widened."""
+    return {
+        key: _drop_traces(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in _TRACES_OF_SAVING
+    }
+
+
 def _tell_of_kept_files(
     output: Path, model: Model, planned: Sequence[OutputFile], *, is_proven: bool
 ) -> None:
@@ -192,11 +212,7 @@ def _tell_of_kept_files(
     Unless the other variants are proven to be ours, another program may have written these files,
     which then differ as a matter of course.
     """
-    differing = [
-        file.name
-        for file in planned
-        if (output / file.name).is_file() and not file.is_at(output / file.name)
-    ]
+    differing = [file.name for file in planned if _differs(file, output / file.name, model)]
     if model.config is not None:
         differing += list_foreign_side_files(output, model)
     if not differing:
