@@ -56,12 +56,9 @@ def failure(source, output):
 
 
 def unfinished(output):
-    sealed = (2**64 - 1).to_bytes(32)
-    return sorted(
-        path.name
-        for path in output.glob(".uqff-staging/*.done")
-        if path.read_bytes()[:32] != sealed
-    )
+    """List the staged files whose header is still zeros, as that is written last."""
+    staged = output.glob(".uqff-staging/*.part")
+    return sorted(path.name for path in staged if not any(path.read_bytes()[:8]))
 
 
 def lose_a_node(cluster, node):

@@ -68,6 +68,13 @@ def test_a_side_file_that_is_withheld_is_an_error(server, tmp_path, answer):
         uqff.quantize(f"{server.url}/m/", tmp_path / "out", "q8_0")
 
 
+def test_a_config_that_is_denied_does_not_block_a_file_that_was_named(server):
+    server.meddle = lambda exchange: exchange.path == "/m/config.json" and exchange.answer(403)
+    with pytest.warns(uqff.UqffWarning, match=r"config\.json: it is ignored.*403"):
+        found = uqff.load(f"{server.url}/m/model.safetensors", dtype="f32")
+    np.testing.assert_equal(found, weights())
+
+
 @pytest.mark.parametrize("answer", ["page", "notice"])
 def test_a_long_maintenance_keeps_the_staged_work(server, tmp_path, cli, answer):
     count = itertools.count()

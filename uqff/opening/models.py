@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from uqff.core.lazy import Lazy
 from uqff.core.model import Config, Model
-from uqff.errors import Findings, InvalidError, UqffError
+from uqff.errors import Findings, InvalidError, UqffError, warn
 from uqff.formats import uqff0
 from uqff.formats.assets import make_asset_lister, mentions_model, read_config
 from uqff.formats.containers import merge_entries, read_containers
@@ -56,6 +56,11 @@ def _read_config(request: _Request) -> Config | None:
     """Read the config. Beside a file that was named, it may be another program's config.json."""
     try:
         return read_config(request.folder)
+    except PermissionError as error:
+        if request.given_file is None:
+            raise
+        warn(f"{error.filename}: it is ignored, as it cannot be read: {error.strerror}")
+        return None
     except UqffError as error:
         if request.given_file is None or mentions_model(request.folder):
             raise
