@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import re
 import shutil
 import struct
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -97,6 +99,10 @@ def copy(folder, target):
 
 def checkpoint(folder, entries, **config):
     """Write a model folder with these entries, tiny-llama's side files and a changed config."""
+    if len(entries.keys() & unpack(TINY / "model.safetensors")[0].keys()) < 10:
+        # A few tensors are plainly no whole model. For the rest of the test, a job may say so.
+        misfits = rf"{re.escape(str(folder))}: .*config\.json|the embedding has no rows"
+        warnings.filterwarnings("ignore", misfits)
     copy(TINY, folder)
     (folder / "model.safetensors").write_bytes(pack(entries))
     (folder / "config.json").write_text(

@@ -151,9 +151,8 @@ def test_no_tensor_vanishes_and_none_may_be_missing(tmp_path):
         entries | {"model.rotary_emb.inv_freq": f32([1])},
         tie_word_embeddings=True,
     )
-    with pytest.warns(uqff.UqffWarning, match="differs from the embedding"):
-        dropped = uqff.convert(source, tmp_path / "model.gguf").dropped
-    assert [entry.name for entry in dropped] == ["lm_head.weight", "model.rotary_emb.inv_freq"]
+    dropped = uqff.convert(source, tmp_path / "model.gguf").dropped
+    assert [entry.name for entry in dropped] == ["model.rotary_emb.inv_freq"]
     del entries["model.norm.weight"]
     with pytest.raises(uqff.InvalidError, match=r"model\.norm\.weight.*missing"):
         uqff.convert(checkpoint(tmp_path / "less", entries), tmp_path / "less.gguf")

@@ -38,10 +38,9 @@ def test_a_head_of_its_own_is_kept_unless_the_config_is_plain_about_tying(tmp_pa
     )
 
 
-def test_dropping_a_head_that_differs_draws_a_warning(tmp_path):
-    with pytest.warns(uqff.UqffWarning, match="differs from the embedding"):
-        found = export(tmp_path, {EMBEDDING: ONE, HEAD: OTHER}, tie_word_embeddings=True)
-    assert found == (True, {EMBEDDING: ONE[2]}, [HEAD])
+def test_a_head_that_differs_is_never_dropped(tmp_path):
+    found = export(tmp_path, {EMBEDDING: ONE, HEAD: OTHER}, tie_word_embeddings=True)
+    assert found == (False, {EMBEDDING: ONE[2], HEAD: OTHER[2]}, [])
 
 
 def test_a_tied_head_alone_becomes_the_embedding(tmp_path):

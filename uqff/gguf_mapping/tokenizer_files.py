@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from uqff.architectures.gguf_keys import GgufKeys
 from uqff.core.model import Assets
-from uqff.errors import UqffError, quote, warn
+from uqff.errors import UqffError, quote, warn_of_fault
 from uqff.gguf_mapping.splitters import find_splitter_by_name, join_steps, make_byte_level_step
 from uqff.gguf_mapping.tokenizer import (
     END_ROLES,
@@ -51,7 +51,7 @@ def rebuild_tokenizer_files(metadata: Mapping[str, Any], file: str) -> Assets:
             for name, content in _list_files(GgufKeys(metadata, PREFIX)):
                 contents[name] = content
         except UqffError as error:
-            warn(
+            warn_of_fault(
                 f"{file}: no tokenizer.json can be rebuilt, as {error.message}; "
                 "copy the original model's"
             )

@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from uqff.architectures.settings import Settings
-from uqff.errors import quote, warn
+from uqff.errors import quote, warn_of_fault
 from uqff.formats.gguf.schemas import Metadata
 from uqff.gguf_mapping.splitters import find_splitter_by_steps, list_steps
 from uqff.gguf_mapping.tokenizer import (
@@ -119,7 +119,7 @@ def _list_tokens(vocab: Any, added_tokens: list[Json], rows: int) -> tuple[list[
             "is it another model's?"
         )
     if rowless := [text for number, (text, _) in added.items() if number >= rows]:
-        warn(
+        warn_of_fault(
             f"the embedding has no rows for the added tokens {quote(rowless)}, so they are left out"
         )
 
@@ -222,7 +222,7 @@ def _put_stripping(metadata: Metadata, added_tokens: list[Json]) -> None:
     if has_phi3_tokens and flagged == texts.difference(PHI3_KEEPS_SPACE):
         metadata.put("general.name", "str", "phi3")
     elif flagged:
-        warn(
+        warn_of_fault(
             "GGUF has no lstrip, rstrip or single_word, "
             f"so ids may differ next to {quote(sorted(flagged))}"
         )

@@ -10,6 +10,7 @@ from uqff.architectures.tying import find_head_and_embedding, is_tied
 from uqff.core.model import Layout, Model
 from uqff.core.view import View
 from uqff.quant.codec import Codec
+from uqff.sources.wrappers import add_body_prefix
 
 
 def get_stored_codec(view: View) -> Codec:
@@ -47,6 +48,8 @@ def list_lacking_towers(whole: Model, part: Model) -> tuple[str, ...]:
 
 def pair_tensors(first: Model, second: Model) -> tuple[dict[str, View], dict[str, View]]:
     """Return two checkpoints' tensors under the same names, where a checkpoint allows two forms."""
+    if first.views.keys() != second.views.keys():
+        first, second = add_body_prefix(first), add_body_prefix(second)
     left, right = _name_like(first, second), _name_like(second, first)
     if find_expert_form(first.config).is_fused:
         # The halves of a fused tensor may be stored in different types, and it may be transposed.

@@ -24,9 +24,10 @@ from uqff.execution.source_digests import watch_sources
 from uqff.jobs.assignment import Assignment, LayerType
 from uqff.jobs.underflow import Encoding, describe_wiped
 from uqff.quant.codec import Importance
+from uqff.sources.adapters import explain_ignored_adapter, refuse_adapter
 from uqff.sources.completing import complete_source
 from uqff.sources.fingerprint import Fingerprint, find_fingerprint
-from uqff.sources.plain import decode_checkpoint, make_plain
+from uqff.sources.plain import decode_checkpoint, make_plain, mend_as_saved
 from uqff.sources.samples import Sampler
 from uqff.targets.target import Arrangement, Obstacle, Target, TypeChoice, Variant
 from uqff.targets.types import list_quantized_types
@@ -69,7 +70,11 @@ class PlannedJob(NamedTuple):
 def plan_job(stored: Model, target: Target[Any], assignments: Sequence[Assignment]) -> PlannedJob:
     """Plan the output of a model as it was opened, with one variant for each assignment."""
     target.check_request()
-    arrangement, plain = _arrange(stored, target)
+    if target.takes_plain_model:
+        refuse_adapter(stored)
+    for message in explain_ignored_adapter(stored):
+        warn_of_fault(f"{stored.name}: {message}")
+    arrangement, plain = _arrange(mend_as_saved(stored), target)
     arrangement = replace(arrangement, model=target.repair(arrangement.model))
     if not arrangement.layers and target.needs_layers:
         purpose = "make a layer of" if target.request.keeps_types else "quantize"

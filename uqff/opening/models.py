@@ -19,7 +19,12 @@ from uqff.formats.safetensors.index_file import check_index, read_index
 from uqff.formats.safetensors.reading import Container
 from uqff.opening import dcp, uqff_export
 from uqff.opening.interrupted import check_headers_whole, check_published
-from uqff.opening.siblings import ShardSet, find_set_of_file, resolve_sharded_name
+from uqff.opening.siblings import (
+    ShardSet,
+    find_set_of_file,
+    replace_stale_index,
+    resolve_sharded_name,
+)
 from uqff.opening.variants import choose_set
 from uqff.storage.folder import Folder, Location
 from uqff.storage.locating import locate
@@ -183,6 +188,7 @@ def open_model(
         if given_file is None:
             name = folder.name
             files = choose_set(folder, options.variant, findings)
+            files = replace_stale_index(folder, files, findings)
         else:
             name = folder.path(given_file)
             files = find_set_of_file(folder, given_file, findings)

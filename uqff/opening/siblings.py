@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from uqff.errors import Findings, InvalidError, UqffError
+from uqff.errors import Findings, InvalidError, UqffError, quote
 from uqff.formats.gguf import identity as gguf
 from uqff.formats.safetensors import index_file
 from uqff.formats.safetensors.dcp import RANK_FILE
@@ -84,7 +84,8 @@ def _find_safetensors_sets(names: list[str]) -> Iterator[ShardSet]:
     if rank_files:
         yield ShardSet("dcp", "dcp", rank_files)
 
-    suffix_length = len(index_file.SUFFIX)
+    suffix_length, present = len(index_file.SUFFIX), set(names)
+    numbered_sets = set()
     for name in names:
         if not name.lower().endswith(index_file.SUFFIX) or name in rank_files or name == RESIDUAL:
             continue
@@ -93,9 +94,10 @@ def _find_safetensors_sets(names: list[str]) -> Iterator[ShardSet]:
             yield ShardSet("safetensors", name[:-suffix_length], (name,))
             continue
         variant = match["stem"] + match["suffix"][:-suffix_length]
-        if variant not in sharded_variants:
-            sharded_variants.add(variant)
-            shards = index_file.list_numbered_siblings(name) or [name]
+        # Two saves with different counts of shards are two models, of which we cannot pick one.
+        if variant not in sharded_variants and (variant, match["count"]) not in numbered_sets:
+            numbered_sets.add((variant, match["count"]))
+            shards = index_file.list_numbered_siblings(name, present.__contains__) or [name]
             yield ShardSet("safetensors", variant, tuple(shards))
 
 
@@ -141,7 +143,7 @@ def _find_rank_set(folder: Folder, name: str, findings: Findings) -> ShardSet:
 
 def _find_safetensors_set(folder: Folder, name: str) -> ShardSet:
     match = index_file.NUMBERED.fullmatch(name)
-    shards = index_file.list_numbered_siblings(name)
+    shards = index_file.list_numbered_siblings(name, folder.has)
     if not match or not shards:
         return ShardSet("safetensors", name.rpartition(".")[0], (name,))
     stem = match["stem"]
@@ -150,6 +152,29 @@ def _find_safetensors_set(folder: Folder, name: str) -> ShardSet:
     if folder.has(index) and name in index_file.read_index(folder, index).shards:
         return ShardSet("safetensors", stem, (), index=index)
     return ShardSet("safetensors", stem, tuple(shards))
+
+
+def replace_stale_index(folder: Folder, files: ShardSet, findings: Findings) -> ShardSet:
+    """If an index names only absent files, take the one whole set of shards that lies beside it."""
+    if files.index is None:
+        return files
+    listed = index_file.read_index(folder, files.index).shards
+    if any(map(folder.has, listed)):
+        return files
+    shards = list(filter(index_file.NUMBERED.fullmatch, folder.names()))
+    whole_sets = [
+        found
+        for found in _find_safetensors_sets(shards)
+        if found.variant == files.variant and set(found.names) <= set(shards)
+    ]
+    if len(whole_sets) != 1:
+        return files
+    message = (
+        "it is ignored, as none of the files that it names is there, and a whole set of shards is, "
+        f"from {quote(whole_sets[0].names[0])} on; remove it"
+    )
+    findings.warn("index-shadowed", message, file=folder.path(files.index))
+    return whole_sets[0]
 
 
 def find_set_of_file(folder: Folder, name: str, findings: Findings) -> ShardSet:

@@ -19,6 +19,7 @@ from uqff.core.model import Layout, Model
 from uqff.core.recode import decode_view
 from uqff.core.view import ArrayView, View
 from uqff.errors import Findings, InvalidError, warn_of_fault
+from uqff.formats.assets import TOKENIZER_CONFIG
 from uqff.opening.record_names import is_unnamed, name_records, require_names
 from uqff.quant.codec import Shape
 from uqff.quant.dtypes import F32
@@ -26,6 +27,7 @@ from uqff.sources.editing import apply_edits
 from uqff.sources.packed_experts import unpack_experts
 from uqff.sources.plain import decode_checkpoint
 from uqff.sources.prequantized import drop_quantization_config
+from uqff.sources.side_files import SideFiles
 from uqff.sources.uqff_export import join_gate_and_up, repair_export, restore_rope_order
 
 _SAMPLE_TENSORS, _SAMPLE_VALUES = 16, 1 << 14
@@ -63,6 +65,7 @@ def _add_side_files(model: Model, original: Model) -> Model:
     """Exports of mistral.rs 0.3.1 came with neither config nor tokenizer."""
     list_own_assets = model.assets
     model = replace(model, assets=lambda: {**original.assets(), **list_own_assets()})
+    model = _restore_chat_template(model, original)
     if model.config is not None or original.config is None:
         return model
     model = replace(model, config=original.config)
@@ -72,6 +75,19 @@ def _add_side_files(model: Model, original: Model) -> Model:
         if findings.errors:
             raise findings.errors[0]
     return model
+
+
+def _restore_chat_template(model: Model, original: Model) -> Model:
+    """The original may keep its template in a file that the source has without one."""
+    files = SideFiles(model)
+    lost = SideFiles(original).list_templates()
+    if lost and not files.list_templates():
+        named = [{"name": name, "template": text} for name, text in lost.items()]
+        template = lost["default"] if lost.keys() == {"default"} else named
+        files.update(
+            TOKENIZER_CONFIG, {"chat_template": template}, "put in the original's template"
+        )
+    return files.finish()
 
 
 def _name_like_blueprint(model: Model) -> dict[str, View]:

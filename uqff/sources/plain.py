@@ -5,8 +5,8 @@ The stage has three steps, and each function here includes those before it:
 1. `show_as_checkpoint` gives the tensors the names and the order of rows that transformers has.
    `uqff.open(layout="hf")` and `uqff.load` stop here.
 2. `decode_checkpoint` makes every tensor mean its own values, by applying the scales of a
-   checkpoint that is quantized already. Comparing and checking stop here, as they must see what
-   the files hold.
+   checkpoint that is quantized already, and includes `mend_as_saved`. Comparing and checking stop
+   here, as they must see what the files hold.
 3. `make_plain` stacks the experts and settles whether the head is tied. A runtime's target takes
    this.
 """
@@ -20,8 +20,10 @@ from uqff.opening.record_names import require_names
 from uqff.sources.naming import restore_published_names
 from uqff.sources.packed_experts import unpack_experts
 from uqff.sources.prequantized import apply_scales, drop_quantization_config
+from uqff.sources.stale_config import drop_stale_quantization, make_sizes_whole
 from uqff.sources.tying import settle_tying
 from uqff.sources.uqff_export import show_export_as_checkpoint
+from uqff.sources.wrappers import add_body_prefix, remove_wrappers
 
 
 def _show_gguf_as_checkpoint(model: Model) -> Model:
@@ -43,14 +45,20 @@ def show_as_checkpoint(model: Model) -> Model:
     return replace(_CONVERTERS[model.layout](model), is_converted=True)
 
 
+def mend_as_saved(model: Model) -> Model:
+    """Undo what a trainer or a script has left in the names and the config. No value changes."""
+    return make_sizes_whole(drop_stale_quantization(remove_wrappers(model)))
+
+
 def decode_checkpoint(model: Model) -> Model:
     """Return the model as a checkpoint whose tensors need no scales."""
     require_names(model)
-    return restore_published_names(apply_scales(unpack_experts(show_as_checkpoint(model))))
+    model = show_as_checkpoint(mend_as_saved(model))
+    return restore_published_names(apply_scales(unpack_experts(model)))
 
 
 def make_plain(model: Model) -> Model:
     """Return the model as a decoded checkpoint with stacked experts, and a head only if untied."""
-    model = decode_checkpoint(model)
+    model = add_body_prefix(decode_checkpoint(model))
     config = None if model.config is None else drop_quantization_config(model.config)
     return settle_tying(replace(model, views=stack_experts(model.views), config=config))

@@ -1,7 +1,8 @@
 """Making a model's tensors and its config agree on whether the head is the embedding.
 
 mistral.rs goes by `tie_word_embeddings` alone, and llama.cpp by whether there is a head. So a plain
-model states the key, and has a head only if it is not tied.
+model states the key, and has a head only if it is not tied. transformers uses a head that differs
+from the embedding even if the config says that they are tied, so such a model becomes untied.
 """
 
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from uqff.architectures.registry import find_architecture, get_class_name, get_text_config
+from uqff.architectures.registry import find_architecture, get_class_name
 from uqff.architectures.tying import (
     TIE_KEY,
     find_head_and_embedding,
@@ -17,12 +18,12 @@ from uqff.architectures.tying import (
     name_tied_embedding,
     set_tied,
 )
-from uqff.core.model import Config, Model
-from uqff.core.view import View
+from uqff.core.model import Model
+from uqff.core.view import UNIT, View
 from uqff.errors import quote, warn_of_fault
+from uqff.formats.assets import CONFIG
 from uqff.quant.dtypes import F32
-
-_SAMPLE_SIZE = 4096
+from uqff.quant.floats import split_range
 
 
 def settle_tying(model: Model) -> Model:
@@ -34,7 +35,10 @@ def settle_tying(model: Model) -> Model:
     is_known = find_architecture(config) is not None
 
     if head is not None and embedding is not None:
-        tied = _is_head_spare(views[head], views[embedding], config, model.name)
+        tied = is_tied(config) and _have_same_values(views[head], views[embedding])
+        if is_tied(config) and not tied:
+            change = f"set {TIE_KEY} to false, as {quote(head)} differs from the embedding"
+            model = model.note_repair(CONFIG, change)
         set_tied(config, tied)
         if tied:
             del views[head]
@@ -61,29 +65,15 @@ def _may_have_other_head(views: Mapping[str, View], embedding: str) -> bool:
     return any(view.shape == shape for name, view in views.items() if name != embedding)
 
 
-def _is_head_spare(head: View, embedding: View, config: Config, source: str) -> bool:
-    if not is_tied(config) or head.shape != embedding.shape:
+def _have_same_values(head: View, embedding: View) -> bool:
+    """Compare every value, since a fine-tune may have trained only the rows of a few new tokens.
+
+    A head that was trained as a whole differs in its first values, and so costs little to read.
+    """
+    if head.shape != embedding.shape:
         return False
-    if _look_alike(head, embedding):
-        return True
-    # A default, or a key that the text model's own contradicts, is too weak to lose a matrix for.
-    stated = [level.get(TIE_KEY) for level in (config, get_text_config(config))]
-    if True not in stated or False in stated:
-        return False
-    warn_of_fault(
-        f"{source} is tied by its config, yet {quote(head.name)} differs from the embedding; "
-        "it is dropped, as mistral.rs drops it; "
-        "to keep it, set tie_word_embeddings to false in config.json"
+    dtype = head.dtype if head.is_dense and head.codec == embedding.codec else F32
+    return all(
+        np.array_equal(*(view.read_values(start, stop, dtype) for view in (head, embedding)))
+        for start, stop in split_range(head.size, UNIT)
     )
-    return True
-
-
-def _look_alike(head: View, embedding: View) -> bool:
-    """Planning must be quick, and a separate head differs everywhere, so three samples decide."""
-    middle = head.size // 2 // _SAMPLE_SIZE * _SAMPLE_SIZE
-    for start in {0, middle, max(0, head.size - _SAMPLE_SIZE)}:
-        stop = min(start + _SAMPLE_SIZE, head.size)
-        ours, theirs = (view.read_values(start, stop, F32) for view in (head, embedding))
-        if not np.array_equal(ours, theirs):
-            return False
-    return True

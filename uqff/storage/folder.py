@@ -62,6 +62,10 @@ class Folder(ABC):
         known name with `has`.
         """
 
+    def names_in(self, subfolder: str) -> list[str]:
+        """Like `names`, for a subfolder. The list is also empty if there is no such subfolder."""
+        return []
+
     @abstractmethod
     def has(self, name: str) -> bool:
         """Return whether `name` is a file. It may lead into a subfolder, with forward slashes."""
@@ -110,6 +114,10 @@ class LocalFolder(Folder):
             return sorted(os.listdir(self.name))
         except PermissionError:  # Files may be readable in a folder that cannot be listed.
             return []
+
+    def names_in(self, subfolder: str) -> list[str]:
+        path = self.path(subfolder)
+        return LocalFolder(path).names() if os.path.isdir(path) else []
 
     def has(self, name: str) -> bool:
         return os.path.isfile(self.path(name))

@@ -209,8 +209,14 @@ class HubFolder(RemoteFolder):
         return name
 
     def names(self) -> list[str]:
-        within = (file for file in self._repo_files if file.startswith(self._prefix))
-        return sorted({file.removeprefix(self._prefix).partition("/")[0] for file in within})
+        return self._list_under(self._prefix)
+
+    def names_in(self, subfolder: str) -> list[str]:
+        return self._list_under(f"{self._prefix}{subfolder}/")
+
+    def _list_under(self, prefix: str) -> list[str]:
+        within = (file for file in self._repo_files if file.startswith(prefix))
+        return sorted({file.removeprefix(prefix).partition("/")[0] for file in within})
 
     def has(self, name: str) -> bool:
         return self._prefix + name in self._repo_files

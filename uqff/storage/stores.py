@@ -116,18 +116,27 @@ class StoreFolder(RemoteFolder):
 
     def names(self) -> list[str]:
         if self._listing is None:
-            try:
-                paths = self.call(self.name, partial(_ask_anew, "ls", self.root, detail=False))
-            except (PermissionError, FileNotFoundError):
-                paths = []  # Files may be readable in a folder that cannot be listed.
-            self._listing = sorted({path.rstrip("/").rpartition("/")[2] for path in paths})
+            self._listing = self._list(self.root)
         return self._listing
+
+    def names_in(self, subfolder: str) -> list[str]:
+        return self._list(self._join(subfolder)) if subfolder in self.names() else []
+
+    def _list(self, folder: str) -> list[str]:
+        try:
+            paths = self.call(self.name, partial(_ask_anew, "ls", folder, detail=False))
+        except (PermissionError, FileNotFoundError):
+            paths = []  # Files may be readable in a folder that cannot be listed.
+        return sorted({path.rstrip("/").rpartition("/")[2] for path in paths})
+
+    def _join(self, name: str) -> str:
+        return f"{self.root.removesuffix('/')}/{name}" if self.root else name
 
     def _connect(self, name: str) -> Source:
         first_component = name.partition("/")[0]
         if self._listing and first_component not in self._listing:
             raise self.make_missing_error(name)
-        path = f"{self.root.removesuffix('/')}/{name}" if self.root else name
+        path = self._join(name)
         try:
             info = self.fetch_info(path, self.path(name))
         except PermissionError:

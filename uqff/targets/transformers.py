@@ -4,6 +4,7 @@ A checkpoint that needs no cast is only resharded, consolidated or realigned. It
 as they are, even if another tool has quantized them.
 """
 
+import contextlib
 import errno
 import re
 import sys
@@ -22,7 +23,11 @@ from uqff.formats.shard_sizes import make_natural_key, split_by_size
 from uqff.formats.uqff1.writing import RESIDUAL
 from uqff.quant.dense import Dense
 from uqff.quant.dtypes import BF16, DType
+from uqff.sources.adapters import is_adapter
+from uqff.sources.misfits import warn_of_misfits
+from uqff.sources.plain import decode_checkpoint
 from uqff.sources.prequantized import drop_quantization_config
+from uqff.sources.side_files import SideFiles, make_json_strict
 from uqff.storage.folder import LocalFolder
 from uqff.targets.files import list_present_files, plan_side_files, select_carried_metadata
 from uqff.targets.mistralrs.obstacles import list_displacing_files
@@ -73,6 +78,16 @@ class Transformers(Target[DenseArrangement]):
         if self.request.original is not None:
             raise ArgumentError(_UNUSED_OPTION)
         return DenseArrangement(stored, {}, stored.views, None)
+
+    def repair(self, model: Model) -> Model:
+        if self.request.file is not None:  # a file of tensors alone is not meant to run
+            return model
+        if model.format in ("safetensors", "dcp") and not is_adapter(model):
+            with contextlib.suppress(UqffError):  # what cannot be decoded can still be copied
+                warn_of_misfits(decode_checkpoint(model))
+        files = SideFiles(model)
+        make_json_strict(files)
+        return files.finish()
 
     def choose_residual_type(self, arrangement: DenseArrangement, view: View) -> TypeChoice:
         if arrangement.dtype is None or not view.dtype.is_float:

@@ -176,7 +176,11 @@ def test_files_that_make_no_claim_to_be_the_whole_model_are_not_held_to_the_conf
     classifier = checkpoint(
         tmp_path / "classifier", entries, architectures=["LlamaForSequenceClassification"]
     )
-    gptq = checkpoint(tmp_path / "gptq", entries, quantization_config={"quant_method": "gptq"})
+    gptq = checkpoint(
+        tmp_path / "gptq",
+        entries | {"lm_head.qweight": ("I32", (1, 1), bytes(4))},
+        quantization_config={"quant_method": "gptq"},
+    )
     for source in (adapter, classifier, gptq, real_export / "residual.safetensors"):
         assert found(source) == []
     assert found(checkpoint(tmp_path / "headless", entries)) == [

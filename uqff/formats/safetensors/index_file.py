@@ -5,7 +5,7 @@ model.safetensors.index.json, has a `weight_map` that gives the shard of each te
 """
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from uqff.errors import ArgumentError, Findings, InvalidError, MalformedError
@@ -18,7 +18,7 @@ SUFFIX = ".safetensors"
 # Both kinds of name may carry a variant, as do model-00001-of-00002.fp16.safetensors and
 # model.safetensors.index.fp16.json.
 NUMBERED = re.compile(
-    r"(?P<stem>.+)-(?P<number>\d{5,6})-of-(?P<count>\d{5,6})(?P<suffix>(\.[^.]+)?\.safetensors)",
+    r"(?P<stem>.+)-(?P<number>[0-9]{1,6})-of-(?P<count>[0-9]{1,6})(?P<suffix>(\.[^.]+)?\.safetensors)",
     re.S,
 )
 INDEX = re.compile(r"(?P<stem>.+)\.safetensors\.index(?P<variant>\.[^.]+)?\.json", re.S)
@@ -50,17 +50,30 @@ def read_index(folder: Folder, name: str) -> Index:
     return Index(source.name, weight_map, metadata or {})
 
 
-def list_numbered_siblings(name: str) -> list[str] | None:
-    """Return the names of all the shards in the set of `name`, or None if it is no shard's name."""
+def list_numbered_siblings(name: str, has: Callable[[str], bool]) -> list[str] | None:
+    """Return the names of all the shards in the set of `name`, or None if it is no shard's name.
+
+    Most sets count from 1. Those that count from 0 end below the number after `of`, or else at it,
+    as GPT-OSS's do.
+
+    Args:
+        name: The name of one file.
+        has: Tells whether the folder holds a file.
+    """
     match = NUMBERED.fullmatch(name)
-    if match is None:
+    if match is None or not int(match["number"]) <= int(match["count"]) > 0:
         return None
-    count = int(match["count"])
-    if not 0 < int(match["number"]) <= count:
-        return None
-    digits = len(match["number"])
-    ending = f"-of-{match['count']}{match['suffix']}"
-    return [f"{match['stem']}-{number:0{digits}}{ending}" for number in range(1, count + 1)]
+    count, digits = int(match["count"]), len(match["number"])
+
+    def name_shard(number: int, digits: int) -> str:
+        return f"{match['stem']}-{number:0{digits}}-of-{match['count']}{match['suffix']}"
+
+    if not match["number"].startswith("0") and has(name_shard(1, 1)):
+        digits = 1  # shard 10 does not show whether the numbers are padded
+    names = [name_shard(number, digits) for number in range(count + 1)]
+    if not has(names[0]):
+        return names[1:]
+    return names if has(names[-1]) else names[:-1]
 
 
 def check_index(index: Index, containers: Sequence[Container], findings: Findings) -> None:

@@ -17,7 +17,7 @@ from uqff.jobs.verify.headers import check_headers
 from uqff.jobs.verify.original import Comparison
 from uqff.jobs.verify.payload_plan import PayloadPlan
 from uqff.jobs.verify.payloads import check_payloads
-from uqff.jobs.verify.runtime import check_runtime
+from uqff.jobs.verify.runtime import check_runtime, check_runtime_side_files
 from uqff.jobs.verify.subject import Subject
 from uqff.jobs.verify.summing import sum_up
 from uqff.opening.models import Reading, open_model
@@ -135,7 +135,7 @@ def _check_contents(
 def _check_side_files(subject: Subject) -> None:
     """Read the side files, since a tokenizer that is cut short stops every runtime.
 
-    Reading a side file checks it. Only one is held in memory at a time.
+    Reading a side file checks its syntax. A fault that is found twice is listed once.
     """
     with subject.findings.guard():
         for name, read in subject.model.assets().items():
@@ -143,6 +143,7 @@ def _check_side_files(subject: Subject) -> None:
                 continue  # This is a module of an embedding model, which reading does not check.
             with subject.findings.guard():
                 read()
+        check_runtime_side_files(subject)
 
 
 def _gather_result(

@@ -1,11 +1,12 @@
 """Comparing a model with the checkpoint that it was made from, for `verify --original`."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 from uqff.core.model import Layout, Model
 from uqff.core.view import View
-from uqff.errors import Finding
+from uqff.errors import Finding, UqffError, quote
 from uqff.jobs.distance import Distance, count_compared_bytes, measure_distances
 from uqff.jobs.pairing import (
     add_views,
@@ -23,6 +24,7 @@ from uqff.quant.dense import Dense
 from uqff.quant.dtypes import BF16
 from uqff.sources.plain import decode_checkpoint
 from uqff.sources.samples import Matrix
+from uqff.sources.side_files import SideFiles
 
 _RULE = "original-matches"
 _UNDERFLOW_MARGIN = 1.5  # Another encoder may lose more of very small values than ours does.
@@ -114,6 +116,7 @@ def _match_tensors(subject: Subject, source: Model, source_head: dict[str, View]
     model = subject.decode()
     if model is None:
         return []
+    _report_lost_templates(subject, model, source)
     if head := find_spare_head(subject.model, model):
         source = add_views(source, source_head)
         model = add_views(model, head)
@@ -163,3 +166,17 @@ def _bound_error(codec: Codec, layout: Layout) -> float:
         # mistral.rs may have held a tensor in 16 bits before it stored it in 32.
         return max(codec.max_relative_error, Dense(BF16).max_relative_error)
     return codec.max_relative_error
+
+
+def _report_lost_templates(subject: Subject, model: Model, source: Model) -> None:
+    """Without its template a model still runs, but is not prompted as it was trained to be."""
+    if model.config is None:  # a file of tensors alone has no place for one
+        return
+    with contextlib.suppress(UqffError):  # a side file that cannot be read is reported by itself
+        theirs, ours = (SideFiles(each).list_templates() for each in (source, model))
+        if lost := sorted(theirs.keys() - ours.keys()):
+            message = (
+                f"it lacks the original's chat templates {quote(lost)}; "
+                "uqff convert with --original restores them"
+            )
+            subject.findings.warn(_RULE, message, file=model.name)

@@ -2,27 +2,57 @@
 
 from collections.abc import Callable, Iterable
 
-from uqff.core.model import Layout, Model
+from uqff.core.model import Layout, Model, Repair
 from uqff.errors import Finding, InvalidError
 from uqff.formats.assets import CONFIG
 from uqff.formats.uqff1.writing import RESIDUAL
 from uqff.jobs.verify.report import check_report
 from uqff.jobs.verify.subject import Subject
+from uqff.sources.adapters import explain_ignored_adapter
+from uqff.sources.plain import mend_as_saved
+from uqff.sources.wrappers import add_body_prefix
 from uqff.storage.folder import LoneFolder
 from uqff.targets.llama_cpp.obstacles import find_gguf_obstacles
 from uqff.targets.mistralrs.arranging import is_bias_of
+from uqff.targets.mistralrs.config import repair_config
 from uqff.targets.mistralrs.obstacles import (
     find_export_obstacles,
     find_record_obstacles,
     list_displacing_files,
 )
+from uqff.targets.mistralrs.side_files import review_side_files
 from uqff.targets.target import Layer, Obstacle
 
 
 def check_runtime(subject: Subject) -> None:
     """Report what would keep mistral.rs from running a UQFF export, or llama.cpp a GGUF."""
+    model = subject.model
+    for repair in mend_as_saved(model).repairs:
+        _report_repair(subject, "config-tensors", repair)
+    for message in explain_ignored_adapter(model):
+        subject.findings.warn("config-tensors", message, file=model.name)
     if check := _CHECKS.get(subject.model.layout):
         check(subject)
+
+
+def check_runtime_side_files(subject: Subject) -> None:
+    """Report what mistral.rs would refuse or misread in the side files of an export."""
+    model = subject.model
+    if model.layout != Layout.UQFF or model.has_records:
+        return
+    repaired, faults = review_side_files(model)
+    for repair in repaired.repairs:
+        _report_repair(subject, "engine-runs", repair)
+    _report_obstacles(subject, "engine-runs", map(Obstacle, faults), model.folder.name)
+
+
+def _report_repair(subject: Subject, rule: str, repair: Repair) -> None:
+    """Report something that a job would repair, and so is wrong as it stands."""
+    model = subject.model
+    file = model.name if repair.subject == "tensors" else model.folder.path(repair.subject)
+    message = f"its {repair.subject} need" if repair.subject == "tensors" else "it needs"
+    message += f" a repair, which uqff convert makes: {repair.change}"
+    subject.findings.warn(rule, message, file=file)
 
 
 def _check_gguf(subject: Subject) -> None:
@@ -54,6 +84,8 @@ def _check_export(subject: Subject) -> None:
         model, layers, None if isinstance(folder, LoneFolder) else names
     )
     _report_obstacles(subject, "engine-runs", obstacles, folder.name)
+    for repair in repair_config(add_body_prefix(model)).repairs:
+        _report_repair(subject, "engine-runs", repair)
 
 
 _CHECKS: dict[Layout, Callable[[Subject], None]] = {

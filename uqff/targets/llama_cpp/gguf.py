@@ -7,12 +7,15 @@ from pathlib import Path
 from uqff.core.model import Layout, Model
 from uqff.core.plan import Outputs
 from uqff.core.view import View
-from uqff.errors import ArgumentError
+from uqff.errors import ArgumentError, warn_of_fault
 from uqff.formats.gguf.splits import find_earlier_save
 from uqff.formats.gguf.writing import find_type_obstacle, plan_gguf_files
 from uqff.quant.codec import Codec
 from uqff.quant.dense import Dense
 from uqff.quant.types import TYPES
+from uqff.sources.misfits import warn_of_misfits
+from uqff.sources.side_files import SideFiles, make_json_strict
+from uqff.sources.tokenizer import add_declared_tokens, explain_rowless_tokens
 from uqff.targets.files import list_present_files, make_fingerprint_metadata
 from uqff.targets.llama_cpp.arranging import (
     GgufArrangement,
@@ -43,7 +46,14 @@ class LlamaCpp(Target[GgufArrangement]):
             _check_requested_type(codec)
 
     def arrange(self, model: Model) -> GgufArrangement:
-        return arrange_plain_model(model)
+        files = SideFiles(model)
+        make_json_strict(files)
+        faults = list(explain_rowless_tokens(files, add_declared_tokens(files)))
+        arrangement = arrange_plain_model(files.finish())
+        warn_of_misfits(model)  # it has refused all but those that can be left out
+        for fault in faults:
+            warn_of_fault(fault)
+        return arrangement
 
     def can_repack(self, stored: Model) -> bool:
         return stored.layout == Layout.GGUF

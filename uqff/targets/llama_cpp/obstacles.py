@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from uqff.core.view import View
+from uqff.errors import quote
+from uqff.formats.templates import find_syntax_error
 from uqff.gguf_mapping.forms import find_form_of_gguf
 from uqff.gguf_mapping.tokenizer import PREFIX
 from uqff.quant.dtypes import F32
@@ -21,6 +23,10 @@ def find_gguf_obstacles(
         return
     if f"{PREFIX}.tokens" not in metadata:
         yield Obstacle("it has no list of tokens, so llama.cpp cannot run it on text")
+    for key, template in metadata.items():
+        is_template = key.startswith("tokenizer.chat_template") and isinstance(template, str)
+        if is_template and (error := find_syntax_error(template)):
+            yield Obstacle(f"the chat template in {quote(key)} does not parse ({quote(error)})")
     cause = "llama.cpp aborts on a norm or a bias that is not f32"
     yield from group_obstacles(
         (name, cause)

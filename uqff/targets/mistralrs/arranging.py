@@ -1,20 +1,18 @@
 """Dividing a model into the layers and the residual of a UQFF 1.x export."""
 
-import contextlib
 import re
 from dataclasses import replace
 
-from uqff.architectures.blueprint import draw_blueprint
 from uqff.architectures.classifier import Classifier
 from uqff.architectures.description import MistralRsLoader
-from uqff.architectures.experts import is_stack_name, stack_experts, unstack_experts
+from uqff.architectures.experts import is_stack_name, stack_experts
 from uqff.architectures.registry import find_architecture, find_mistralrs_loader
 from uqff.architectures.roles import ROUTED_EXPERTS, ROUTERS, Place, Role
 from uqff.architectures.tying import find_head_and_embedding, is_tied, set_tied
 from uqff.core.model import Config, Model
 from uqff.core.recode import recode
 from uqff.core.view import View
-from uqff.errors import InvalidError, quote, warn_of_fault
+from uqff.errors import quote
 from uqff.quant.dense import Dense
 from uqff.quant.dtypes import F32
 from uqff.sources.editing import apply_edits
@@ -131,22 +129,3 @@ def _state_tying(model: Model, config: Config, residual: dict[str, View]) -> Con
     if has_both:
         config[UNTIED] = True
     return config
-
-
-def warn_if_incomplete(model: Model) -> None:
-    """Warn of a source that lacks some of its blocks' weights. One that lacks most is meant so."""
-    with contextlib.suppress(InvalidError):  # a config that cannot be followed tells nothing
-        blueprint = draw_blueprint(model.config, model.views)
-        wanted = [
-            prefix + name
-            for prefix, block, part in ([] if blueprint is None else blueprint.body)
-            for name, _ in part.list_tensors()
-            if block is not None and name.endswith(".weight")
-        ]
-        present = model.views.keys() | unstack_experts(model.views, model.config).keys()
-        absent = [name for name in wanted if name not in present]
-        if 0 < 2 * len(absent) < len(wanted):
-            warn_of_fault(
-                f"{model.name} lacks {len(absent):,} of the weights that config.json calls for, "
-                f"such as {quote(absent[0])}; mistral.rs will not run the export"
-            )

@@ -6,15 +6,17 @@ from dataclasses import replace
 
 from uqff.core.model import Layout, Model
 from uqff.core.view import View
-from uqff.errors import ArgumentError
+from uqff.errors import ArgumentError, warn_of_fault
 from uqff.formats.uqff1.folder import SUFFIX
 from uqff.quant.dense import Dense
 from uqff.sources.completing import complete_source
 from uqff.sources.packed_experts import has_packed_experts
 from uqff.sources.prequantized import drop_quantization_config
+from uqff.sources.wrappers import add_body_prefix
 from uqff.targets.files import list_present_files
 from uqff.targets.mistralrs.config import repair_config
 from uqff.targets.mistralrs.obstacles import list_displacing_files
+from uqff.targets.mistralrs.side_files import review_side_files
 from uqff.targets.mistralrs.types import UNLOADABLE
 from uqff.targets.target import Arrangement, Target, TypeChoice, Variant
 from uqff.targets.types import check_portable_dtype, list_quantized_types
@@ -45,7 +47,10 @@ class MistralRs(Target[Arrangement]):
         return stored.layout == Layout.UQFF and self.request.keeps_types
 
     def repair(self, model: Model) -> Model:
-        return repair_config(model)
+        model, faults = review_side_files(repair_config(model))
+        for fault in faults:
+            warn_of_fault(fault)
+        return model
 
     def choose_residual_type(self, arrangement: Arrangement, view: View) -> TypeChoice:
         if self.request.dtype is not None and view.dtype.is_float:
@@ -56,7 +61,7 @@ class MistralRs(Target[Arrangement]):
 
     def _complete_export(self, stored: Model) -> Model:
         """Return an export that is to be repacked, with all that can be had of it."""
-        model = complete_source(stored, self.request.original, zero_biases=False)
+        model = complete_source(add_body_prefix(stored), self.request.original, zero_biases=False)
         if model.config is None or has_packed_experts(model.views):
             return model
         # The config may still tell of a quantization that only the export's source had.

@@ -12,6 +12,7 @@ from uqff.formats.uqff1.writing import RESIDUAL
 from uqff.quant.codec import Codec, Family
 from uqff.quant.dense import Dense
 from uqff.quant.dtypes import F32
+from uqff.sources.misfits import warn_of_misfits
 from uqff.targets.files import list_present_files
 from uqff.targets.mistralrs import arranging, types
 from uqff.targets.mistralrs.common import MistralRs
@@ -28,7 +29,7 @@ class MistralRs1(MistralRs):
 
     def arrange(self, model: Model) -> Arrangement:
         if self.request.original is None:  # or what it lacks has been named already
-            arranging.warn_if_incomplete(model)
+            warn_of_misfits(model)
         arrangement = arranging.arrange_plain_model(model)
         if self.request.keeps_types and self.request.dtype in (None, F32):
             return arranging.move_f32_layers_to_residual(arrangement)

@@ -1,0 +1,68 @@
+"""Mending entries of a config.json that no runtime can follow as they stand."""
+
+from dataclasses import replace
+from typing import Any
+
+from uqff.architectures.registry import get_text_config
+from uqff.architectures.settings import QUANTIZATION_KEY
+from uqff.core.model import Config, Layout, Model
+from uqff.core.view import View
+from uqff.errors import quote
+from uqff.formats.assets import CONFIG
+from uqff.sources.prequantized import drop_quantization_config
+
+# These store codes in place of weights. Some others, such as BitNet's, keep 16-bit weights and
+# round them as the model runs, so their entry is never stale.
+_PACKING_METHODS = (
+    "auto-round",
+    "awq",
+    "bitsandbytes",
+    "compressed-tensors",
+    "fbgemm_fp8",
+    "fp8",
+    "gptq",
+    "hqq",
+    "mxfp4",
+)
+_SIZE_ENDINGS = ("_dim", "_embeddings", "_experts", "_heads", "_layers", "_size", "_window")
+
+
+def drop_stale_quantization(model: Model) -> Model:
+    """Drop a `quantization_config` that a merged model has kept from its quantized base."""
+    if model.config is None or model.layout != Layout.CHECKPOINT:
+        return model
+    levels = (model.config, get_text_config(model.config))
+    entry = next(filter(None, (level.get(QUANTIZATION_KEY) for level in levels)), None)
+    if not isinstance(entry, dict) or str(entry.get("quant_method")) not in _PACKING_METHODS:
+        return model
+    if entry.get("transform_config") or any(map(_may_hold_codes, model.views.values())):
+        return model
+    change = f"cut {QUANTIZATION_KEY}, as no tensor is quantized with {entry['quant_method']}"
+    return replace(model, config=drop_quantization_config(model.config)).note_repair(CONFIG, change)
+
+
+def _may_hold_codes(view: View) -> bool:
+    if view.dtype.is_float:
+        return view.dtype.bits < 16
+    return view.dtype.bits < 64  # 64-bit integers are positions or counters
+
+
+def make_sizes_whole(model: Model) -> Model:
+    """Turn a size such as 32768.0, which a script has computed, into a whole number."""
+    if model.config is None:
+        return model
+    keys: list[str] = []
+
+    def convert(level: Config) -> Config:
+        return {key: convert_value(key, value) for key, value in level.items()}
+
+    def convert_value(key: str, value: Any) -> Any:
+        if isinstance(value, float) and value.is_integer() and key.endswith(_SIZE_ENDINGS):
+            keys.append(key)
+            return int(value)
+        return convert(value) if isinstance(value, dict) else value
+
+    config = convert(model.config)
+    if not keys:
+        return model
+    return replace(model, config=config).note_repair(CONFIG, f"put {quote(keys)} as whole numbers")
