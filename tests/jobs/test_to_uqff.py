@@ -1,3 +1,10 @@
+"""Converting to UQFF 1.2, above all from the numbered records of UQFF 0.x.
+
+Which tensors are layers, their types and the numbers of records come from exports that mistral.rs
+wrote, or from listings of them (see fixtures/README.md). The fixtures hold no real 0.x export of
+GLM-4, Phi, Phi-MoE or Qwen 3, so the tests of their special cases rearrange a generated one.
+"""
+
 import hashlib
 import json
 
@@ -18,15 +25,57 @@ from tests.jobs.old_files import (
 )
 from tests.support import REAL, TINY, copy, f32, floats, hashes, relative_rmse, unpack, weights
 from uqff import InvalidError, UnsupportedError, UqffWarning
-from uqff.architectures.record_order import HISTORIES
 
-MIXED, MIXTRAL = REAL / "mistralrs-0.3.2/mixed", REAL / "mistralrs-0.6.0/mixtral-q8_0"
-ATTENTION = [f"self_attn.{name}_proj" for name in "qkvo"]
-LLAMA = [
-    f"model.layers.{n}.{key}"
-    for n in "01"
-    for key in (*ATTENTION, "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
-]
+MIXED = REAL / "mistralrs-0.3.2/mixed"
+GEMMA = REAL / "mistralrs-0.6.0/gemma-q8_0"
+MIXTRAL = REAL / "mistralrs-0.6.0/mixtral-q8_0"
+QWEN2 = REAL / "mistralrs-0.6.0/qwen2-q8_0"
+CURRENT = REAL / "mistralrs-0.9.5"
+
+# The layers that mistral.rs 0.9.5 wrote for a model of each architecture, and those models' sizes.
+# It cannot export a generated GLM-4 or GPT-OSS.
+LISTED_LAYERS = json.loads((CURRENT / "q8_0-layers.json").read_text())
+LISTED_SIZES = {"hidden_size": 128, "intermediate_size": 192, "heads": 2}
+
+
+def sha256(payload):
+    return hashlib.sha256(payload).hexdigest()
+
+
+def read_current_digests(old):
+    """Return the digests of what mistral.rs 0.9.5 wrote for the source of a real 0.x export."""
+    return json.loads((CURRENT / f"{old.name}.sha256.json").read_text())
+
+
+def name_real_records(old):
+    """Name each record of a real 0.x export, by finding its blocks in the current export."""
+    name_by_digest = {digest: name for name, digest in read_current_digests(old).items()}
+    return [name_by_digest[sha256(payload)] for payload in payloads(old)]
+
+
+# The weight in each record of a model of two blocks. Llama and Qwen 3 have the layers of Qwen 2.
+RECORD_NAMES = name_real_records(QWEN2)
+
+
+def hash_layers(folder):
+    return {
+        name: sha256(payload)
+        for name, (_, _, payload) in entries(folder).items()
+        if name.endswith((".weight", ".bias"))
+    }
+
+
+def list_layers(folder):
+    """Return the GGML type and the shape of each layer, in the form of `LISTED_LAYERS`."""
+    found = {name: payload for name, (_, _, payload) in entries(folder).items()}
+    return {
+        name: {
+            "dtype": int.from_bytes(found[f"{name}.dtype"], "little"),
+            "shape": np.frombuffer(found[f"{name}.shape"], "<u4").tolist(),
+        }
+        for name in found
+        if name.endswith(".weight")
+    }
 
 
 @pytest.fixture
@@ -47,11 +96,11 @@ def assert_close_to(folder, source, error=0.01):
     assert max(relative_rmse(found[name], expected[name]) for name in expected) <= error
 
 
-@pytest.mark.parametrize("old", [folder for folder in OLD if folder != MIXTRAL], ids=sample_id)
+@pytest.mark.parametrize("old", [old for old in OLD if old not in (GEMMA, MIXTRAL)], ids=sample_id)
 def test_payloads_and_side_files_are_untouched(old, tmp_path):
     result = uqff.convert(old, tmp_path, "uqff")
     new = entries(tmp_path)
-    assert [new[f"{key}.weight"][2] for key in ("lm_head", *LLAMA)] == payloads(old)
+    assert [new[name][2] for name in RECORD_NAMES] == payloads(old)
     assert unpack(tmp_path / "residual.safetensors")[0] == unpack(old / "residual.safetensors")[0]
     assert (config_of(tmp_path), hashes(tmp_path)["tokenizer.json"]) == (
         config_of(old),
@@ -62,12 +111,28 @@ def test_payloads_and_side_files_are_untouched(old, tmp_path):
 
 def test_mixtrals_stacks_are_those_of_current_mistral_rs(tmp_path):
     uqff.convert(MIXTRAL, tmp_path, "uqff")
-    found = {
-        name: hashlib.sha256(e[2]).hexdigest()
-        for name, e in entries(tmp_path).items()
-        if name.endswith("weight")
-    }
-    assert found == json.loads((REAL / "mistralrs-0.9.5/mixtral-q8_0.sha256.json").read_text())
+    assert hash_layers(tmp_path) == read_current_digests(MIXTRAL)
+
+
+def test_qwen2s_weights_and_biases_are_those_of_current_mistral_rs(tmp_path):
+    uqff.convert(QWEN2, tmp_path, "uqff")
+    expected = read_current_digests(QWEN2)
+    del expected["model.embed_tokens.weight"]  # A 0.x export has it in the residual.
+    assert hash_layers(tmp_path) == expected
+
+
+@pytest.mark.parametrize("name", LISTED_LAYERS)
+def test_every_record_becomes_a_layer_that_mistral_rs_writes_too(name, tmp_path):
+    uqff.make_model(tmp_path / "old", name, "uqff-0", "q8_0", **LISTED_SIZES)
+    uqff.convert(tmp_path / "old", tmp_path / "new", "uqff")
+    residual = unpack(tmp_path / "old/residual.safetensors")[0]
+    listed = LISTED_LAYERS[name]
+    expected = {key: layer for key, layer in listed.items() if key not in residual}
+
+    # A tied model's 0.x export has a record for the head, where today's has the embedding alone.
+    prefix = "language_model." if name == "gemma3" else ""
+    expected.setdefault(f"{prefix}lm_head.weight", listed[f"{prefix}model.embed_tokens.weight"])
+    assert list_layers(tmp_path / "new") == expected
 
 
 def test_an_unquant_record_becomes_a_layer_that_runs_in_any_dtype(tmp_path):
@@ -92,7 +157,7 @@ def test_dense_experts_of_gpt_oss_become_layers_as_they_must_to_run(pair, tmp_pa
     assert_close_to(tmp_path / "back", source)
 
 
-@pytest.mark.parametrize("name", [name for name in HISTORIES if name != "gpt_oss"])
+@pytest.mark.parametrize("name", [*LISTED_LAYERS, "glm4"])
 def test_every_architecture_keeps_its_blocks_there_and_back(name, pair, tmp_path):
     old, source = pair(name)
     assert uqff.convert(old, tmp_path / "new", "uqff").recoded == ()
@@ -110,13 +175,18 @@ def test_biases_are_widened_without_loss(type, pair, tmp_path):
         assert entries(tmp_path / "new")[name] == ("F32", [32], before[name].numpy("f32").tobytes())
 
 
-def test_a_tied_model_is_untied_for_mistral_rs_alone(pair, tmp_path):
-    old, source = pair("gemma")
-    uqff.convert(old, tmp_path / "new", "uqff")
-    assert config_of(tmp_path / "new")["tie_word_embeddings"] is False
-    assert entries(tmp_path / "new")["lm_head.weight"][2] == payloads(old)[0]
-    with uqff.open(tmp_path / "new", layout="hf") as model:
-        assert (model.config, "lm_head.weight" in model) == (config_of(source), False)
+def test_a_tied_model_is_untied_for_mistral_rs_alone(tmp_path):
+    uqff.convert(GEMMA, tmp_path, "uqff")
+    expected = read_current_digests(GEMMA)
+    expected["lm_head.weight"] = expected.pop("model.embed_tokens.weight")
+    assert hash_layers(tmp_path) == expected
+    assert config_of(GEMMA)["tie_word_embeddings"] is True
+    assert config_of(tmp_path)["tie_word_embeddings"] is False
+
+    # This config has a null `hidden_act`, where transformers needs the activation's name.
+    for_transformers = config_of(GEMMA) | {"hidden_act": "gelu_pytorch_tanh"}
+    with uqff.open(tmp_path, layout="hf") as model:
+        assert (model.config, "lm_head.weight" in model) == (for_transformers, False)
 
 
 def test_glm4_gets_its_gate_rows_and_then_its_up_rows(pair, tmp_path):
@@ -182,9 +252,8 @@ def test_an_embedding_model_has_no_head(pair, tmp_path):
         lambda found: {name.removeprefix("model."): e for name, e in found.items()},
     )
     uqff.convert(old, tmp_path / "new", "uqff")
-    assert [
-        entries(tmp_path / "new")[f"{key.removeprefix('model.')}.weight"][2] for key in LLAMA
-    ] == before[1:]
+    new = entries(tmp_path / "new")
+    assert [new[name.removeprefix("model.")][2] for name in RECORD_NAMES[1:]] == before[1:]
 
 
 @pytest.mark.parametrize(
@@ -361,11 +430,19 @@ def test_the_nulls_of_mistral_rs_do_not_reach_transformers(tmp_path):
 def test_a_checkpoint_becomes_dense_layers(tmp_path):
     uqff.convert(TINY, tmp_path, "uqff")
     new, dense = unpack(tmp_path / "bf16-0.uqff")[0], unpack(TINY / "model.safetensors")[0]
-    for key in ("lm_head", "model.embed_tokens", *LLAMA):
-        assert (new[f"{key}.weight"][2], new[f"{key}.weight.dtype"][2]) == (
-            dense[f"{key}.weight"][2],
-            b"\x1e\0\0\0",
-        )
+    layers = list_layers(CURRENT / "q4k")
+    assert list_layers(tmp_path).keys() == layers.keys()
+    for name in layers:
+        assert new[name][2] == dense[name][2]
+        assert new[f"{name}.dtype"][2] == b"\x1e\0\0\0"  # GGML's number for bf16
+
+
+@pytest.mark.parametrize("name", LISTED_LAYERS)
+def test_a_checkpoint_gets_the_layers_that_mistral_rs_gives_it(name, tmp_path):
+    uqff.make_model(tmp_path / "source", name, **LISTED_SIZES)
+    uqff.convert(tmp_path / "source", tmp_path / "new", "uqff")
+    found = {key: layer["shape"] for key, layer in list_layers(tmp_path / "new").items()}
+    assert found == {key: layer["shape"] for key, layer in LISTED_LAYERS[name].items()}
 
 
 @pytest.mark.parametrize("options", [{"dtype": "f64"}, {"fallback": "q8k"}])
