@@ -11,14 +11,14 @@ import numpy as np
 from uqff.quant.afq import Afq
 from uqff.quant.dtypes import BF16, F16, F32
 from uqff.quant.hqq import Hqq
-from uqff.quant.types import TYPES
+from uqff.quant.types import ENCODED_TYPES
 
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "codecs"
 NUMPY = {F32: np.float32, F16: np.float16, BF16: ml_dtypes.bfloat16}
 
 MISTRALRS_EXACT = ("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q8_1", "q8k", "fp8")
-WEIGHTED = [name for name in TYPES if name not in ("hqq4", "hqq8", "fp8")]
-CODECS = TYPES | {
+WEIGHTED = [name for name in ENCODED_TYPES if name not in ("hqq4", "hqq8", "fp8")]
+CODECS = ENCODED_TYPES | {
     "afq3-32-bf16": Afq(3, 32, BF16),
     "afq6-128-f16": Afq(6, 128, F16),
     "hqq1": Hqq(1),

@@ -13,7 +13,7 @@ from uqff.errors import InvalidError
 from uqff.quant import floats, kernels, searches
 from uqff.quant.dtypes import BF16, F16, F32
 from uqff.quant.kernels import make_format
-from uqff.quant.types import TYPES
+from uqff.quant.types import ENCODED_TYPES
 
 NATIVE = kernels.list_variants()[:-1]
 needs_native = pytest.mark.skipif(not NATIVE, reason="the C kernels are not built")
@@ -119,7 +119,7 @@ import sys
 sys.modules["uqff.quant.kernels._native"] = None
 import numpy as np
 from uqff.quant import dtypes, floats, kernels, types
-parts = types.TYPES["fp8"].encode(np.zeros(64, np.uint8), dtypes.BF16)
+parts = types.ENCODED_TYPES["fp8"].encode(np.zeros(64, np.uint8), dtypes.BF16)
 floats.cast(parts["blocks"], dtypes.F8_E4M3, dtypes.BF16)
 print(kernels.choose_variant(), "ml_dtypes" in sys.modules)
 """
@@ -198,14 +198,16 @@ DIGESTS = {
     "afq8": "9422bc03",
     "f8q8": "950ed029",
     "mxfp4": "698ac95c",
+    "iq4_nl": "6dcc484d",
+    "iq4_xs": "4f82f255",
 }
 
 
-@pytest.mark.parametrize("name", TYPES)
+@pytest.mark.parametrize("name", ENCODED_TYPES)
 def test_every_machine_writes_the_same_bytes(name, variant):
     source, _ = load_mistralrs_sample("k_proj", name)
-    parts = TYPES[name].encode(source[:8192], BF16)
-    weighted = TYPES[name].encode(
+    parts = ENCODED_TYPES[name].encode(source[:8192], BF16)
+    weighted = ENCODED_TYPES[name].encode(
         source[:8192], BF16, importance=np.arange(256, dtype=np.float32) % 7 * 3 + 1
     )
     assert hashlib.sha256(joined(parts) + joined(weighted)).hexdigest()[:8] == DIGESTS[name]

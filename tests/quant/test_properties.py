@@ -6,9 +6,11 @@ import pytest
 from tests.quant.common import decode, pack, weights
 from uqff.quant.codec import MAIN
 from uqff.quant.dtypes import F32
-from uqff.quant.types import ALL_TYPES, TYPES
+from uqff.quant.types import ALL_TYPES, ENCODED_TYPES
 
-HAVE_SCALES_IN_BLOCKS = [name for name, codec in TYPES.items() if codec.scale_layout.in_blocks]
+HAVE_SCALES_IN_BLOCKS = [
+    name for name, codec in ENCODED_TYPES.items() if codec.scale_layout.in_blocks
+]
 
 
 @pytest.mark.parametrize("name", ALL_TYPES)
@@ -20,7 +22,7 @@ def test_the_vital_parts_are_parts_and_include_the_main_payload(name):
 
 @pytest.mark.parametrize("name", HAVE_SCALES_IN_BLOCKS)
 def test_only_the_stated_bytes_of_a_block_can_make_it_decode_to_nan(name):
-    codec = TYPES[name]
+    codec = ENCODED_TYPES[name]
     block = codec.encode(pack(weights(codec.block_size)), F32)[MAIN]
     is_scale = np.zeros(block.size, bool)
 

@@ -61,6 +61,16 @@ def round_away(values: Array) -> Array:
     return rounded
 
 
+def split_groups(values: Array, group_size: int) -> Array:
+    """Cut each block into groups. The axes of the result are value, group and block."""
+    return values.reshape(-1, group_size, values.shape[1]).swapaxes(0, 1).copy()
+
+
+def join_groups(q: Array) -> Array:
+    """Undo `split_groups`."""
+    return q.swapaxes(0, 1).reshape(-1, q.shape[2])
+
+
 def find_signed_peak(x: Array) -> Array:
     """Return each group's first value of the largest magnitude, with its sign."""
     position = np.abs(x).argmax(0)

@@ -94,16 +94,6 @@ def encode_q8k(x: Array, w: Array | None, bits: int, search: Search) -> BlockFie
     return q, {**fields, "bsums": q.reshape(16, 16, -1).sum(1)}
 
 
-def _split_groups(values: Array, group_size: int) -> Array:
-    """Cut each block into groups. The axes of the result are value, group and block."""
-    return values.reshape(-1, group_size, values.shape[1]).swapaxes(0, 1).copy()
-
-
-def _join_groups(q: Array) -> Array:
-    """Undo `_split_groups`."""
-    return q.swapaxes(0, 1).reshape(-1, q.shape[2])
-
-
 def encode_k_centred(x: Array, w: Array | None, bits: int, search: Search) -> BlockFields:
     """Encode Q3K or Q6K, in which a value is `(code - middle) * scale * d`.
 
@@ -118,14 +108,14 @@ def encode_k_centred(x: Array, w: Array | None, bits: int, search: Search) -> Bl
         nearest: Array = np.rint(np.clip(scale, -scale_limit, scale_limit - 1))
         return nearest
 
-    x = _split_groups(x, 16)
-    w = None if w is None else _split_groups(w, 16)
+    x = fit.split_groups(x, 16)
+    w = None if w is None else fit.split_groups(w, 16)
     peaks = fit.find_signed_peak(x)
     first_level = search.trials[0, 0]
     d = fit.round_step(fit.find_signed_peak(peaks) / (first_level * -scale_limit), F16)
     scales = fit.find_factor(x, w, code_range, peaks, d, snap, search.trials)
     q = fit.find_codes(x, scales * d, *code_range)
-    return _join_groups(q) + middle, {"d": d, "scales": scales}
+    return fit.join_groups(q) + middle, {"d": d, "scales": scales}
 
 
 def encode_k_offset(x: Array, w: Array | None, bits: int, search: Search) -> BlockFields:
@@ -136,8 +126,8 @@ def encode_k_offset(x: Array, w: Array | None, bits: int, search: Search) -> Blo
     """
     top = (1 << bits) - 1
     group_size, limit = (16, 15) if bits == 2 else (32, 63)
-    x = _split_groups(x, group_size)
-    w = None if w is None else _split_groups(w, group_size)
+    x = fit.split_groups(x, group_size)
+    w = None if w is None else fit.split_groups(w, group_size)
 
     line = fit.find_line(x, w, top, np.minimum(x.min(0), 0), search.trials)
     depth = line.mean_code * line.scale - line.mean
@@ -157,7 +147,7 @@ def encode_k_offset(x: Array, w: Array | None, bits: int, search: Search) -> Blo
 
     scales, offsets = best.values
     q = fit.find_codes(x + offsets * dmin, scales * d, 0, top)
-    return _join_groups(q), {"d": d, "dmin": dmin, "scales": np.concatenate([scales, offsets])}
+    return fit.join_groups(q), {"d": d, "dmin": dmin, "scales": np.concatenate([scales, offsets])}
 
 
 def _fit_through_origin(line: fit.Line) -> Array:

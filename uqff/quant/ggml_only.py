@@ -1,4 +1,4 @@
-"""The block types that GGUF has and UQFF has not, such as the IQ types.
+"""The block types of GGUF that we have no codec for, such as the IQ types of 1 to 3 bits.
 
 We know only their sizes, which is enough to copy them. The `gguf` package decodes them, and
 nothing here encodes them.
@@ -109,10 +109,8 @@ GGML_ONLY = {
         GgmlOnly(17, "iq2_xs", 256, 74),
         GgmlOnly(18, "iq3_xxs", 256, 98),
         GgmlOnly(19, "iq1_s", 256, 50),
-        GgmlOnly(20, "iq4_nl", 32, 18),
         GgmlOnly(21, "iq3_s", 256, 110),
         GgmlOnly(22, "iq2_s", 256, 82),
-        GgmlOnly(23, "iq4_xs", 256, 136),
         GgmlOnly(29, "iq1_m", 256, 56),
         GgmlOnly(34, "tq1_0", 256, 54),
         GgmlOnly(35, "tq2_0", 256, 66),

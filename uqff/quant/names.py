@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from uqff.errors import ArgumentError, quote
 from uqff.quant.codec import Codec
 from uqff.quant.dtypes import normalize_dtype_name
-from uqff.quant.types import TYPES
+from uqff.quant.types import ENCODED_TYPES, TYPES
 
 _BY_NUMBER = {"2": "q2k", "3": "q3k", "4": "q4k", "5": "q5k", "6": "q6k", "8": "q8_0"}
 """What mistral.rs takes a bare number of bits to mean, on a CPU and on CUDA."""
@@ -20,7 +20,7 @@ def normalize_type_name(name: object) -> str:
     return _BY_NUMBER.get(text, text.replace("_k", "k"))
 
 
-def find_codec(name: object, choices: Mapping[str, Codec] = TYPES) -> Codec:
+def find_codec(name: object, choices: Mapping[str, Codec] = ENCODED_TYPES) -> Codec:
     """Find one of the quantized types that can be asked for.
 
     Args:

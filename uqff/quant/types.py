@@ -13,6 +13,7 @@ from uqff.quant.fp8 import Fp8
 from uqff.quant.ggml import GGML_TYPES
 from uqff.quant.ggml_only import GGML_ONLY
 from uqff.quant.hqq import Hqq
+from uqff.quant.iq4 import IQ4_TYPES
 from uqff.quant.mxfp4 import Mxfp4
 
 
@@ -29,7 +30,10 @@ TYPES = _index_by_name(
     F8q8(),
     Mxfp4(),
 )
-"""The 22 quantized types that can be asked for, with the names and the order of mistral.rs."""
+"""The 22 quantized types of mistral.rs, with its names and in its order."""
+
+ENCODED_TYPES = TYPES | _index_by_name(*IQ4_TYPES.values())
+"""The quantized types that can be asked for: those, and two that only GGUF has."""
 
 READ_ONLY_TYPES = _index_by_name(Hqq(1), Hqq(2), Hqq(3), *GGML_ONLY.values())
 """The quantized types that are read and copied, but that no job encodes."""
@@ -37,5 +41,5 @@ READ_ONLY_TYPES = _index_by_name(Hqq(1), Hqq(2), Hqq(3), *GGML_ONLY.values())
 DENSE_TYPES = _index_by_name(*(Dense(dtype) for dtype in DTYPES.values()))
 """The unquantized types."""
 
-ALL_TYPES = TYPES | READ_ONLY_TYPES | DENSE_TYPES
+ALL_TYPES = ENCODED_TYPES | READ_ONLY_TYPES | DENSE_TYPES
 """Every type, by its name."""

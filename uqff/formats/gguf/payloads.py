@@ -22,6 +22,7 @@ from uqff.quant.dense import GGML_DENSE, Dense
 from uqff.quant.dtypes import DTYPES
 from uqff.quant.ggml import GGML_TYPES, Ggml
 from uqff.quant.ggml_only import GGML_ONLY, GgmlOnly
+from uqff.quant.iq4 import IQ4_TYPES
 from uqff.quant.mxfp4 import Mxfp4
 from uqff.storage.buffers import Array, Bytes, allocate
 from uqff.storage.source import Source, Span
@@ -35,6 +36,7 @@ _CODECS_BY_CODE: dict[int, Codec] = {
     **{code: Dense(dtype) for code, dtype in GGML_DENSE.items()},
     **{code: Dense(DTYPES[name]) for code, name in _GGUF_ONLY_DTYPES.items()},
     **GGML_TYPES,
+    **IQ4_TYPES,
     **GGML_ONLY,
     GGUF_MXFP4.code: Mxfp4(),
 }

@@ -30,6 +30,8 @@ enum kernel {
     Q5K,
     Q6K,
     Q8K,
+    IQ4_NL,
+    IQ4_XS,
     F8Q8,
     MXFP4,
     AFQ,

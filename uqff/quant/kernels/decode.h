@@ -193,6 +193,24 @@ INLINE void decode_q6k(const uint8_t *packed, uint8_t *out) {
     decode_groups(q, &groups, 16, false, out);
 }
 
+/* Decode a group of 32 values of IQ4_NL or IQ4_XS. */
+INLINE void decode_levels(const uint8_t *codes, vf scale, uint8_t *out) {
+    EACH_VECTOR(i, 32) {
+        vi q = unpack_plane(codes, 4, 16, i);
+        emit(out, i, get_level(q >> 1, -(q & 1)) * scale);
+    }
+}
+
+INLINE void decode_iq4_xs(const uint8_t *packed, uint8_t *out) {
+    vf d = load_one(packed, F16);
+    uint32_t high = read_u16(packed + 2), low = read_u32(packed + 4);
+    UNROLL(8)
+    for (int j = 0; j < 8; j++) {
+        int integer = (int)((low >> 4 * j & 15) | (high >> 2 * j & 3) << 4) - 32;
+        decode_levels(packed + 8 + 16 * j, d * (float)integer, out + 4 * 32 * j);
+    }
+}
+
 INLINE void decode_mxfp4(const uint8_t *packed, uint8_t exponent, uint8_t *out) {
     vf scale = (vf)((vu){0} + ((uint32_t)exponent << 23));
     EACH_VECTOR(i, 32) {
@@ -246,6 +264,8 @@ OUTLINE void decode_f32(const struct blocks in, size_t first, size_t count, uint
     case Q4K: EACH_BLOCK(decode_q4k_q5k(packed, 4, out));
     case Q5K: EACH_BLOCK(decode_q4k_q5k(packed, 5, out));
     case Q6K: EACH_BLOCK(decode_q6k(packed, out));
+    case IQ4_NL: EACH_BLOCK(decode_levels(packed + 2, load_one(packed, F16), out));
+    case IQ4_XS: EACH_BLOCK(decode_iq4_xs(packed, out));
     case MXFP4: EACH_BLOCK(decode_mxfp4(packed, in.part[1][block], out));
     case AFQ:
         switch (in.bits) {

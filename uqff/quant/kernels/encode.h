@@ -118,6 +118,7 @@ static encoder *const ENCODERS[KERNELS] = {
     [Q8K] = encode_q8k,      [Q2K] = encode_k_offset,  [Q4K] = encode_k_offset,
     [Q5K] = encode_k_offset, [Q3K] = encode_k_centred, [Q6K] = encode_k_centred,
     [AFQ] = encode_afq,      [MXFP4] = encode_mxfp4,   [F8Q8] = encode_f8q8,
+    [IQ4_NL] = encode_iq4_nl, [IQ4_XS] = encode_iq4_xs,
 };
 
 /* Encode all the blocks of a job, a tile at a time. */

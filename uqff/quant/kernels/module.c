@@ -88,6 +88,8 @@ static const struct {
     [Q6K] = {"q6k", 6, 256, {210}}, [Q8K] = {"q8k", 8, 256, {292}},
     [F8Q8] = {"f8q8", 8, 32, {33}}, [MXFP4] = {"mxfp4", 4, 32, {16, 1}},
     [AFQ] = {"afq", 0, 0, {0}},     [HQQ] = {"hqq", 0, 0, {0}},
+    [IQ4_NL] = {"iq4_nl", 4, 32, {18}},
+    [IQ4_XS] = {"iq4_xs", 4, 256, {136}},
 };
 
 static bool is_afq_bits(int bits) { return (bits >= 2 && bits <= 4) || bits == 6 || bits == 8; }

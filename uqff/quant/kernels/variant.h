@@ -13,6 +13,7 @@
 #include "tile.h"
 
 #include "encode_ggml.h"
+#include "encode_iq4.h"
 
 #include "decode.h"
 #include "encode.h"

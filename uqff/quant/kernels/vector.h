@@ -46,6 +46,15 @@ INLINE vf pick(vi mask, vf yes, vf no) {
 #endif
 }
 
+/* Take the entry of a table that each lane names. An index must be from 0 to 7. */
+INLINE vf look_up(const float table[8], vi index) {
+#if defined(AVX2)
+    return _mm256_permutevar8x32_ps(_mm256_loadu_ps(table), (__m256i)index);
+#else
+    return (vf){table[index[0]], table[index[1]], table[index[2]], table[index[3]]};
+#endif
+}
+
 INLINE bool all(vi mask) {
 #if defined(AVX2)
     return _mm256_movemask_ps((vf)mask) == 0xFF;
