@@ -107,16 +107,16 @@ def test_any_range_of_a_translated_tensor_is_right():
 
 def test_a_type_without_a_decoder_fails_only_when_it_is_decoded(monkeypatch):
     monkeypatch.setitem(sys.modules, "gguf", None)
-    model = uqff.open(pack_gguf({}, {"iq": foreign(23, 136), "plain": draw_tensor("f32", (2,))}))
+    model = uqff.open(pack_gguf({}, {"iq": foreign(21, 110), "plain": draw_tensor("f32", (2,))}))
     assert (model["iq"].type, model["iq"].parts["blocks"].size, model["plain"].numpy().size) == (
-        "iq4_xs",
-        136,
+        "iq3_s",
+        110,
         2,
     )
-    with pytest.raises(ModuleNotFoundError, match=r"iq4_xs.*\[gguf\]"):
+    with pytest.raises(ModuleNotFoundError, match=r"iq3_s.*\[gguf\]"):
         model["iq"].numpy()
     with pytest.raises(uqff.UnsupportedError, match=r"'iq'.*big-endian"):
-        uqff.open(pack_gguf({}, {"iq": foreign(23, 136)}, order=">"))["iq"].numpy()
+        uqff.open(pack_gguf({}, {"iq": foreign(21, 110)}, order=">"))["iq"].numpy()
 
 
 def test_every_truncation_is_malformed():

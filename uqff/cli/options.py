@@ -99,6 +99,9 @@ def add_writing_options(function: Function) -> Function:
     return _add_options(
         function,
         click.option(
+            "--name", metavar="NAME", help="What to call the GGUF files, or the UQFF variant."
+        ),
+        click.option(
             "--dry-run",
             is_flag=True,
             help="Show what would be written, with exact sizes, and write nothing.",

@@ -75,15 +75,9 @@ def _print_result(result: "QuantizeResult", dry_run: bool, seconds: float) -> No
 @click.command("quantize", short_help="Quantize a checkpoint to UQFF or GGUF.")
 @click.argument("source", type=resolve_source)
 @click.option(
-    "-t",
-    "--type",
-    "--isq",
-    "types",
-    required=True,
-    multiple=True,
-    metavar="TYPE[,TYPE]",
-    help="See above.",
+    "-t", "--type", "--isq", "types", multiple=True, metavar="TYPE[,TYPE]", help="See above."
 )
+@click.option("--mix", multiple=True, metavar="MIX[,MIX]", help="In place of -t; see above.")
 @add_output_option("A folder, or a file that ends in .gguf.")
 @click.option("--to", type=FormatChoice(["uqff", "gguf"]), help="The format.  [default: by OUT]")
 @click.option(
@@ -116,7 +110,15 @@ def command(
       q2k q3k q4k q5k q6k q8k    q4_0 q4_1 q5_0 q5_1 q8_0 q8_1
       afq2 afq3 afq4 afq6 afq8   hqq4 hqq8 fp8 f8q8 mxfp4
       2 3 4 5 6 8 stand for q2k q3k q4k q5k q6k q8_0
+      iq4_nl iq4_xs, in GGUF only
+
+    \b
+    Mixes of types, as llama.cpp makes them; Q4_K_M is a good start:
+      Q2_K Q3_K_S Q3_K_M Q3_K_L Q4_K_S Q4_K_M Q5_K_S Q5_K_M Q6_K
+      Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 IQ4_NL IQ4_XS F16 BF16
     """
+    if not types and not keywords["mix"]:
+        raise click.UsageError("Missing option: -t / --type, or --mix.")
     start = time.perf_counter()
     from uqff.jobs.quantize import quantize
     from uqff.quant import kernels
@@ -124,7 +126,7 @@ def command(
     if kernels.choose_variant() == "numpy" and not keywords["dry_run"]:
         say(_SLOW_PATH_WARNING, err=True)
     with show_progress("Quantizing") as progress:
-        result = quantize(source, output, ",".join(types), progress=progress, **keywords)
+        result = quantize(source, output, types, progress=progress, **keywords)
     if as_json:
         print_json(result)
     else:

@@ -138,6 +138,8 @@ class Outputs:
         files: The files to write, in the order in which they appear in the folder.
         stale: The names of files that belong to an earlier output, and are removed with it.
         amended: The names of files that are replaced even without `force`.
+        variants: For each variant, the weight files that it needs, which may be in the folder
+            already. Only the targets that `quantize` writes for fill this in.
         replan: Lays the files out again, for a folder that has changed since they were planned.
         find_faults: Reads the source to find what will make the output wrong, and returns the
             messages. It is told whether the job is strict, and is not called in a dry run.
@@ -146,6 +148,7 @@ class Outputs:
     files: Sequence[OutputFile]
     stale: Sequence[str] = ()
     amended: frozenset[str] = frozenset()
+    variants: Sequence[Sequence[OutputFile]] = ()
     replan: Callable[[], "Outputs"] | None = None
     find_faults: Callable[[bool], list[str]] = lambda _: []
 

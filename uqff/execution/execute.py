@@ -25,6 +25,7 @@ from uqff.core.plan import OutputFile, Outputs
 from uqff.errors import ArgumentError, UqffError, collect_faults, refuse_faults, warn_of_fault
 from uqff.execution.fill import fill
 from uqff.execution.recipe import Inputs, R, Recipe, compute_fingerprint, name_staged_file
+from uqff.execution.reuse import FilledFiles
 from uqff.execution.source_watch import SourceWatch
 from uqff.execution.workers import Progress, choose_thread_count
 from uqff.storage import disk
@@ -309,7 +310,9 @@ def _fill_files(
     threads = choose_thread_count(running.threads)
     if running.threads is None and any(source.is_remote for source in inputs.sources):
         threads = max(threads, _MIN_REMOTE_THREADS)
-    for path, file in local_files.items():
-        stage.check_ours()
-        fill(file, path, threads=threads, resumable=resumable, report=report)
-        finished_nbytes += file.nbytes
+    with FilledFiles() as filled:
+        for path, file in local_files.items():
+            stage.check_ours()
+            fill(filled.reuse_in(file), path, threads=threads, resumable=resumable, report=report)
+            filled.add(file, path)
+            finished_nbytes += file.nbytes

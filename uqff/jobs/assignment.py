@@ -10,7 +10,7 @@ from uqff.core.recode import uses_importance
 from uqff.core.tensor import find_importance_misfit
 from uqff.errors import InvalidError, UnsupportedError
 from uqff.jobs.importance import ImportanceMatrix
-from uqff.jobs.pins import Pin
+from uqff.jobs.pins import Pin, apply_pins
 from uqff.quant.codec import Codec, Importance
 from uqff.quant.types import TYPES
 from uqff.targets.target import Arrangement, Layer, Target
@@ -18,7 +18,7 @@ from uqff.targets.target import Arrangement, Layer, Target
 # The embedding and the head get more bits than the other layers, as they do in mistral.rs.
 _PROMOTED_ROLES = (Role.EMBEDDING, Role.PER_BLOCK_EMBEDDING, Role.HEAD)
 _PROMOTED = {
-    **dict.fromkeys(("q2k", "q3k", "q4k", "q4_0", "q4_1"), "q6k"),
+    **dict.fromkeys(("q2k", "q3k", "q4k", "q4_0", "q4_1", "iq4_nl", "iq4_xs"), "q6k"),
     **dict.fromkeys(("q5k", "q6k", "q8k", "q5_0", "q5_1", "q8_1"), "q8_0"),
     **dict.fromkeys(("afq2", "afq3", "afq4"), "afq6"),
     "afq6": "afq8",
@@ -45,6 +45,11 @@ class Assignment(ABC):
     @abstractmethod
     def name(self) -> str | None:
         """The variant's name, or None to leave that to the target."""
+
+    @property
+    def mix(self) -> str | None:
+        """llama.cpp's name for the mix that the types follow, or None if they follow none."""
+        return None
 
     @abstractmethod
     def assign(self, arrangement: Arrangement, target: Target[Any]) -> dict[str, LayerType]:
@@ -92,7 +97,7 @@ class OneType(Assignment):
     checks_values = True
 
     default: Codec
-    pins: Sequence[Pin] = ()  # the last that matches wins
+    pins: Sequence[Pin] = ()
     importances: ImportanceMatrix | None = None
     promotes: bool = True  # whether the embedding and the head get more bits
 
@@ -101,10 +106,10 @@ class OneType(Assignment):
         return self.default.name
 
     def assign(self, arrangement: Arrangement, target: Target[Any]) -> dict[str, LayerType]:
-        types = {}
+        pinned, types = apply_pins(self.pins, arrangement.layers), {}
         for key, layer in arrangement.layers.items():
-            pin = next((pin for pin in reversed(self.pins) if pin.matches(key)), None)
-            requested = self._choose_default(layer) if pin is None else pin.codec
+            pin = pinned.get(key)
+            requested = pin or self._choose_default(layer)
             codec, reason = target.find_nearest_type(
                 arrangement, layer, requested, is_pinned=pin is not None
             )

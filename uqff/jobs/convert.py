@@ -13,6 +13,7 @@ from uqff.execution.recipe import Inputs, Recipe
 from uqff.execution.workers import Progress
 from uqff.formats.shard_sizes import parse_size
 from uqff.jobs.assignment import KeepTypes
+from uqff.jobs.naming import check_name
 from uqff.jobs.pins import find_layer_codec
 from uqff.jobs.pipeline import Recoded, plan_job
 from uqff.opening.models import Reading
@@ -51,6 +52,7 @@ class ConvertResult:
 @dataclass(frozen=True, kw_only=True)
 class ConvertRecipe(Recipe[ConvertResult]):
     to: str
+    name: str | None
     dtype: DType | None
     fallback: str | None
     original: Location | None = field(repr=False)
@@ -65,6 +67,7 @@ class ConvertRecipe(Recipe[ConvertResult]):
             fallback=None if self.fallback is None else find_layer_codec(self.fallback),
             original=None if self.original is None else inputs.model(self.original),
             force=self.force,
+            name=self.name,
         )
         job = plan_job(stored, make_target(self.to, request), [KeepTypes(request.fallback)])
         return job.outputs, ConvertResult(
@@ -84,6 +87,7 @@ def convert(
     output: str | os.PathLike[str],
     to: Literal["uqff", "uqff-0", "safetensors", "gguf"] | None = None,
     *,
+    name: str | None = None,
     dtype: Any = None,
     fallback: str | None = None,
     original: Location | None = None,
@@ -106,6 +110,7 @@ def convert(
         source: A model's folder, one of its files, or a URL such as `hf://org/name`.
         output: The folder to write, or a file whose name ends in `.gguf` or `.safetensors`.
         to: The format to write. The default is the one that the suffix of `output` names.
+        name: What to call the files in a folder: `NAME.gguf`, or in UQFF the variant.
         dtype: The float dtype for dense tensors, such as `"f16"`. By default they keep theirs, and
             decoded ones become BF16.
         fallback: The type for layers whose blocks the format cannot hold. Without it, such a layer
@@ -140,6 +145,7 @@ def convert(
         reading=Reading(variant, allow_newer, world_size),
         max_shard_size=None if max_shard_size is None else parse_size(max_shard_size),
         to=format,
+        name=check_name(name),
         dtype=None if dtype is None else _find_float_dtype(dtype),
         fallback=None if fallback is None else find_layer_codec(fallback).name,
         original=original,

@@ -1,7 +1,7 @@
 """Finding a layer's entry in an importance matrix, whose names are mistral.rs's or llama.cpp's."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from functools import cache
 
 from uqff.architectures.roles import Place, Role
 from uqff.gguf_mapping.names import name_gguf_key
@@ -16,11 +16,17 @@ _ROLES_WITH_ONE_INPUT = (
 )
 
 
-class ImportanceMatrix(NamedTuple):
-    """How much each column of each layer matters, as measured by running the model on text."""
+class ImportanceMatrix:
+    """How much each column of each layer matters, as measured by running the model on text.
 
-    name: str  # of its file
-    entries: Mapping[str, Callable[[], Importance]]  # each is read when it is called
+    Attributes:
+        name: The name of its file.
+        entries: A function that reads each entry. It reads once, however many variants ask.
+    """
+
+    def __init__(self, name: str, entries: Mapping[str, Callable[[], Importance]]) -> None:
+        self.name = name
+        self.entries = {key: cache(read) for key, read in entries.items()}
 
     def read_entry(self, key: str, place: Place) -> Importance | None:
         """Return a weight for each column of a layer, or None if there is no entry for it."""

@@ -5,14 +5,16 @@ A pin comes from `--pin`, or from a topology file (see `uqff.jobs.topology`).
 
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from uqff.errors import ArgumentError, quote
+from uqff.gguf_mapping.names import name_gguf_key
 from uqff.quant.codec import Codec, Family
 from uqff.quant.dense import GGML_DENSE, Dense
 from uqff.quant.names import find_codec
-from uqff.quant.types import TYPES
+from uqff.quant.types import ENCODED_TYPES
+from uqff.targets.target import Layer
 
 _NAMED_CLASS = re.compile(r"\[:\^?[a-z]+:\]")  # such as [:digit:]
 
@@ -25,11 +27,30 @@ class Pin:
         selector: Which layers, as the user wrote it.
         matches: Takes a layer's key, and returns something true if the pin applies to it.
         codec: The type.
+        takes_gguf_names: Whether the selector may also be meant for GGUF's names of the layers.
     """
 
     selector: str
     matches: Callable[[str], object]
     codec: Codec
+    takes_gguf_names: bool = False
+
+    def select(self, layers: Mapping[str, Layer]) -> list[str]:
+        """Return the keys of the layers that the pin applies to.
+
+        GGUF's names count only for a selector that matches no key. Otherwise one such as
+        `^(?!lm_head)`, which leaves a layer out, would find that layer under its other name.
+        """
+        keys = [key for key in layers if self.matches(key)]
+        if keys or not self.takes_gguf_names:
+            return keys
+        gguf_keys = {key: name_gguf_key(layer.place) for key, layer in layers.items()}
+        return [key for key, gguf_key in gguf_keys.items() if gguf_key and self.matches(gguf_key)]
+
+
+def apply_pins(pins: Sequence[Pin], layers: Mapping[str, Layer]) -> dict[str, Codec]:
+    """Return the type of each pinned layer, by its key. The last pin that selects it wins."""
+    return {key: pin.codec for pin in pins for key in pin.select(layers)}
 
 
 def parse_pin(pattern: str, type: str) -> Pin:
@@ -39,7 +60,11 @@ def parse_pin(pattern: str, type: str) -> Pin:
         ArgumentError: The pattern is no regular expression, or the type is unknown.
     """
     search = compile_pattern(pattern).search
-    return Pin(pattern, lambda key: search(key) or search(f"{key}.weight"), find_layer_codec(type))
+
+    def matches(key: str) -> object:
+        return search(key) or search(f"{key}.weight")
+
+    return Pin(pattern, matches, find_layer_codec(type), takes_gguf_names=True)
 
 
 def find_layer_codec(name: object) -> Codec:
@@ -49,7 +74,7 @@ def find_layer_codec(name: object) -> Codec:
         ArgumentError: The type is unknown.
     """
     dense_codecs = {dtype.name: Dense(dtype, Family.GGML) for dtype in GGML_DENSE.values()}
-    return find_codec(name, TYPES | dense_codecs)
+    return find_codec(name, ENCODED_TYPES | dense_codecs)
 
 
 def compile_pattern(pattern: str) -> re.Pattern[str]:

@@ -12,7 +12,7 @@
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from uqff.core.model import Model, Repair
 from uqff.core.plan import Dropped, Outputs
@@ -23,7 +23,7 @@ from uqff.errors import InvalidError, quote, warn_of_fault
 from uqff.execution.source_digests import watch_sources
 from uqff.jobs.assignment import Assignment, LayerType
 from uqff.jobs.underflow import Encoding, describe_wiped
-from uqff.quant.codec import Importance
+from uqff.quant.codec import Codec, Importance
 from uqff.sources.adapters import explain_ignored_adapter, refuse_adapter
 from uqff.sources.completing import complete_source
 from uqff.sources.fingerprint import Fingerprint, find_fingerprint
@@ -31,6 +31,12 @@ from uqff.sources.plain import decode_checkpoint, make_plain, mend_as_saved
 from uqff.sources.samples import Sampler
 from uqff.targets.target import Arrangement, Obstacle, Target, TypeChoice, Variant
 from uqff.targets.types import list_quantized_types
+
+_StoredViews: TypeAlias = dict[tuple[View, Codec, int], View]
+"""The view that stores a tensor, by the tensor, the type and the identity of the importance.
+
+Variants that store a tensor alike get the very same view, which the job then encodes only once.
+"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,7 +89,11 @@ def plan_job(stored: Model, target: Target[Any], assignments: Sequence[Assignmen
 
     sampler = Sampler()
     fingerprint = find_fingerprint(stored, plain, sampler)
-    planned = [_plan_variant(arrangement, target, each, fingerprint) for each in assignments]
+    stored_views: _StoredViews = {}
+    planned = [
+        _plan_variant(arrangement, target, assignment, fingerprint, stored_views)
+        for assignment in assignments
+    ]
     variants = [entry.variant for entry in planned]
     outputs = target.plan_files(arrangement, variants)
     _warn_of(found for variant in variants for found in target.find_obstacles(arrangement, variant))
@@ -123,6 +133,7 @@ def _plan_variant(
     target: Target[Any],
     assignment: Assignment,
     fingerprint: Fingerprint | None,
+    stored_views: _StoredViews,
 ) -> PlannedVariant:
     types = assignment.assign(arrangement, target)
     recoded: list[Recoded] = []
@@ -135,10 +146,12 @@ def _plan_variant(
         if choice.reason is not None and source_type != choice.codec.name:
             recoded.append(Recoded(name, source_type, choice.codec.name, choice.reason))
         encodings.append(Encoding(name, view, choice.codec))
-        view = encode_view(view, choice.codec, importance)
-        return (
-            Finite(view) if assignment.checks_values and _is_dense_parameter(name, view) else view
-        )
+        key = view, choice.codec, id(importance)
+        if key not in stored_views:
+            view = encode_view(view, choice.codec, importance)
+            is_checked = assignment.checks_values and _is_dense_parameter(name, view)
+            stored_views[key] = Finite(view) if is_checked else view
+        return stored_views[key]
 
     layers, requested = {}, {}
     for key, layer in arrangement.layers.items():
@@ -153,7 +166,7 @@ def _plan_variant(
         name: store(name, view, target.choose_residual_type(arrangement, view))
         for name, view in arrangement.residual.items()
     }
-    variant = Variant(assignment.name, layers, residual, requested, fingerprint)
+    variant = Variant(assignment.name, layers, residual, requested, assignment.mix, fingerprint)
     return PlannedVariant(variant, types, recoded, encodings)
 
 

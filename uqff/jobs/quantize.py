@@ -1,5 +1,6 @@
 """`uqff.quantize`."""
 
+import contextlib
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,27 +8,30 @@ from pathlib import Path
 from typing import Literal
 
 from uqff.core.model import Repair
-from uqff.core.plan import Dropped, Outputs, WrittenFile
+from uqff.core.plan import Dropped, OutputFile, Outputs, WrittenFile
 from uqff.errors import ArgumentError, quote, warn
 from uqff.execution.execute import Running, execute
 from uqff.execution.recipe import Inputs, Recipe
 from uqff.execution.workers import Progress
 from uqff.formats.shard_sizes import parse_size
 from uqff.formats.side_files import read_side_file
-from uqff.jobs.assignment import OneType
+from uqff.jobs.assignment import Assignment, OneType
 from uqff.jobs.importance import ImportanceMatrix
+from uqff.jobs.mixes import MIXES, NamedMix, find_mix
+from uqff.jobs.naming import check_name, derive_name
 from uqff.jobs.pins import Pin, parse_pin
 from uqff.jobs.pipeline import PlannedVariant, plan_job
+from uqff.jobs.summary import VariantSummary, summarize_variant
 from uqff.jobs.topology import parse_topology
 from uqff.opening.models import Reading
 from uqff.quant import kernels
 from uqff.quant.codec import Shape
-from uqff.quant.names import find_codec
-from uqff.quant.types import TYPES
+from uqff.quant.names import find_codec, normalize_type_name
+from uqff.quant.types import ENCODED_TYPES
 from uqff.spelling import make_path, normalize_format_name
 from uqff.storage.folder import Location
 from uqff.targets.registry import make_target
-from uqff.targets.target import Request
+from uqff.targets.target import Layer, Request, Variant
 
 _FORMATS = ("uqff", "gguf")
 
@@ -38,9 +42,9 @@ class QuantizedLayer:
 
     Attributes:
         name: The layer's name in the checkpoint, without `.weight`.
-        variant: The name of the variant, which is its default type.
+        variant: The name of the variant, which is its default type or its mix.
         shape: The shape of the weight.
-        requested: The type that the default or a pin asked for.
+        requested: The type that the default, the mix or a pin asked for.
         type: The type that the layer has.
         nbytes: Its size in that type.
         reason: Why `type` is not `requested`, or None.
@@ -71,22 +75,26 @@ class QuantizeResult:
         dropped: The source's tensors that the output does not hold, with the reason.
         kernels: What did the encoding: `avx2` or `baseline` for the C kernels, or `numpy`.
         repairs: What was changed so that the runtime reads the model as its source means it.
+        variants: The size, the bits for each weight and the types of each variant.
     """
 
     output: str
-    files: tuple[WrittenFile, ...]
+    files: tuple[WrittenFile, ...] = field(repr=False)
     nbytes: int
     source_nbytes: int
-    layers: tuple[QuantizedLayer, ...]
-    dropped: tuple[Dropped, ...]
+    layers: tuple[QuantizedLayer, ...] = field(repr=False)
+    dropped: tuple[Dropped, ...] = field(repr=False)
     kernels: str
-    repairs: tuple[Repair, ...] = ()
+    repairs: tuple[Repair, ...] = field(default=(), repr=False)
+    variants: tuple[VariantSummary, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizeRecipe(Recipe[QuantizeResult]):
-    types: tuple[str, ...]
+    variants: tuple[str, ...]  # each a type, in lower case, or a mix, in upper case
     to: str
+    name: str | None
+    source_name: str
     pins: tuple[tuple[str, str], ...]
     imatrix: Location | None = field(repr=False)
     topology: Location | None = field(repr=False)
@@ -99,13 +107,14 @@ class QuantizeRecipe(Recipe[QuantizeResult]):
                 f"{stored.name} is quantized already, and quantizing twice adds up both errors; "
                 "use the original"
             )
-        codecs = tuple(TYPES[name] for name in self.types)
-        request = Request(self.output, self.file, self.max_shard_size, codecs, force=self.force)
-        target = make_target(self.to, request)
-        job = plan_job(stored, target, [OneType(codec, pins, importances) for codec in codecs])
+        assignments = [_make_assignment(name, pins, importances) for name in self.variants]
+        job = plan_job(stored, make_target(self.to, self._make_request()), assignments)
 
         layers = tuple(layer for planned in job.variants for layer in _describe_layers(planned))
-        _warn_of_unused_options(layers, pins, importances)
+        _warn_of_unused_pins(pins, job.variants[0].variant.layers)
+        if importances is not None:
+            _warn_if_unused(importances, layers)
+        variants = (planned.variant for planned in job.variants)
         return job.outputs, QuantizeResult(
             output=str(self.output),
             files=job.outputs.written,
@@ -115,6 +124,19 @@ class QuantizeRecipe(Recipe[QuantizeResult]):
             dropped=job.dropped,
             repairs=job.repairs,
             kernels=kernels.choose_variant(),
+            variants=tuple(map(_summarize_variant, variants, job.outputs.variants)),
+        )
+
+    def _make_request(self) -> Request:
+        return Request(
+            self.output,
+            self.file,
+            self.max_shard_size,
+            types=tuple(ENCODED_TYPES[name] for name in self.variants if name not in MIXES),
+            mixes=tuple(name for name in self.variants if name in MIXES),
+            name=self.name,
+            source_name=self.source_name,
+            force=self.force,
         )
 
     def _read_pins(self, inputs: Inputs) -> list[Pin]:
@@ -134,12 +156,31 @@ class QuantizeRecipe(Recipe[QuantizeResult]):
         return ImportanceMatrix(source.name, read_imatrix(source))
 
 
+def _make_assignment(
+    name: str, pins: Sequence[Pin], importances: ImportanceMatrix | None
+) -> Assignment:
+    if name in MIXES:
+        return NamedMix(name, pins, importances)
+    return OneType(ENCODED_TYPES[name], pins, importances)
+
+
+def _label(variant: Variant) -> str:
+    return variant.mix or variant.name or ""
+
+
+def _summarize_variant(variant: Variant, files: Sequence[OutputFile]) -> VariantSummary:
+    views = list(variant.residual.values())
+    for weight, bias, _ in variant.layers.values():
+        views += [weight] if bias is None else [weight, bias]
+    return summarize_variant(_label(variant), {file.name: file.nbytes for file in files}, views)
+
+
 def _describe_layers(planned: PlannedVariant) -> Iterator[QuantizedLayer]:
     for key, layer in planned.variant.layers.items():
         choice = planned.types[key]
         yield QuantizedLayer(
             name=key,
-            variant=planned.variant.name or "",
+            variant=_label(planned.variant),
             shape=layer.weight.shape,
             requested=choice.requested.name,
             type=choice.codec.name,
@@ -149,21 +190,24 @@ def _describe_layers(planned: PlannedVariant) -> Iterator[QuantizedLayer]:
         )
 
 
-def _warn_of_unused_options(
-    layers: Sequence[QuantizedLayer], pins: Sequence[Pin], importances: ImportanceMatrix | None
-) -> None:
+def _warn_of_unused_pins(pins: Sequence[Pin], layers: Mapping[str, Layer]) -> None:
     for pin in pins:
-        if not any(pin.matches(layer.name) for layer in layers):
+        if not pin.select(layers):
             warn(f"the selector {quote(pin.selector)} matches no layer")
-    if importances is not None and not any(layer.importance for layer in layers):
+
+
+def _warn_if_unused(importances: ImportanceMatrix, layers: Sequence[QuantizedLayer]) -> None:
+    if not any(layer.importance for layer in layers):
         warn(f"{importances.name} guides no layer: it has no entry for one whose type can use it")
 
 
 def quantize(
     source: Location,
     output: str | os.PathLike[str],
-    type: str | int | Iterable[str],
+    type: str | int | Iterable[str] | None = None,
     *,
+    mix: str | Iterable[str] | None = None,
+    name: str | None = None,
     to: Literal["uqff", "gguf"] | None = None,
     imatrix: Location | None = None,
     pin: Mapping[str, str] | Iterable[str] = (),
@@ -187,11 +231,16 @@ def quantize(
         source: A model's folder, one of its files, or a URL such as `hf://org/name`.
         output: The folder to write, or a file whose name ends in `.gguf`.
         type: The type for most layers, such as `"q4k"`. Several, as a list or with commas between
-            them, give one variant each.
+            them, give one variant each. A name that can only be a mix is taken as that mix.
+        mix: In place of `type`, one or several of llama.cpp's mixes of types, such as `"Q4_K_M"`.
+        name: What to call the files in a folder. A GGUF is `NAME-MIX.gguf`, by default with the
+            source's name. In UQFF it is the variant's name, or the start of each if there are
+            several.
         to: The format to write. The default is `"gguf"` for a `.gguf` file, and else `"uqff"`.
         imatrix: An importance matrix, from llama.cpp or mistral.rs, that guides the rounding.
         pin: Types for single layers: a mapping from regular expressions over layer names to types,
-            or texts of the form `REGEX=TYPE`. The last that matches wins.
+            or texts of the form `REGEX=TYPE`. The last that matches wins. One that matches no
+            name of the checkpoint is tried on GGUF's names, such as `blk.0.ffn_down.weight`.
         topology: A YAML file that gives types to layers as mistral.rs does. A pin wins over it.
         dry_run: Plan the job and return its result, with exact sizes, but write nothing.
         strict: Raise an error, and write nothing, if the output would not run or would be wrong.
@@ -212,24 +261,53 @@ def quantize(
         ValueError: An argument is wrong, such as an unknown type.
         OSError: A file cannot be read or written, or it exists and `force` is not set.
     """
-    type_names = str(type).split(",") if isinstance(type, str | int) else list(type)
+    variants = _list_variants(type, mix)
     default_format = "gguf" if Path(output).suffix.lower() == ".gguf" else "uqff"
     format = normalize_format_name(to or default_format)
-    if format not in _FORMATS or not type_names:
-        raise ArgumentError(f"quantize needs a type, and writes {' or '.join(_FORMATS)}")
+    if format not in _FORMATS:
+        raise ArgumentError(f"quantize writes {' or '.join(_FORMATS)}")
     recipe = QuantizeRecipe(
         source=source,
         output=make_path(output),
         force=force,
         reading=Reading(variant, allow_newer, world_size),
         max_shard_size=None if max_shard_size is None else parse_size(max_shard_size),
-        types=tuple(dict.fromkeys(find_codec(name).name for name in type_names)),
+        variants=variants,
         to=format,
+        name=check_name(name),
+        source_name=derive_name(source),
         pins=_list_pins(pin),
         imatrix=imatrix,
         topology=topology,
     )
     return execute(recipe, Running(threads, progress, dry_run, ray, strict))
+
+
+def _list_variants(
+    type: str | int | Iterable[str] | None, mix: str | Iterable[str] | None
+) -> tuple[str, ...]:
+    """Return each type or mix once, spelled as in `ENCODED_TYPES` or `MIXES`."""
+    type_names, mix_names = _split_names(type), _split_names(mix)
+    if bool(type_names) == bool(mix_names):
+        raise ArgumentError(
+            "quantize needs a type, such as -t q4k (type=), or else a mix, "
+            "such as --mix Q4_K_M (mix=), and not both"
+        )
+    return tuple(dict.fromkeys([*map(_find_type_or_mix, type_names), *map(find_mix, mix_names)]))
+
+
+def _split_names(names: str | int | Iterable[str] | None) -> list[str]:
+    if names is None:
+        return []
+    texts = [names] if isinstance(names, str | int) else names
+    return [name for text in texts for name in str(text).split(",")]
+
+
+def _find_type_or_mix(name: str) -> str:
+    if normalize_type_name(name) not in ENCODED_TYPES:
+        with contextlib.suppress(ArgumentError):
+            return find_mix(name)
+    return find_codec(name).name
 
 
 def _list_pins(pin: Mapping[str, str] | Iterable[str]) -> tuple[tuple[str, str], ...]:

@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from uqff.architectures import roles
 from uqff.architectures.classifier import Classifier
 from uqff.architectures.roles import Role
 from uqff.core.model import Model, Version
-from uqff.core.view import Stored
+from uqff.core.view import Stored, View
 from uqff.formats.safetensors.writing import DIGESTS, PRODUCER
 from uqff.quant.codec import Shape
 
@@ -63,6 +63,27 @@ class Share:
     tensors: int
     parameters: int
     nbytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class VariantSummary:
+    """One model among those of a folder or a job, in brief.
+
+    Attributes:
+        name: What tells it from the others, such as "q4k" or "Q4_K_M".
+        files: The names of the files with its tensors. UQFF's variants all list the residual.
+        nbytes: The size of those files.
+        parameters: How many values its tensors have.
+        bits_per_weight: The tensors' bits for each value, or None if there are no values.
+        types: The shares of the stored types, largest first.
+    """
+
+    name: str
+    files: tuple[str, ...] = field(repr=False)
+    nbytes: int
+    parameters: int = field(repr=False)
+    bits_per_weight: float | None
+    types: tuple[Share, ...] = field(repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,6 +150,22 @@ def summarize(model: Model) -> Summary:
         types=(*types, overhead),
         metadata=metadata,
         tensors=rows,
+    )
+
+
+def summarize_variant(
+    name: str, file_sizes: Mapping[str, int], views: Iterable[View]
+) -> VariantSummary:
+    """Describe a model that is open or only planned, from its files' sizes and its tensors."""
+    rows = [TensorRow("", v.shape, v.codec.name, v.nbytes, v.size, None) for v in views]
+    total = _add_up(name, rows)
+    return VariantSummary(
+        name=name,
+        files=tuple(file_sizes),
+        nbytes=sum(file_sizes.values()),
+        parameters=total.parameters,
+        bits_per_weight=8 * total.nbytes / total.parameters if total.parameters else None,
+        types=tuple(_group_into_shares(rows, lambda row: row.type)),
     )
 
 

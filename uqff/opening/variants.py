@@ -54,12 +54,14 @@ def _select_by_variant(sets: list[ShardSet], variant: str) -> list[ShardSet]:
     wanted = variant.lower()
     spellings = (wanted, normalize_type_name(wanted))
 
-    def is_named(shard_set: ShardSet) -> bool:
+    def is_named(shard_set: ShardSet, spelling: str) -> bool:
         is_own_file = variant in shard_set.names or variant == shard_set.index
-        return is_own_file or shard_set.variant.lower() in spellings
+        return is_own_file or shard_set.variant.lower() == spelling
 
-    if named := list(filter(is_named, sets)):
-        return named
+    # The caller's own spelling comes first, since the mix q6_k may lie beside the type q6k.
+    for spelling in spellings:
+        if named := [shard_set for shard_set in sets if is_named(shard_set, spelling)]:
+            return named
     ending = re.compile(rf"[-._]{re.escape(wanted)}$")
     if ending_alike := [each for each in sets if ending.search(each.variant.lower())]:
         return ending_alike

@@ -32,15 +32,22 @@ class Request(NamedTuple):
     output: Path
     file: str | None = None  # the output's name if it is a file, and not a folder
     max_shard_size: int | None = None
-    types: tuple[Codec, ...] = ()  # one for each variant; none if layers keep the types they have
+    types: tuple[Codec, ...] = ()  # one for each variant that has a single type
     dtype: DType | None = None  # for the tensors that are dense
     fallback: Codec | None = None  # for the layers that cannot keep their type
     original: Model | None = None  # supplies what the source lacks
     force: bool = False  # whether the files of an earlier output may be replaced
+    mixes: tuple[str, ...] = ()  # one for each other variant, such as "Q4_K_M"
+    name: str | None = None  # what the caller wants the files to be called
+    source_name: str = "model"  # what the source is called, such as its repository's name
+
+    @property
+    def variant_count(self) -> int:
+        return max(1, len(self.types) + len(self.mixes))
 
     @property
     def keeps_types(self) -> bool:
-        return not self.types
+        return not (self.types or self.mixes)
 
 
 class Layer(NamedTuple):
@@ -76,6 +83,7 @@ class Variant:
     residual: Mapping[str, View]
     # The type that was asked of each layer, with the reason if the layer has another.
     requested: Mapping[str, TypeChoice] = field(default_factory=dict)
+    mix: str | None = None  # llama.cpp's name for the mix that its types follow, if any
     fingerprint: Fingerprint | None = None  # of the source; a target records its draft
 
 

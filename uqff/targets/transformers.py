@@ -57,6 +57,9 @@ class Transformers(Target[DenseArrangement]):
         if output.suffix.lower() in (".gguf", ".uqff"):
             message = f"safetensors go into a folder or a .safetensors file, not {output.name}"
             raise ArgumentError(message)
+        if self.request.name is not None:
+            message = "--name (name=) is for UQFF and GGUF; for safetensors, name a file as output"
+            raise ArgumentError(message)
         if RESIDUAL in self._list_present_files() and list_displacing_files([self._file_name]):
             message = (
                 "it holds a UQFF export, and mistral.rs would load these weights in its place; "

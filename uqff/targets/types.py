@@ -5,10 +5,10 @@ from uqff.errors import ArgumentError
 from uqff.quant.codec import Codec, Family
 from uqff.quant.dense import Dense
 from uqff.quant.dtypes import BF16, F16, F32, DType
-from uqff.quant.types import TYPES
+from uqff.quant.types import ENCODED_TYPES
 from uqff.targets.target import TypeChoice
 
-# The K types have blocks of 256 values. These have blocks of 32, and about as many bits.
+# For each type with blocks of 256 values, one with blocks of 32 and about as many bits.
 _SHORTER_BLOCKS = {
     "q2k": "q4_0",
     "q3k": "q4_0",
@@ -16,6 +16,7 @@ _SHORTER_BLOCKS = {
     "q5k": "q5_0",
     "q6k": "q5_1",
     "q8k": "q8_1",
+    "iq4_xs": "iq4_nl",
 }
 
 
@@ -24,7 +25,8 @@ def fit_shape(weight: View, codec: Codec) -> TypeChoice:
     reason = None
     while misfit := codec.find_misfit(weight.shape):
         reason, shorter = misfit, _SHORTER_BLOCKS.get(codec.name)
-        codec = TYPES[shorter] if shorter else Dense(choose_portable_dtype(weight), Family.GGML)
+        dense = Dense(choose_portable_dtype(weight), Family.GGML)
+        codec = ENCODED_TYPES[shorter] if shorter else dense
     return TypeChoice(codec, reason)
 
 

@@ -38,24 +38,31 @@ from uqff.storage.buffers import padded
 VERSION = 3
 FILE_TYPE = "general.file_type"
 
-# The key FILE_TYPE labels a whole file, with other numbers than those of the tensor types. For
-# q3k, q4k and q5k llama.cpp has only labels of mixes, of which the small one is the nearest.
+# The key FILE_TYPE names a file's mix, with other numbers than those of the tensor types.
 _FILE_TYPES = {
-    "f32": 0,
-    "f16": 1,
-    "q4_0": 2,
-    "q4_1": 3,
-    "q8_0": 7,
-    "q5_0": 8,
-    "q5_1": 9,
-    "q2k": 10,
-    "q3k": 11,
-    "q4k": 14,
-    "q5k": 16,
-    "q6k": 18,
-    "bf16": 32,
-    "mxfp4": 38,
+    "F32": 0,
+    "F16": 1,
+    "Q4_0": 2,
+    "Q4_1": 3,
+    "Q8_0": 7,
+    "Q5_0": 8,
+    "Q5_1": 9,
+    "Q2_K": 10,
+    "Q3_K_S": 11,
+    "Q3_K_M": 12,
+    "Q3_K_L": 13,
+    "Q4_K_S": 14,
+    "Q4_K_M": 15,
+    "Q5_K_S": 16,
+    "Q5_K_M": 17,
+    "Q6_K": 18,
+    "IQ4_NL": 25,
+    "IQ4_XS": 30,
+    "BF16": 32,
+    "MXFP4": 38,
 }
+# A file that follows no mix is labelled with the one nearest to its main type.
+_NEAREST_MIXES = {"q2k": "Q2_K", "q3k": "Q3_K_S", "q4k": "Q4_K_S", "q5k": "Q5_K_S", "q6k": "Q6_K"}
 _SHARD_COUNT = limits.Limit("limit-shards", "the number of parts", 0xFFFF)  # its key is a u16
 _SCHEMAS = make_schemas("<")
 
@@ -134,17 +141,20 @@ def _plan_file(name: str, metadata: Metadata, views: Mapping[str, View]) -> Outp
     return file
 
 
-def _find_main_type(views: Mapping[str, View]) -> str:
-    """Return the type that holds the most values among the matrices of the transformer blocks."""
+def _find_nearest_mix(views: Mapping[str, View]) -> str:
+    """Go by the type that holds the most values among the matrices of the transformer blocks."""
     value_counts: Counter[str] = Counter()
     for name, view in views.items():
         is_block_matrix = name.startswith("blk.") and len(view.shape) > 1
         # Adding 0 still enters the type, so that a file without blocks gets its first one.
         value_counts[view.codec.name] += view.size if is_block_matrix else 0
-    return max(value_counts, key=value_counts.__getitem__, default="")
+    main_type = max(value_counts, key=value_counts.__getitem__, default="")
+    return _NEAREST_MIXES.get(main_type, main_type.upper())
 
 
-def _update_file_keys(metadata: Metadata, views: Mapping[str, View], retyped: bool) -> Metadata:
+def _update_file_keys(
+    metadata: Metadata, views: Mapping[str, View], retyped: bool, mix: str | None
+) -> Metadata:
     """Copy the keys, replacing those that describe the source's file with those of ours."""
     outdated = (ALIGNMENT, FILE_TYPE) if retyped else (ALIGNMENT,)
     updated = Metadata()
@@ -152,7 +162,7 @@ def _update_file_keys(metadata: Metadata, views: Mapping[str, View], retyped: bo
         if key not in outdated and not key.startswith(("uqff.", "split.")):
             updated.put(key, metadata.types[key], value)
     if retyped:
-        file_type = _FILE_TYPES.get(_find_main_type(views))
+        file_type = _FILE_TYPES.get(mix or _find_nearest_mix(views))
         if file_type is not None:
             updated.put(FILE_TYPE, "u32", file_type)
         updated.put("general.quantization_version", "u32", 2)
@@ -167,6 +177,7 @@ def plan_gguf_files(
     max_shard_size: int | None,
     *,
     retyped: bool = True,
+    mix: str | None = None,
     own_keys: Mapping[str, str] | None = None,
 ) -> list[OutputFile]:
     """Plan one file, or numbered shards if the tensors do not fit into one.
@@ -177,9 +188,10 @@ def plan_gguf_files(
         views: The tensors, by their GGUF names and in the order to write.
         max_shard_size: The most bytes of payload in one shard, or None for no limit.
         retyped: Whether the tensors' types have changed, so that `FILE_TYPE` must be set anew.
+        mix: The name of the mix that the types follow, such as "Q4_K_M", if they follow one.
         own_keys: Texts to add under `uqff.*`. Any such keys in `metadata` are dropped.
     """
-    metadata = _update_file_keys(metadata, views, retyped)
+    metadata = _update_file_keys(metadata, views, retyped, mix)
     for key, text in (own_keys or {}).items():
         metadata.put(key, "str", text)
     limit = max_shard_size or sys.maxsize

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -91,8 +91,9 @@ def arrange_plain_model(model: Model) -> GgufArrangement:
                 layers[key] = Layer(view, None, place)
             else:
                 residual[gguf_name] = _widen(view, place)
+            # The cache lets variants that share a view share its translation too.
             translate = partial(translate_values, known, settings, place.role, to_gguf=True)
-            tensors[gguf_name] = _FileTensor(key if is_layer else None, translate)
+            tensors[gguf_name] = _FileTensor(key if is_layer else None, cache(translate))
 
     dropped = dict.fromkeys(extras, f"no part of a {known.form.name} in GGUF")
     model = replace(model, dropped={**model.dropped, **dropped})

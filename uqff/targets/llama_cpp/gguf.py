@@ -12,7 +12,7 @@ from uqff.formats.gguf.splits import find_earlier_save
 from uqff.formats.gguf.writing import find_type_obstacle, plan_gguf_files
 from uqff.quant.codec import Codec
 from uqff.quant.dense import Dense
-from uqff.quant.types import TYPES
+from uqff.quant.types import ENCODED_TYPES
 from uqff.sources.misfits import warn_of_misfits
 from uqff.sources.side_files import SideFiles, make_json_strict
 from uqff.sources.tokenizer import add_declared_tokens, explain_rowless_tokens
@@ -38,8 +38,8 @@ class LlamaCpp(Target[GgufArrangement]):
         if request.output.suffix.lower() in (".safetensors", ".uqff"):
             message = f"GGUF goes into a folder or a .gguf file, not {request.output.name}"
             raise ArgumentError(message)
-        if request.file is not None and len(request.types) > 1:
-            message = "each type gets a GGUF file of its own; name a folder, with --to gguf (to=)"
+        if request.file is not None and request.variant_count > 1:
+            message = "each variant is a GGUF file of its own; name a folder, with --to gguf (to=)"
             raise ArgumentError(message)
         check_portable_dtype(request.dtype, "llama.cpp runs dense matrices")
         for codec in filter(None, (*request.types, request.fallback)):
@@ -90,20 +90,20 @@ class LlamaCpp(Target[GgufArrangement]):
         request = self.request
         folder = request.output.parent if request.file else request.output
         present = list_present_files(folder)
-        files, stale = [], set()
+        files_by_variant, stale = [], set()
         for variant in variants:
             views = arrangement.list_views(variant)
-            stem = "model" if variant.name is None else f"model-{variant.name}"
-            name = request.file or f"{stem}.gguf"
+            name = request.file or f"{self._name_stem(variant)}.gguf"
             parts = plan_gguf_files(
                 name,
                 arrangement.metadata,
                 views,
                 request.max_shard_size,
                 retyped=variant.name is not None or views != arrangement.model.views,
+                mix=variant.mix,
                 own_keys=make_fingerprint_metadata(variant),
             )
-            files += parts
+            files_by_variant.append(parts)
             # Merging a split model beside its own parts needs no force, and then keeps them.
             earlier = find_earlier_save(name, present)
             if (
@@ -112,7 +112,16 @@ class LlamaCpp(Target[GgufArrangement]):
                 or not _is_source(earlier, folder, arrangement.model)
             ):
                 stale.update(earlier)
-        return Outputs(files, sorted(stale - {file.name for file in files}))
+        files = [file for parts in files_by_variant for file in parts]
+        stale -= {file.name for file in files}
+        return Outputs(files, sorted(stale), variants=files_by_variant)
+
+    def _name_stem(self, variant: Variant) -> str:
+        """Name a mix as publishers do, such as SmolLM2-Q4_K_M, and a single type as model-q4k."""
+        if variant.mix is not None:
+            return f"{self.request.name or self.request.source_name}-{variant.mix}"
+        name = self.request.name or "model"
+        return name if variant.name is None else f"{name}-{variant.name}"
 
     def find_obstacles(self, arrangement: GgufArrangement, variant: Variant) -> Iterable[Obstacle]:
         return find_gguf_obstacles(arrangement.metadata, arrangement.list_views(variant))
@@ -125,5 +134,5 @@ def _is_source(names: Sequence[str], folder: Path, model: Model) -> bool:
 
 def _check_requested_type(codec: Codec) -> None:
     if cause := find_type_obstacle(codec):
-        usable = [name for name, other in TYPES.items() if not find_type_obstacle(other)]
+        usable = [name for name, other in ENCODED_TYPES.items() if not find_type_obstacle(other)]
         raise ArgumentError(f"{cause}; choose from {', '.join(usable)}")

@@ -9,6 +9,7 @@ from uqff.core.view import View
 from uqff.errors import ArgumentError, warn_of_fault
 from uqff.formats.uqff1.folder import SUFFIX
 from uqff.quant.dense import Dense
+from uqff.records.families import is_storable
 from uqff.sources.completing import complete_source
 from uqff.sources.packed_experts import has_packed_experts
 from uqff.sources.prequantized import drop_quantization_config
@@ -18,7 +19,7 @@ from uqff.targets.mistralrs.config import repair_config
 from uqff.targets.mistralrs.obstacles import list_displacing_files
 from uqff.targets.mistralrs.side_files import review_side_files
 from uqff.targets.mistralrs.types import UNLOADABLE
-from uqff.targets.target import Arrangement, Target, TypeChoice, Variant
+from uqff.targets.target import Arrangement, Request, Target, TypeChoice, Variant
 from uqff.targets.types import check_portable_dtype, list_quantized_types
 
 
@@ -38,6 +39,9 @@ class MistralRs(Target[Arrangement]):
             )
             raise FileExistsError(errno.EEXIST, message, str(output / strays[0]))
         check_portable_dtype(self.request.dtype, "mistral.rs runs dense tensors")
+        for codec in filter(None, (*self.request.types, fallback)):
+            if not is_storable(codec):
+                raise ArgumentError(f"only GGUF has the type {codec.name}; for UQFF choose q4k")
         if fallback is not None and fallback.name in UNLOADABLE:
             raise ArgumentError(
                 f"mistral.rs cannot load {fallback.name}; choose another fallback, such as q8_0"
@@ -68,11 +72,14 @@ class MistralRs(Target[Arrangement]):
         return replace(model, config=drop_quantization_config(model.config))
 
 
-def name_shard_set(source: Model, variant: Variant) -> str:
+def name_shard_set(request: Request, source: Model, variant: Variant) -> str:
     """Return the stem of a variant's shards.
 
-    A converted export keeps its own. Other conversions are named after their main type.
+    A name that the caller chose comes first, followed by the variant's own if there are several.
+    A converted export keeps its stem. Other conversions are named after their main type.
     """
+    if request.name is not None:
+        return request.name if request.variant_count == 1 else f"{request.name}-{variant.name}"
     if variant.name is not None:
         return variant.name
     own = source.variant if source.format == "uqff" else None

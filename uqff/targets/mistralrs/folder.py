@@ -54,15 +54,17 @@ def plan_export(request: Request, model: Model, variants: Sequence[Variant]) -> 
     """Lay out the variants' shards, and those shared files that the folder must get."""
     output = request.output
     metadata, residual = select_carried_metadata(model), variants[0].residual
-    files, descriptions = [], []
+    residual_file = plan_residual_file(residual, metadata)
+    files, descriptions, needed = [], [], []
     for variant in variants:
-        stem = name_shard_set(model, variant)
+        stem = name_shard_set(request, model, variant)
         layers = {
             key: LayerViews(layer.weight, layer.bias) for key, layer in variant.layers.items()
         }
         fingerprint = make_fingerprint_metadata(variant)
         shards = plan_shard_files(stem, layers, metadata, request.max_shard_size, fingerprint)
         descriptions.append(_describe_variant(stem, shards, variant))
+        needed.append([*shards, residual_file])
         files += shards
     side_files = plan_side_files(model)
 
@@ -87,17 +89,19 @@ def plan_export(request: Request, model: Model, variants: Sequence[Variant]) -> 
 
     kept = _list_kept_descriptions(output, report, others, stems)
     if not others or RESIDUAL not in present:
-        files.append(plan_residual_file(residual, metadata))
+        files.append(residual_file)
     files += side_files
     files.append(OutputFile.of_bytes(REPORT, build_report([*kept, *descriptions], report)))
     stale = sorted(replaced - {file.name for file in files}) + stale_side_files
-    return Outputs(files, stale, amended=frozenset([REPORT] if others else []))
+    return Outputs(files, stale, amended=frozenset([REPORT] if others else []), variants=needed)
 
 
 def _describe_variant(stem: str, shards: Sequence[OutputFile], variant: Variant) -> dict[str, Any]:
     """Return a variant's entry in the report."""
+    main_type = variant.name or stem
+    default = main_type if main_type in TYPES else None
     requested = {
-        key: RequestedType(stem if stem in TYPES else codec.name, codec.name, reason)
+        key: RequestedType(default or codec.name, codec.name, reason)
         for key, (codec, reason) in variant.requested.items()
         if not isinstance(codec, Dense)
     }
@@ -112,7 +116,7 @@ def _list_kept_descriptions(
     entries = [] if report is None else report["outputs"]
     kept = [entry for entry in entries if set(entry["shards"]) <= set(other_shards)]
     for entry in kept:
-        if entry["quant"].lower() in stems:
+        if entry["quant"].lower() in map(str.lower, stems):
             clash = f"it holds {entry['quant']} already, as {entry['shards'][0]}"
             raise FileExistsError(errno.EEXIST, f"{clash}; write to another folder", str(output))
     return kept

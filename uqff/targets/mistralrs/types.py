@@ -64,6 +64,9 @@ def find_nearest_type(
     if not is_pinned and _is_best_kept(loader, layer, codec):
         reason = f"they are mxfp4 already, and {codec.name} would be no smaller"
         return TypeChoice(layer.weight.codec, None if codec == layer.weight.codec else reason)
+    if not is_storable(codec):  # IQ4_NL or IQ4_XS, whose bits q4k and q4_0 both come nearest to
+        nearest = TYPES["q4_0" if TYPES["q4k"].find_misfit(layer.weight.shape) else "q4k"]
+        return TypeChoice(fit_shape(layer.weight, nearest).codec, f"UQFF has no type {codec.name}")
     misfit = None
     if not (is_pinned and runs_on_metal_only(layer, codec)):
         misfit = explain_layer_misfit(loader, layer, codec)

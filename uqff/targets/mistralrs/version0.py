@@ -76,7 +76,7 @@ class MistralRs0(MistralRs):
     def plan_files(self, arrangement: Arrangement, variants: Sequence[Variant]) -> Outputs:
         output, model = self.request.output, arrangement.model
         (variant,) = variants
-        stem = name_shard_set(model, variant)
+        stem = name_shard_set(self.request, model, variant)
         present = [
             name for name in list_present_files(output) if name.endswith(SUFFIX) or name == REPORT
         ]
