@@ -183,8 +183,9 @@ def test_a_tied_model_is_untied_for_mistral_rs_alone(tmp_path):
     assert config_of(GEMMA)["tie_word_embeddings"] is True
     assert config_of(tmp_path)["tie_word_embeddings"] is False
 
-    # This config has a null `hidden_act`, where transformers needs the activation's name.
-    for_transformers = config_of(GEMMA) | {"hidden_act": "gelu_pytorch_tanh"}
+    # This config's `hidden_act` is null, and transformers needs the activation under that key.
+    for_transformers = config_of(GEMMA)
+    for_transformers["hidden_act"] = for_transformers.pop("hidden_activation")
     with uqff.open(tmp_path, layout="hf") as model:
         assert (model.config, "lm_head.weight" in model) == (for_transformers, False)
 
