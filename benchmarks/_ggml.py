@@ -9,7 +9,7 @@ import numpy as np
 from uqff.storage.buffers import Array
 
 CODES = {"q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8, "mxfp4": 39}
-CODES |= {"q2k": 10, "q3k": 11, "q4k": 12, "q5k": 13, "q6k": 14}
+CODES |= {"q2k": 10, "q3k": 11, "q4k": 12, "q5k": 13, "q6k": 14, "iq4_nl": 20, "iq4_xs": 23}
 
 
 class Library:

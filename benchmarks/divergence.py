@@ -16,15 +16,9 @@ have changed.
 
 import argparse
 import hashlib
-import importlib
-import inspect
-import os
-import subprocess
 import sys
-from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import numpy as np
@@ -32,12 +26,10 @@ import torch
 import transformers
 
 import uqff
-from benchmarks.common import smollm2
+from benchmarks.common import make_once, run_program, smollm2
+from benchmarks.texts import make_calibration_text, make_test_text
 from uqff.storage.buffers import Array
 
-_CALIBRATION_MODULES = (
-    "argparse asyncio calendar difflib email.message http.client logging mailbox smtplib statistics"
-)
 _MISTRALRS_SCRIPT = """
 import sys, mistralrs
 source, type, output = sys.argv[1:]
@@ -46,48 +38,10 @@ mistralrs.Runner(model, in_situ_quant=type, token_source="none")
 """
 
 
-def _distinct(texts: list[str]) -> str:
-    """The texts as one, without the paragraphs that they repeat."""
-    return "\n\n".join(
-        dict.fromkeys(paragraph for text in texts for paragraph in text.split("\n\n"))
-    )
-
-
-def _calibration_text() -> str:
-    modules = [importlib.import_module(name) for name in _CALIBRATION_MODULES.split()]
-    owners = [
-        item
-        for module in modules
-        for item in (module, *vars(module).values())
-        if callable(item) or item is module
-    ]
-    paragraphs = _distinct([inspect.getdoc(owner) or "" for owner in owners]).split("\n\n")
-    # Mixed, since only the start is used.
-    return "\n\n".join(sorted(paragraphs, key=lambda text: hashlib.sha256(text.encode()).digest()))
-
-
-def _run(*command: object) -> None:
-    env = {"RUST_LOG": "off", "HF_HUB_OFFLINE": "1", **os.environ}
-    done = subprocess.run(
-        list(map(str, command)), env=env, capture_output=True, text=True, errors="replace"
-    )
-    if done.returncode:
-        raise RuntimeError(f"{command[0]} failed:\n{done.stderr[-2000:]}")
-
-
-def _cached(path: Path, make: Callable[[Path], object]) -> Path:
-    """Have `make` write a file or folder, unless an earlier run finished it."""
-    if not path.exists():
-        print(f"making {path.name}", file=sys.stderr)
-        make(partial := path.with_stem(f"{path.stem}-partial"))
-        partial.rename(path)
-    return path
-
-
 class Bench:
     def __init__(self, work: Path, tokens: int, window: int, calibration_tokens: int) -> None:
         self.work, self.source, self.calibration_tokens = work, smollm2(), calibration_tokens
-        text = _distinct([topics[name] for name in sorted(topics)])
+        text = make_test_text()
         ids = transformers.AutoTokenizer.from_pretrained(self.source)(text, verbose=False).input_ids
         if not window < tokens <= len(ids):
             raise SystemExit(f"choose more than {window} tokens, and at most {len(ids)}")
@@ -113,7 +67,7 @@ class Bench:
                 ).numpy(),
             )
 
-        hidden = np.load(_cached(self.work / f"reference-{self.key}.npy", make))
+        hidden = np.load(make_once(self.work / f"reference-{self.key}.npy", make))
         return torch.from_numpy(hidden), self.model.lm_head.weight.clone()
 
     @cached_property
@@ -121,9 +75,9 @@ class Bench:
         def make(path: Path) -> None:
             model, text = self.work / "dense.gguf", self.work / "calibration.txt"
             uqff.convert(self.source, model, to="gguf", force=True)
-            text.write_text(_calibration_text(), "utf-8")
+            text.write_text(make_calibration_text(), "utf-8")
             chunks = max(1, self.calibration_tokens // 512)
-            _run(
+            run_program(
                 "llama-imatrix",
                 "-m",
                 model,
@@ -139,7 +93,7 @@ class Bench:
             )
             model.unlink()
 
-        return _cached(self.work / f"imatrix-{self.calibration_tokens}.gguf", make)
+        return make_once(self.work / f"imatrix-{self.calibration_tokens}.gguf", make)
 
     def ours(self, type: str, imatrix: Path | None) -> Path:
         folder = self.work / f"ours-{type}{'-imatrix' * bool(imatrix)}"
@@ -149,11 +103,11 @@ class Bench:
     def export_with_mistralrs(self, type: str) -> Path:
         def make(folder: Path) -> None:
             folder.mkdir(exist_ok=True)
-            _run(
+            run_program(
                 sys.executable, "-c", _MISTRALRS_SCRIPT, self.source, type, folder / f"{type}.uqff"
             )
 
-        return _cached(self.work / f"mistralrs-{type}", make)
+        return make_once(self.work / f"mistralrs-{type}", make)
 
     def divergence(self, export: Path) -> Array:
         """The mean of KL(reference, export) over each window's tokens, in nats."""
@@ -177,7 +131,7 @@ class Bench:
         for file in [*sorted(export.glob("*.uqff")), export / "residual.safetensors"]:
             digest.update(file.read_bytes())
         name = f"kl-{export.name}-{digest.hexdigest()[:12]}-{self.key}.npy"
-        means: Array = np.load(_cached(self.work / name, make))
+        means: Array = np.load(make_once(self.work / name, make))
         return means
 
 

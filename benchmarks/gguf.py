@@ -1,6 +1,6 @@
 """Time GGUF jobs beside their peers.
 
-    python -m benchmarks.gguf [open] [quantize] [convert]
+    python -m benchmarks.gguf [open] [quantize] [mixes] [convert]
                               [--threads 2] [--gigabytes 1] [--folder DIR]
 
 Opening is compared with gguf-py, quantizing with llama-quantize, and converting with cp. The sides
@@ -24,6 +24,7 @@ from benchmarks.common import Run, measure
 
 _UQFF = (sys.executable, "-m", "uqff")
 _VOCABULARY = 150_000
+_USUAL_MIXES = ("Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0")
 
 
 def _seconds(call: Callable[[], object]) -> float:
@@ -75,11 +76,18 @@ def _layers(nbytes: float, hidden: int, bits: float) -> int:
     return math.ceil(nbytes * 8 / bits / (15 * hidden**2))
 
 
-def quantizing(scratch: Path, options: Any) -> None:
-    source, dense, out = scratch / "source", scratch / "bf16.gguf", scratch / "out"
-    layers = _layers(options.gigabytes * 1e9, 1024, 16)
+def _make_dense_model(scratch: Path, gigabytes: float) -> tuple[Path, Path]:
+    """Write a BF16 Llama as a checkpoint for us, and as the GGUF that llama-quantize needs."""
+    source, dense = scratch / "source", scratch / "bf16.gguf"
+    layers = _layers(gigabytes * 1e9, 1024, 16)
     uqff.make_model(source, hidden_size=1024, intermediate_size=4096, layers=layers)
     uqff.convert(source, dense)
+    return source, dense
+
+
+def quantizing(scratch: Path, options: Any) -> None:
+    source, dense = _make_dense_model(scratch, options.gigabytes)
+    out = scratch / "out"
     # The same types on both sides, and llama-quantize is spared the conversion that it needs first.
     types = ("--pure", "--token-embedding-type", "q6_K", "--output-tensor-type", "q6_K")
     commands = [
@@ -103,6 +111,37 @@ def quantizing(scratch: Path, options: Any) -> None:
         f"{ours.seconds:.2f} s in {ours.peak_mib:.0f} MiB, "
         f"llama-quantize {theirs.seconds:.1f} s in "
         f"{theirs.peak_mib:.0f} MiB, {theirs.seconds / ours.seconds:.1f} times faster"
+    )
+
+
+def mixing(scratch: Path, options: Any) -> None:
+    source, dense = _make_dense_model(scratch, options.gigabytes)
+    out, threads, mixes = scratch / "out", options.threads, ",".join(_USUAL_MIXES)
+    commands = [
+        [
+            *_UQFF,
+            "quantize",
+            source,
+            "--mix",
+            mixes,
+            "--to",
+            "gguf",
+            "-o",
+            out,
+            "--threads",
+            threads,
+        ],
+        *(["llama-quantize", dense, out / "mix.gguf", mix, threads] for mix in _USUAL_MIXES),
+    ]
+    ours, *theirs = _best(commands, out, options.repeats)
+    seconds = sum(run.seconds for run in theirs)
+    cpu_seconds = sum(run.cpu_seconds for run in theirs)
+    print(
+        f"mixes, {dense.stat().st_size / 1e9:.2f} GB of BF16 to {mixes} on {threads} threads: "
+        f"{ours.seconds:.1f} s ({ours.cpu_seconds:.1f} s of CPU) in {ours.peak_mib:.0f} MiB, "
+        f"six runs of llama-quantize {seconds:.1f} s ({cpu_seconds:.1f} s of CPU) "
+        f"in {max(run.peak_mib for run in theirs):.0f} MiB, "
+        f"{seconds / ours.seconds:.1f} times faster ({cpu_seconds / ours.cpu_seconds:.1f} by CPU)"
     )
 
 
@@ -135,7 +174,7 @@ def converting(scratch: Path, options: Any) -> None:
 
 
 def main() -> None:
-    benchmarks = {"open": opening, "quantize": quantizing, "convert": converting}
+    benchmarks = {"open": opening, "quantize": quantizing, "mixes": mixing, "convert": converting}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
