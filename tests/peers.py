@@ -52,3 +52,12 @@ def smollm2():
         )
     except OSError:
         return _missing(f"the model {SMOLLM2}")
+
+
+@functools.cache
+def hub_config(name):
+    """The path of a published model's config.json."""
+    try:
+        return Path(need("huggingface_hub").hf_hub_download(name, "config.json"))
+    except OSError:
+        return _missing(f"the config of {name}")

@@ -11,6 +11,7 @@ import click
 import uqff
 from uqff.cli import cli
 from uqff.conformance.runner import Report
+from uqff.jobs.bytemap.result import ByteMap
 from uqff.jobs.summary import Summary
 
 MODULES = (
@@ -19,8 +20,9 @@ MODULES = (
     "uqff.safetensors",
     "uqff.safetensors.numpy",
     "uqff.safetensors.torch",
+    "uqff.testing",
 )
-PRINTED_ONLY = (Summary, Report)  # the JSON of commands that have no function
+PRINTED_ONLY = (Summary, Report, ByteMap)  # the JSON of commands that have no function
 
 
 def signature(function):

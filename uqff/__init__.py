@@ -87,7 +87,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Import a public name or a public subpackage on its first use."""
-    if name in ("records", "safetensors"):
+    if name in ("records", "safetensors", "testing"):
         return importlib.import_module(f"uqff.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'uqff' has no attribute {name!r}")

@@ -40,6 +40,7 @@ def test_verify_lists_errors_first_and_fails(cli, tmp_path):
         "file": str(file),
         "tensor": HOSTILE,
         "message": "it holds 1 NaN value, the first at [0]",
+        "offset": file.stat().st_size - 4,
     }
 
 

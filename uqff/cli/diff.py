@@ -45,7 +45,21 @@ def _format_compared(tensor: "TensorDiff") -> list[str]:
         f"{tensor.relative_rmse:#.3g}",
         f"{tensor.max_abs_error:#.3g}",
         "-" if tensor.cosine is None else f"{tensor.cosine:.6f}",
+        f"{tensor.differing:,}",
+        "" if tensor.first_index is None else str(list(tensor.first_index)),
     ]
+
+
+def _print_first_difference(tensor: "TensorDiff") -> None:
+    """Say where in the files a tensor first differs, in the form that `inspect --at` takes."""
+    if tensor.first_index is None:
+        return
+    say(f"The first value that differs in {tensor.name}, at {list(tensor.first_index)}:")
+    places = {"A": (tensor.file_a, tensor.offset_a), "B": (tensor.file_b, tensor.offset_b)}
+    for side, (file, offset) in places.items():
+        if file is not None:
+            say(f"  {side}: byte {offset} of {file}")
+    say()
 
 
 def _print_rows(header: list[str], rows: list[list[str]], align: str, list_all: bool) -> None:
@@ -65,8 +79,11 @@ def _print_tables(tensors: Sequence["TensorDiff"], list_all: bool) -> None:
 
     listed_statuses = ("different", "equal") if list_all else ("different",)
     rows = [_format_compared(tensor) for tensor in tensors if tensor.status in listed_statuses]
-    header = ["Tensor", "A", "B", "Relative RMSE", "Largest error", "Cosine"]
-    _print_rows(header, rows, "<<<>>>", list_all)
+    header = ["Tensor", "A", "B", "Relative RMSE", "Largest error", "Cosine", "Differing", "First"]
+    _print_rows(header, rows, "<<<>>>><", list_all)
+
+    if different := [tensor for tensor in tensors if tensor.status == "different"]:
+        _print_first_difference(different[0])
 
 
 def _summarize(result: "DiffResult") -> str:

@@ -1,4 +1,4 @@
-"""`uqff fixtures`, whose subcommands write a random model or the conformance cases."""
+"""`uqff fixtures`, whose subcommands write a random model, a fault or the conformance cases."""
 
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,9 @@ from uqff.cli.options import (
     add_output_option,
     add_shard_size_option,
     add_threads_option,
+    resolve_source,
 )
-from uqff.cli.output import format_count, format_size, print_json, say, show_progress
+from uqff.cli.output import format_count, format_size, print_json, print_table, say, show_progress
 from uqff.cli.written import describe_written
 from uqff.spelling import make_path
 
@@ -21,14 +22,14 @@ _POSITIVE = click.IntRange(1)
 
 
 @click.group(
-    "fixtures", short_help="Make files for tests: a seeded model, or the conformance cases."
+    "fixtures", short_help="Make files for tests: seeded models, faults and conformance cases."
 )
 def command() -> None:
     """Make files for tests. The same options always give the same bytes."""
 
 
 @command.command("model", short_help="Write a model with seeded random weights.")
-@add_output_option("A folder.")
+@add_output_option("A folder. For GGUF it may be a .gguf file.")
 @click.option(
     "-a",
     "--architecture",
@@ -36,8 +37,14 @@ def command() -> None:
     help="A model_type, such as qwen3_moe.  [default: llama]",
 )
 @click.option(
+    "--like",
+    type=resolve_source,
+    metavar="CONFIG",
+    help="Make a tiny twin of a real model: its config.json, its folder, or org/name on the Hub.",
+)
+@click.option(
     "--format",
-    type=FormatChoice(["safetensors", "sharded", "dcp", "uqff-0", "uqff"]),
+    type=FormatChoice(["safetensors", "sharded", "dcp", "uqff-0", "uqff", "gguf"]),
     help="How the weights are stored.  [default: safetensors]",
 )
 @click.option(
@@ -48,7 +55,12 @@ def command() -> None:
 @click.option(
     "--intermediate-size", type=_POSITIVE, metavar="N", help="[default: twice the hidden size]"
 )
-@click.option("--layers", type=_POSITIVE, metavar="N", help="Transformer blocks.  [default: 2]")
+@click.option(
+    "--layers",
+    type=_POSITIVE,
+    metavar="N",
+    help="Transformer blocks.  [default: 2, or one of each kind]",
+)
 @click.option("--vocab-size", type=_POSITIVE, metavar="N", help="[default: 288]")
 @click.option("--heads", type=_POSITIVE, metavar="N", help="Attention heads.  [default: 4]")
 @click.option(
@@ -56,6 +68,11 @@ def command() -> None:
 )
 @click.option(
     "--experts", type=_POSITIVE, metavar="N", help="In each block that has any.  [default: 4]"
+)
+@click.option("--misalign", is_flag=True, help="Start the payloads at odd bytes. Not for GGUF.")
+@click.option("--big-endian", is_flag=True, help="Write a GGUF for big-endian machines.")
+@click.option(
+    "--fault", metavar="NAME", help="Give it one of the faults of `uqff fixtures faults`."
 )
 @add_shard_size_option
 @add_threads_option
@@ -76,7 +93,35 @@ def write_model(as_json: bool, **keywords: Any) -> None:
     else:
         written = describe_written(result.files, result.output, dry_run=False)
         model = f"{result.architecture} with {result.parameters:,} parameters in {result.type}"
-        say(f"{written}: {model}.")
+        fault = f", and the fault {result.fault}" if result.fault else ""
+        say(f"{written}: {model}{fault}.")
+
+
+@command.command("faults", short_help="List the faults that a model can be given.")
+def list_faults() -> None:
+    """List the faults, each with the rule that verify reports for it and the formats it is for."""
+    from uqff.testing.faults import FAULTS
+    from uqff.testing.faults.fault import name_formats
+
+    rows = [
+        [fault.name, fault.rule, name_formats(fault.formats), fault.description]
+        for fault in FAULTS.values()
+    ]
+    print_table(["Fault", "Rule", "Formats", "What it does"], rows, "<<<<")
+
+
+@command.command("damage", short_help="Give an existing file or model a fault, in place.")
+@click.argument("path")
+@click.argument("fault")
+@click.option("--variant", metavar="NAME", help="Which model of a folder that holds several.")
+def damage_model(path: str, fault: str, variant: str | None) -> None:
+    """Give a safetensors, UQFF or GGUF file, or a model's folder, one of the faults that `uqff
+    fixtures faults` lists. This cannot be undone, so use a copy.
+    """
+    from uqff.testing.faults import damage
+
+    done = damage(path, fault, variant=variant)
+    say(f"Applied {done.fault} to {done.file}; verify reports it as {done.rule}.")
 
 
 @command.command("cases", short_help="Write the conformance cases.")

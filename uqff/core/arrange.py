@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from uqff.core.recode import decode_view, recode
-from uqff.core.view import UNIT, Derived, View, join
+from uqff.core.view import UNIT, Derived, FileOffset, View, join
 from uqff.quant.codec import Shape
 from uqff.quant.dense import DATA, Dense
 from uqff.quant.dtypes import F32
@@ -65,6 +65,12 @@ class Rows(Derived):
         super().__init__(base, shape, base.codec)
         self.pick = pick
         self.blocks_per_row = width // self.codec.block_size
+
+    def locate_value(self, position: int) -> FileOffset | None:
+        width = self.blocks_per_row * self.codec.block_size
+        row, column = divmod(position, width)
+        [base_row] = self.pick(np.array([row], np.int64)).tolist()
+        return self.base.locate_value(base_row * width + column)
 
     def read_blocks(self, start: int, stop: int) -> dict[str, Bytes]:
         if start == stop:
@@ -181,6 +187,11 @@ class Concat(View):
         for view in self.views:
             yield from view.origins()
 
+    def locate_value(self, position: int) -> FileOffset | None:
+        block_size = self.codec.block_size
+        index = bisect.bisect_right(self.starts, position // block_size) - 1
+        return self.views[index].locate_value(position - self.starts[index] * block_size)
+
     def read_blocks(self, start: int, stop: int) -> dict[str, Bytes]:
         if start == stop:
             return self.views[0].read_blocks(0, 0)
@@ -268,6 +279,12 @@ class Transposed(Derived):
         super().__init__(base, (*outer, width, height), base.codec)
         # The panels that some thread holds, by their process, matrix and first row.
         self._panels: MutableMapping[tuple[int, int, int], _Panel] = weakref.WeakValueDictionary()
+
+    def locate_value(self, position: int) -> FileOffset | None:
+        height, width = self.shape[-2:]
+        matrix, within = divmod(position, height * width)
+        row, column = divmod(within, width)
+        return self.base.locate_value((matrix * width + column) * height + row)
 
     def read_blocks(self, start: int, stop: int) -> dict[str, Bytes]:
         if start == stop:

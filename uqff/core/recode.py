@@ -9,7 +9,7 @@ import threading
 
 import numpy as np
 
-from uqff.core.view import UNIT, WORKING_DTYPES, Derived, View
+from uqff.core.view import UNIT, WORKING_DTYPES, Derived, Elementwise, View
 from uqff.errors import InvalidError
 from uqff.quant.codec import Codec, Importance, PeakExceededError
 from uqff.quant.dense import DATA, Dense, convert
@@ -52,7 +52,7 @@ def make_not_finite_error() -> InvalidError:
     return InvalidError("values-finite", "it holds NaN or infinite values")
 
 
-class Cast(Derived):
+class Cast(Elementwise):
     """Another view's values in a dense dtype. A float that overflows the dtype is an error."""
 
     __slots__ = ()
@@ -86,7 +86,7 @@ class Cast(Derived):
             raise InvalidError("values-in-range", message, file=self.file, tensor=self.name)
 
 
-class Finite(Derived):
+class Finite(Elementwise):
     """A view of dense floats, unchanged, that refuses NaN and infinity as the quantizers do."""
 
     __slots__ = ()

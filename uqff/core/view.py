@@ -15,7 +15,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -35,6 +35,13 @@ That is enough to hide Python's overhead, and few enough to stay in the processo
 
 WORKING_DTYPES = (F32, F16, BF16)
 """The dtypes that quantized codecs read and write directly. Any other passes through F32."""
+
+
+class FileOffset(NamedTuple):
+    """A byte of a file."""
+
+    file: str
+    offset: int
 
 
 class View(ABC):
@@ -101,6 +108,14 @@ class View(ABC):
     def origins(self) -> Iterator["View"]:
         """Yield the leaf views that the values come from, in order. A leaf yields itself."""
         yield self
+
+    def locate_value(self, position: int) -> FileOffset | None:
+        """Return where the value at a position of the flattened tensor is stored.
+
+        For a quantized value that is the start of its block's codes. The result is None if the
+        value has no one place in a file.
+        """
+        return None
 
     def payloads(self) -> Iterator[Span]:
         """Yield the whole payloads of the stored tensors that the values come from."""
@@ -213,6 +228,15 @@ class Derived(View):
         return self.base.origins()
 
 
+class Elementwise(Derived):
+    """The base class of views each of whose values comes from the one at its place in `base`."""
+
+    __slots__ = ()
+
+    def locate_value(self, position: int) -> FileOffset | None:
+        return self.base.locate_value(position)
+
+
 class Stored(View):
     """A tensor whose parts lie ready in a file or in memory.
 
@@ -240,6 +264,18 @@ class Stored(View):
     def main(self) -> Span:
         """Where the main payload lies."""
         return next(iter(self.spans.values()))
+
+    def locate_value(self, position: int) -> FileOffset | None:
+        if self.file is None:
+            return None
+        codec, part = self.codec, next(iter(self.parts.values()))
+        if isinstance(codec, InterleavedCodec):
+            row, block = divmod(position, self.block_count)
+            lane = row % part.lanes
+        else:
+            block, lane = position // codec.block_size, 0
+        within, _ = part.locate_blocks(block, block + 1)[lane]
+        return FileOffset(self.file, self.main.source.find_file_offset(self.main.offset + within))
 
     def read_blocks(self, start: int, stop: int) -> dict[str, Bytes]:
         return {

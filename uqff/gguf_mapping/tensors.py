@@ -7,7 +7,7 @@ import numpy as np
 from uqff.architectures.roles import NORMS, Role
 from uqff.architectures.settings import Settings
 from uqff.core.arrange import permute_rope
-from uqff.core.view import Derived, View
+from uqff.core.view import Elementwise, View
 from uqff.errors import InvalidError
 from uqff.gguf_mapping.forms import GgufArchitecture
 from uqff.quant.codec import Shape
@@ -16,7 +16,7 @@ from uqff.quant.dtypes import F32
 from uqff.storage.buffers import Bytes
 
 
-class Shifted(Derived):
+class Shifted(Elementwise):
     """Float32 values plus a constant."""
 
     __slots__ = ("shift",)

@@ -32,20 +32,26 @@ class Distance:
         max_abs_error: The largest difference between two corresponding values.
         cosine: The cosine similarity. It is None if just one side is all zero, or if the errors
             are infinite.
+        differing: How many values differ.
+        first_position: Where the first of them is in the flattened tensor, if there is one.
     """
 
     relative_rmse: float
     max_abs_error: float
     cosine: float | None
+    differing: int
+    first_position: int | None
 
 
 class _Sums(NamedTuple):
-    """All that must be kept of a range of values: three sums of squares, and one maximum."""
+    """All that must be kept of a range of values: sums of squares, and what differs."""
 
     reference: float
     other: float
     difference: float
     largest_difference: float
+    differing: int
+    first_position: int | None
 
 
 class _Task(NamedTuple):
@@ -98,7 +104,7 @@ def _sum_unit(reference: View, other: View, start: int, stop: int) -> _Sums:
     other_values = _read_values(other, start, stop)
     with np.errstate(all="ignore"):
         chunk_sums = [
-            _sum_chunk(reference_values[low:high], other_values[low:high])
+            _sum_chunk(reference_values[low:high], other_values[low:high], start + low)
             for low, high in floats.split_range(stop - start, floats.CHUNK // 2)
         ]
         return _add_up(chunk_sums)
@@ -111,31 +117,37 @@ def _read_values(view: View, start: int, stop: int) -> Array:
         return to_array(view.read_values(start, stop, dtype), dtype)
 
 
-def _sum_chunk(reference: Array, other: Array) -> _Sums:
+def _sum_chunk(reference: Array, other: Array, start: int) -> _Sums:
     wide_dtype = np.result_type(reference, other, np.float64)  # It is complex if either side is.
     wide_reference, wide_other = reference.astype(wide_dtype), other.astype(wide_dtype)
     difference = wide_other - wide_reference
     largest = float(np.abs(difference).max())
     if not math.isfinite(largest):
-        return _sum_chunk_with_non_finite(wide_reference, wide_other)
+        return _sum_chunk_with_non_finite(wide_reference, wide_other, start)
 
     are_integers = reference.dtype.kind in "iu" and other.dtype.kind in "iu"
     if are_integers and np.abs(wide_reference).max() >= _FIRST_ROUNDED_INTEGER:
         # Python's own integers subtract exactly.
         difference = (other.astype(object) - reference.astype(object)).astype(np.float64)
         largest = float(np.abs(difference).max())
-    return _Sums(
-        _sum_squares(wide_reference), _sum_squares(wide_other), _sum_squares(difference), largest
-    )
+    squares = _sum_squares(wide_reference), _sum_squares(wide_other), _sum_squares(difference)
+    count, first_position = _count_differing(difference != 0, start) if largest else (0, None)
+    return _Sums(*squares, largest, count, first_position)
 
 
-def _sum_chunk_with_non_finite(reference: Array, other: Array) -> _Sums:
+def _count_differing(differs: Array, start: int) -> tuple[int, int]:
+    """Return how many values of a chunk differ, and the position of the first. Some do."""
+    return int(np.count_nonzero(differs)), start + int(differs.argmax())
+
+
+def _sum_chunk_with_non_finite(reference: Array, other: Array, start: int) -> _Sums:
     """Leave out the NaNs and infinities that both sides share. Any other is infinitely far off."""
     are_alike = (reference == other) | (np.isnan(reference) & np.isnan(other))
     shared = are_alike & ~np.isfinite(reference)
     if not shared.any():
-        return _Sums(reference=0, other=0, difference=math.inf, largest_difference=math.inf)
-    return _sum_chunk(np.where(shared, 0, reference), np.where(shared, 0, other))
+        count, first_position = _count_differing(~are_alike, start)
+        return _Sums(0, 0, math.inf, math.inf, count, first_position)
+    return _sum_chunk(np.where(shared, 0, reference), np.where(shared, 0, other), start)
 
 
 def _sum_squares(values: Array) -> float:
@@ -146,22 +158,31 @@ def _sum_squares(values: Array) -> float:
 
 def _add_up(pieces: Sequence[_Sums]) -> _Sums:
     # The terms are sorted, so that the result does not depend on which thread finished first.
+    positions = [piece.first_position for piece in pieces if piece.first_position is not None]
     return _Sums(
         reference=sum(sorted(piece.reference for piece in pieces)),
         other=sum(sorted(piece.other for piece in pieces)),
         difference=sum(sorted(piece.difference for piece in pieces)),
         largest_difference=max((piece.largest_difference for piece in pieces), default=0),
+        differing=sum(piece.differing for piece in pieces),
+        first_position=min(positions, default=None),
     )
 
 
 def _derive_distance(sums: _Sums) -> Distance:
+    relative_rmse, cosine = _derive_measures(sums)
+    largest = float(sums.largest_difference)
+    return Distance(relative_rmse, largest, cosine, sums.differing, sums.first_position)
+
+
+def _derive_measures(sums: _Sums) -> tuple[float, float | None]:
+    """Return the relative RMSE and the cosine."""
     if not sums.largest_difference:
-        return Distance(relative_rmse=0.0, max_abs_error=0.0, cosine=1.0)
+        return 0.0, 1.0
     are_finite = math.isfinite(sums.reference + sums.other + sums.difference)
     if not sums.reference or not are_finite:
-        return Distance(math.inf, sums.largest_difference, cosine=None)
-    relative_rmse = math.sqrt(sums.difference) / math.sqrt(sums.reference)
-    return Distance(relative_rmse, sums.largest_difference, _derive_cosine(sums))
+        return math.inf, None
+    return math.sqrt(sums.difference) / math.sqrt(sums.reference), _derive_cosine(sums)
 
 
 def _derive_cosine(sums: _Sums) -> float | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from uqff.core.view import Derived, View
+from uqff.core.view import Elementwise, View
 from uqff.errors import InvalidError
 from uqff.quant.dense import DATA, Dense
 from uqff.quant.dtypes import F32
@@ -12,7 +12,7 @@ from uqff.quant.floats import divide_up
 from uqff.storage.buffers import Array, Bytes
 
 
-class Scaled(Derived):
+class Scaled(Elementwise):
     """FP8 values, each multiplied by the scale of the block that it lies in.
 
     Args:

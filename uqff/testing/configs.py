@@ -1,21 +1,68 @@
 """A config.json for each architecture at any size, which transformers and mistral.rs both load."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from uqff.architectures.description import Architecture
 from uqff.architectures.example import BEGIN_ID, END_ID, EXAMPLE_CONTEXT, UNKNOWN_ID, Dimensions
-from uqff.architectures.registry import ARCHITECTURES, list_examples
+from uqff.architectures.registry import ARCHITECTURES, get_text_config, list_examples
 from uqff.core.model import Config
 from uqff.errors import ArgumentError
 from uqff.testing.tokenizer import MIN_VOCAB
 
 _LEAST_SIZES = {"vocab_size": MIN_VOCAB, "experts": 2}
+_USUAL_SIZES = {"hidden_size": 256, "layers": 2, "vocab_size": 288, "heads": 4, "experts": 4}
+
+EXPERT_COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
+# The keys that state a size in a config, where they are not named as the argument is.
+_KEYS_OF_SIZES = {
+    "layers": ("num_hidden_layers",),
+    "heads": ("num_attention_heads",),
+    "kv_heads": ("num_key_value_heads",),
+    "experts": EXPERT_COUNT_KEYS,
+}
+
+
+class RequestedSizes(NamedTuple):
+    """The sizes that a caller has chosen. Each of the others is None."""
+
+    hidden_size: int | None
+    intermediate_size: int | None
+    layers: int | None
+    vocab_size: int | None
+    heads: int | None
+    kv_heads: int | None
+    experts: int | None
+
+    @property
+    def given(self) -> dict[str, int]:
+        return {name: size for name, size in self._asdict().items() if size is not None}
+
+
+def complete_sizes(requested: RequestedSizes) -> Dimensions:
+    """Fill in the sizes that were not chosen."""
+    sizes = _USUAL_SIZES | requested.given
+    heads = sizes["heads"]
+    sizes.setdefault("intermediate_size", 2 * sizes["hidden_size"])
+    sizes.setdefault("kv_heads", heads if heads % 2 else heads // 2)
+    return Dimensions(**sizes)
+
+
+def check_no_contradiction(requested: RequestedSizes, changes: Mapping[str, Any]) -> None:
+    """Refuse keys of a config that would overrule a size that the caller has chosen."""
+    stated = get_text_config(changes)
+    for name, size in requested.given.items():
+        for key in _KEYS_OF_SIZES.get(name, (name,)):
+            if stated.get(key, size) != size:
+                raise ArgumentError(
+                    f"{name} is {size!r}, but config sets {key} to {stated[key]!r}; "
+                    "to make a small model from a real config, pass that as like="
+                )
 
 
 def make_config(name: str, sizes: Dimensions, dtype: str, changes: Mapping[str, Any]) -> Config:
     """Return the config of an example of an architecture. `changes` go to the text model."""
-    _check_sizes(sizes)
+    check_sizes(sizes)
     architecture = ARCHITECTURES.get(name)
     if architecture is None or architecture.example is None:
         fault = "unknown architecture" if architecture is None else "there is no example of"
@@ -34,7 +81,8 @@ def make_config(name: str, sizes: Dimensions, dtype: str, changes: Mapping[str, 
     }
 
 
-def _check_sizes(sizes: Dimensions) -> None:
+def check_sizes(sizes: Dimensions) -> None:
+    """Raise an `ArgumentError` unless a model can have these sizes."""
     for name, value in sizes._asdict().items():
         least = _LEAST_SIZES.get(name, 1)
         if type(value) is not int or value < least:

@@ -26,6 +26,7 @@ class LayoutOptions(NamedTuple):
     """What the caller has chosen, beside the format."""
 
     output: Path
+    file: str | None  # the output's name if it is a GGUF file, and not a folder
     codec: Codec
     max_shard_size: int | None
     force: bool
@@ -56,8 +57,17 @@ def _plan_uqff0(model: Model, options: LayoutOptions) -> Outputs:
 
 
 def _plan_uqff(model: Model, options: LayoutOptions) -> Outputs:
-    assignment = KeepTypes() if isinstance(options.codec, Dense) else OneType(options.codec)
-    return _plan_as_job(model, options, "uqff", assignment)
+    return _plan_as_job(model, options, "uqff", _assign_type(options.codec))
+
+
+def _plan_gguf(model: Model, options: LayoutOptions) -> Outputs:
+    """Give the file one name whatever its type is, so that a test can find it."""
+    options = options._replace(file=options.file or "model.gguf")
+    return _plan_as_job(model, options, "gguf", _assign_type(options.codec))
+
+
+def _assign_type(codec: Codec) -> Assignment:
+    return KeepTypes() if isinstance(codec, Dense) else OneType(codec)
 
 
 LAYOUTS: dict[str, Callable[[Model, LayoutOptions], Outputs]] = {
@@ -66,13 +76,16 @@ LAYOUTS: dict[str, Callable[[Model, LayoutOptions], Outputs]] = {
     "dcp": _plan_dcp,
     "uqff-0": _plan_uqff0,
     "uqff": _plan_uqff,
+    "gguf": _plan_gguf,
 }
 
 
 def _plan_as_job(model: Model, options: LayoutOptions, to: str, assignment: Assignment) -> Outputs:
     """Hand the model to the jobs' own pipeline, so that a fixture is what a job would write."""
     types = (assignment.default,) if isinstance(assignment, OneType) else ()
-    request = Request(options.output, None, options.max_shard_size, types, force=options.force)
+    request = Request(
+        options.output, options.file, options.max_shard_size, types, force=options.force
+    )
     return plan_job(model, make_target(to, request), [assignment]).outputs
 
 

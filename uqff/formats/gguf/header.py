@@ -39,7 +39,7 @@ _MIN_TENSOR_INFO_NBYTES = 24
 
 _TYPE_CODE_NBYTES = 4
 # Where the fields of the preamble lie.
-_VERSION_OFFSET, _TENSOR_COUNT_OFFSET, _KEY_COUNT_OFFSET = 4, 8, 16
+VERSION_OFFSET, TENSOR_COUNT_OFFSET, KEY_COUNT_OFFSET = 4, 8, 16
 
 
 class TensorInfo(NamedTuple):
@@ -252,7 +252,7 @@ class HeaderParser:
 def find_byte_order(head: bytes) -> ByteOrder:
     """Tell a file's byte order from its first bytes."""
     # A version is a small number, so its field starts with two zeros only in a big-endian file.
-    return ">" if head.startswith(b"\0\0", _VERSION_OFFSET) else "<"
+    return ">" if head.startswith(b"\0\0", VERSION_OFFSET) else "<"
 
 
 def _identify_file(stream: HeaderStream) -> ByteOrder:
@@ -262,12 +262,12 @@ def _identify_file(stream: HeaderStream) -> ByteOrder:
         impostor = diagnose_impostor(stream.data, stream.source.name)
         raise impostor or MalformedError("file-is-model", "it is not a GGUF file")
     stream.check_room(8)
-    version_field = stream.data[_VERSION_OFFSET:_TENSOR_COUNT_OFFSET]
+    version_field = stream.data[VERSION_OFFSET:TENSOR_COUNT_OFFSET]
     order = find_byte_order(stream.data)
     version = make_schemas(order).scalars["u32"].parse(version_field)
     if version not in VERSIONS:
         message = f"it is GGUF version {version}, and versions 2 and 3 can be read"
-        raise UnsupportedError("gguf-version", message, offset=_VERSION_OFFSET)
+        raise UnsupportedError("gguf-version", message, offset=VERSION_OFFSET)
     return order
 
 
@@ -278,9 +278,9 @@ def read_header(source: Source) -> Header:
         order = _identify_file(stream)
         preamble = stream.parse(make_schemas(order).preamble)
     key_count, tensor_count = preamble.key_count, preamble.tensor_count
-    with locate_errors(offset=_KEY_COUNT_OFFSET):
+    with locate_errors(offset=KEY_COUNT_OFFSET):
         stream.check_room(key_count * _MIN_KEY_NBYTES)
-    with locate_errors(offset=_TENSOR_COUNT_OFFSET):
+    with locate_errors(offset=TENSOR_COUNT_OFFSET):
         stream.check_room(key_count * _MIN_KEY_NBYTES + tensor_count * _MIN_TENSOR_INFO_NBYTES)
         limits.TENSOR_COUNT.check(tensor_count)
     parser = HeaderParser(stream, order)

@@ -7,7 +7,8 @@ the order of the header, because llama.cpp refuses any other order.
 import struct
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 from uqff import limits
 from uqff._version import __version__
@@ -25,6 +26,7 @@ from uqff.formats.gguf.schemas import (
     SPLIT_TENSORS,
     STRUCT_FORMATS,
     VALUE_TYPES,
+    ByteOrder,
     Items,
     Metadata,
     make_schemas,
@@ -32,7 +34,7 @@ from uqff.formats.gguf.schemas import (
 from uqff.formats.gguf.splits import name_shard
 from uqff.formats.safetensors.writing import PRODUCER
 from uqff.formats.shard_sizes import split_by_size
-from uqff.quant.codec import Codec
+from uqff.quant.codec import Codec, Shape
 from uqff.storage.buffers import padded
 
 VERSION = 3
@@ -64,7 +66,9 @@ _FILE_TYPES = {
 # A file that follows no mix is labelled with the one nearest to its main type.
 _NEAREST_MIXES = {"q2k": "Q2_K", "q3k": "Q3_K_S", "q4k": "Q4_K_S", "q5k": "Q5_K_S", "q6k": "Q6_K"}
 _SHARD_COUNT = limits.Limit("limit-shards", "the number of parts", 0xFFFF)  # its key is a u16
-_SCHEMAS = make_schemas("<")
+
+TensorRow: TypeAlias = tuple[str, Shape, int, int]
+"""What a header says of a tensor: its name, shape, type code and offset in the data section."""
 
 
 def find_type_obstacle(codec: Codec) -> str | None:
@@ -85,53 +89,58 @@ def _encode_string(text: str) -> bytes:
         raise InvalidError("gguf-fields", message) from None
 
 
-def _encode_array(items: Items) -> bytes:
+def _encode_array(items: Items, order: ByteOrder) -> bytes:
     type_code = VALUE_TYPES.index(items.type)
-    front: bytes = _SCHEMAS.array.build({"type": type_code, "length": len(items)})
+    front: bytes = make_schemas(order).array.build({"type": type_code, "length": len(items)})
     if items.type == "array":
-        return front + b"".join(map(_encode_array, items))
+        return front + b"".join(_encode_array(inner, order) for inner in items)
     if items.type == "str":  # a vocabulary is too long to build string by string with the schema
-        strings = [len(data).to_bytes(8, "little") + data for data in map(_encode_string, items)]
+        pack_length = struct.Struct(f"{order}Q").pack
+        strings = [pack_length(len(data)) + data for data in map(_encode_string, items)]
         return front + b"".join(strings)
-    return front + struct.pack(f"<{len(items)}{STRUCT_FORMATS[items.type]}", *items)
+    return front + struct.pack(f"{order}{len(items)}{STRUCT_FORMATS[items.type]}", *items)
 
 
-def _encode_keys(metadata: Metadata) -> Iterator[bytes]:
+def _encode_keys(metadata: Metadata, order: ByteOrder) -> Iterator[bytes]:
+    schemas = make_schemas(order)
     for key, value in metadata.items():
         value_type = metadata.types[key]
         type_code = VALUE_TYPES.index(value_type)
-        yield _SCHEMAS.key.build({"name": _encode_string(key), "type": type_code})
+        yield schemas.key.build({"name": _encode_string(key), "type": type_code})
         if value_type == "array":
-            yield _encode_array(value)
+            yield _encode_array(value, order)
         elif value_type == "str":
-            yield _SCHEMAS.scalars["str"].build(_encode_string(value))
+            yield schemas.scalars["str"].build(_encode_string(value))
         else:
-            yield _SCHEMAS.scalars[value_type].build(value)
+            yield schemas.scalars[value_type].build(value)
 
 
-def _encode_tensor_infos(views: Mapping[str, View]) -> Iterator[bytes]:
+def encode_header(
+    metadata: Metadata, tensors: Sequence[TensorRow], order: ByteOrder = "<"
+) -> bytes:
+    """Return the bytes of a header, without the padding that follows it."""
+    schemas = make_schemas(order)
+    counts = {"version": VERSION, "tensor_count": len(tensors), "key_count": len(metadata)}
+    pieces = [schemas.preamble.build(counts), *_encode_keys(metadata, order)]
+    for name, shape, type_code, offset in tensors:
+        info = {"name": name.encode(), "rank": len(shape), "dims": shape[::-1]}
+        pieces.append(schemas.tensor_info.build(info | {"type": type_code, "offset": offset}))
+    return b"".join(pieces)
+
+
+def _list_tensor_rows(views: Mapping[str, View]) -> Iterator[TensorRow]:
     offset = 0
     for name, view in views.items():
         type_code = find_type_code(view.codec)
         if type_code is None:
             raise UnsupportedError("type-known", f"GGUF has no type {view.codec.name}", tensor=name)
-        info = {
-            "name": name.encode(),
-            "rank": len(view.shape),
-            "dims": view.shape[::-1],
-            "type": type_code,
-            "offset": offset,
-        }
-        yield _SCHEMAS.tensor_info.build(info)
+        yield name, view.shape, type_code, offset
         offset += padded(view.nbytes, DEFAULT_ALIGNMENT)
 
 
 def _plan_file(name: str, metadata: Metadata, views: Mapping[str, View]) -> OutputFile:
-    preamble = _SCHEMAS.preamble.build(
-        {"version": VERSION, "tensor_count": len(views), "key_count": len(metadata)}
-    )
     with locate_errors(name):
-        header = b"".join([preamble, *_encode_keys(metadata), *_encode_tensor_infos(views)])
+        header = encode_header(metadata, list(_list_tensor_rows(views)))
         limits.HEADER_NBYTES.check(len(header))
     file = OutputFile(name, padded(len(header), DEFAULT_ALIGNMENT), header=lambda _: header)
     for view in map(pack_for_gguf, views.values()):

@@ -13,7 +13,7 @@ from typing import TypeAlias
 import numpy as np
 
 from uqff import limits
-from uqff.core.view import UNIT, View, join
+from uqff.core.view import UNIT, FileOffset, View, join
 from uqff.errors import Findings, InvalidError, UnsupportedError
 from uqff.formats.safetensors.dcp import RankPiece, read_pieces
 from uqff.formats.safetensors.reading import Container
@@ -68,6 +68,13 @@ class Joined(View):
         super().__init__(shape, Dense(pieces[0].slot.dtype), file, name)
         self.pieces = pieces
         self.tiling = tiling
+
+    def locate_value(self, position: int) -> FileOffset | None:
+        block = position // self.codec.block_size
+        [box] = cover_flat_range(measure_box(self.tiling.region), block, block + 1)
+        piece = self.pieces[next(iter(self.tiling.find_leaves(box))).holder]
+        within = _find_flat_start(box, piece.box) * self.dtype.nbytes(self.codec.block_size)
+        return FileOffset(piece.file, piece.slot.span.offset + within)
 
     def _read_box(self, box: Box) -> Bytes:
         """Read a box that is one unbroken range of the flattened tensor."""

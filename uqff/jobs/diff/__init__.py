@@ -16,6 +16,7 @@ from uqff.jobs.diff.result import DiffResult, Status, TensorDiff
 from uqff.jobs.distance import Distance, count_compared_bytes, measure_distances
 from uqff.jobs.pairing import add_views, find_spare_head, get_stored_codec, pair_tensors
 from uqff.opening.models import Reading, open_model
+from uqff.quant.codec import unravel
 from uqff.sources.plain import decode_checkpoint
 from uqff.storage.folder import Location
 
@@ -154,7 +155,7 @@ def _measure(
 def _describe_tensor(
     name: str, view_a: View | None, view_b: View | None, distance: Distance | None
 ) -> TensorDiff:
-    return TensorDiff(
+    tensor = TensorDiff(
         name=name,
         status=_choose_status(view_a, view_b, distance),
         relative_rmse=None if distance is None else distance.relative_rmse,
@@ -164,6 +165,20 @@ def _describe_tensor(
         shape_b=None if view_b is None else view_b.shape,
         type_a=None if view_a is None else get_stored_codec(view_a).name,
         type_b=None if view_b is None else get_stored_codec(view_b).name,
+        differing=None if distance is None else distance.differing,
+    )
+    position = None if distance is None else distance.first_position
+    if position is None or view_a is None or view_b is None:
+        return tensor
+    file_a, offset_a = view_a.locate_value(position) or (None, None)
+    file_b, offset_b = view_b.locate_value(position) or (None, None)
+    return replace(
+        tensor,
+        first_index=unravel(position, view_a.shape),
+        file_a=file_a,
+        offset_a=offset_a,
+        file_b=file_b,
+        offset_b=offset_b,
     )
 
 

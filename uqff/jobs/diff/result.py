@@ -27,6 +27,13 @@ class TensorDiff:
         shape_b: The shape in B.
         type_a: The type that A stores it in.
         type_b: The type that B stores it in.
+        differing: How many values differ. It is None if they could not be compared.
+        first_index: The index of the first value that differs, in row-major order, or None.
+        file_a: The file in which A stores that value, or None if there is no such value.
+        offset_a: Where in that file it lies. For a quantized value this is where the codes of its
+            block start.
+        file_b: The file in which B stores that value.
+        offset_b: Where in that file it lies.
     """
 
     name: str
@@ -38,6 +45,12 @@ class TensorDiff:
     shape_b: Shape | None
     type_a: str | None
     type_b: str | None
+    differing: int | None = None
+    first_index: tuple[int, ...] | None = None
+    file_a: str | None = None
+    offset_a: int | None = None
+    file_b: str | None = None
+    offset_b: int | None = None
 
     def is_within(self, max_error: float | None) -> bool:
         """Tell whether the difference is acceptable.

@@ -100,6 +100,9 @@ def verify(
         plan = PayloadPlan([] if quick else subjects)
         if not quick:
             _check_contents(plan, comparison, thread_count, progress or (lambda *_: None))
+        for subject in subjects:
+            findings = subject.findings
+            findings.found = [_add_offset(finding, subject) for finding in findings.found]
     return _gather_result(logs, subjects, plan)
 
 
@@ -144,6 +147,17 @@ def _check_side_files(subject: Subject) -> None:
             with subject.findings.guard():
                 read()
         check_runtime_side_files(subject)
+
+
+def _add_offset(finding: Finding, subject: Subject) -> Finding:
+    """Place a finding that is about a tensor as a whole at the start of that tensor's payload."""
+    if finding.offset is not None or finding.tensor is None:
+        return finding
+    view = subject.model.views.get(finding.tensor)
+    start = view.locate_value(0) if view is not None and view.size else None
+    if start is None or start.file != finding.file:
+        return finding
+    return replace(finding, offset=start.offset)
 
 
 def _gather_result(

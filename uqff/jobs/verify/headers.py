@@ -42,7 +42,7 @@ def _check_alignment(subject: Subject, container: Container) -> None:
                 f"which is no multiple of {dtype.word_nbytes}, "
                 "so readers must copy them; uqff convert writes an aligned file"
             )
-            found.append(Finding("payload-aligned", "warning", file, name, message))
+            found.append(Finding("payload-aligned", "warning", file, name, message, span.offset))
     subject.report(found, limit=1)
 
 

@@ -93,7 +93,8 @@ class Comparison:
             if excess := _explain_excess(match, distance):
                 severity, message = excess
                 faulty[subject].add(stored_name)  # Several experts share the name of one stack.
-                found[subject].append(Finding(_RULE, severity, view.file, stored_name, message))
+                file, offset = view.locate_value(0) or (view.file, None)
+                found[subject].append(Finding(_RULE, severity, file, stored_name, message, offset))
         for subject, findings in found.items():
             for severity in ("error", "warning"):  # Only findings of one kind may be summed up.
                 subject.report([each for each in findings if each.severity == severity])

@@ -146,8 +146,8 @@ def _report_mismatch(digest: Digest) -> None:
         f"{what} do not have the SHA-256 that was recorded when they were written; "
         "get the file again"
     )
-    file = digest.span.source.name
-    subject.findings.found.append(Finding("digests-match", "error", file, tensor, message))
+    file, offset = digest.span.source.name, digest.span.offset
+    subject.findings.found.append(Finding("digests-match", "error", file, tensor, message, offset))
 
 
 def _report_tallies(plan: PayloadPlan) -> None:

@@ -6,18 +6,19 @@ Afterwards the tally turns what it has gathered into findings.
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from uqff.architectures.roles import EMBEDDINGS, EXPERTS, Role
-from uqff.core.view import UNIT, View
+from uqff.core.view import UNIT, FileOffset, Stored, View
 from uqff.errors import Finding
 from uqff.jobs.verify.screens import SUSPECT, VITAL
 from uqff.quant import floats
 from uqff.quant.codec import MAIN
 from uqff.quant.dense import DATA
-from uqff.quant.dtypes import F32, to_array
+from uqff.quant.dtypes import DTYPES, F32, DType, to_array
 from uqff.quant.fp8 import SCALARS
 
 _HOLE_NBYTES = 1 << 20  # A download in pieces leaves runs this long blank when it is cut off.
@@ -96,13 +97,19 @@ class Tally:
             # An attention mask holds infinities by design, so those alone may be no error.
             is_parameter = self._is_layer or self.name.endswith((".weight", ".bias"))
             message = _describe_not_finite(self.view, found)
-            yield self._make_finding(
+            finding = self._make_finding(
                 "values-finite", message, is_error=found.nans > 0 or is_parameter
             )
+            file, offset = _locate_cause(self.view, found.first_index) or (finding.file, None)
+            yield replace(finding, file=file, offset=offset)
         elif self._bad_scalars:
             # Only a GPU multiplies by these scales, so decoding has not shown them.
-            message = f"its scale {min(self._bad_scalars)} is not finite"
-            yield self._make_finding("values-finite", message, is_error=True)
+            scalar = min(self._bad_scalars)
+            message = f"its scale {scalar} is not finite"
+            offset = self.view.spans[scalar].offset if isinstance(self.view, Stored) else None
+            yield replace(
+                self._make_finding("values-finite", message, is_error=True), offset=offset
+            )
 
     def _check_not_blank(self) -> Iterator[Finding]:
         for part in sorted(self._filled_matrices.keys() & VITAL):
@@ -164,6 +171,32 @@ def _find_not_finite(view: View) -> _NotFinite | None:
         nans += int(np.isnan(values).sum())
         infinities += int(np.isinf(values).sum())
     return None if first_index is None else _NotFinite(first_index, nans, infinities)
+
+
+def _list_block_floats(view: Stored, position: int) -> Iterator[tuple[str, int, DType]]:
+    """Yield the part, the offset in it and the dtype of each float in a value's block."""
+    codec = view.codec
+    block = position % view.block_count if codec.interleaved else position // codec.block_size
+    for name, part in view.parts.items():
+        start, _ = part.locate_blocks(block, block + 1)[0]
+        if part.dtype.is_float:
+            yield name, start, part.dtype
+        elif name == MAIN and codec.scale_layout is not None:
+            for offset, dtype in codec.scale_layout.in_blocks:
+                yield name, start + offset, dtype
+        elif codec.scale_layout is not None and name == codec.scale_layout.exponent_part:
+            yield name, start, DTYPES["f8_e8m0"]
+
+
+def _locate_cause(view: View, position: int) -> FileOffset | None:
+    """Return where a value that is not finite lies, or the scale that makes it so."""
+    if isinstance(view, Stored) and not view.is_dense:
+        for name, within, dtype in _list_block_floats(view, position):
+            source, part_offset, _ = view.spans[name]
+            data = source.read(part_offset + within, dtype.word_nbytes)
+            if not np.isfinite(to_array(data, dtype).astype(np.float32)).all():
+                return FileOffset(source.name, source.find_file_offset(part_offset + within))
+    return view.locate_value(position)
 
 
 def _describe_not_finite(view: View, found: _NotFinite) -> str:

@@ -135,3 +135,25 @@ def test_the_command_is_the_function(cli, tmp_path):
     uqff.make_model(tmp_path / "b", "phi3", "uqff", "q4_0", layers=1, seed=7, hidden_size=64)
     assert hashes(tmp_path / "a") == hashes(tmp_path / "b")
     assert cli("fixtures", "model", "-o", tmp_path / "c", "-a", "bert").status == 2
+
+
+@pytest.mark.filterwarnings("ignore::uqff.errors.UqffWarning")
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_misaligned_model_has_the_same_entries_at_odd_bytes(format, tmp_path):
+    uqff.make_model(tmp_path / "a", format=format, **SMALL)
+    result = uqff.make_model(tmp_path / "b", format=format, misalign=True, **SMALL)
+    names = [file.name for file in result.files if file.name.endswith((".uqff", ".safetensors"))]
+    for name in names:
+        assert unpack(tmp_path / "b" / name) == unpack(tmp_path / "a" / name)
+        assert (tmp_path / "b" / name).read_bytes()[0] % 2 == 1  # the header's length
+    verified = uqff.verify(tmp_path / "b")
+    assert verified.ok
+    assert "payload-aligned" in {finding.rule for finding in verified.findings}
+
+
+@pytest.mark.parametrize("type", ["f16", "q8_0", "q4k", "mxfp4"])
+def test_a_gguf_holds_the_same_model_in_either_byte_order(type, tmp_path):
+    uqff.make_model(tmp_path / "little", format="gguf", type=type, layers=1)
+    uqff.make_model(tmp_path / "big.gguf", format="gguf", type=type, layers=1, big_endian=True)
+    assert (tmp_path / "big.gguf").read_bytes()[:8] == b"GGUF\0\0\0\3"
+    assert uqff.diff(tmp_path / "little" / "model.gguf", tmp_path / "big.gguf").equal
