@@ -39,7 +39,8 @@ python=$work/venv/bin/python
 import re, sys, tomllib
 
 project = tomllib.load(open("pyproject.toml", "rb"))["project"]
-for requirement in project["dependencies"] + project["optional-dependencies"].get(sys.argv[1], []):
+# With an extra, only its own packages are held back. They may need newer ones of the rest.
+for requirement in project["optional-dependencies"].get(sys.argv[1], project["dependencies"]):
     name, floor = re.match(r"([\w.-]+).*?>=([\w.]+)", requirement).groups()
     print(f"{name}=={floor}")
 END
