@@ -43,7 +43,7 @@ class Hub:
             exchange.answer(307, Location=exchange.path.replace("/old-name/", "/tiny/"))
         elif exchange.path.startswith("/api/models/org/tiny/revision/"):
             exchange.answer(200, json.dumps({"id": "org/tiny", "sha": COMMIT}).encode())
-        elif exchange.path == f"/api/models/org/tiny/tree/{COMMIT}":
+        elif exchange.path.removeprefix("/api/models/org/tiny/tree/") in ("main", COMMIT):
             self.list_page(exchange)
         elif exchange.path.endswith("/model.safetensors"):
             link = f"{self.store.url}/blob?{self.epoch},{exchange.asked.get('Range', '')}"

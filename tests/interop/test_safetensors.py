@@ -112,6 +112,8 @@ def test_torch_tensors_of_every_dtype(tmp_path):
     names = [dtype.array_name for dtype in WHOLE_BYTES if dtype.name != "bool"] + [
         "float4_e2m1fn_x2"
     ]
+    if torch.__version__ < "2.8":  # It lacks the newest of the narrow floats.
+        names = [name for name in names if hasattr(torch, name)]
     tensors = {
         name: torch.arange(96, dtype=torch.uint8).reshape(4, 24).view(getattr(torch, name))
         for name in names
@@ -142,7 +144,7 @@ def test_torch_tensors_of_every_dtype(tmp_path):
                 np.s_[9:],
             ):
                 assert raw(file.get_slice(name)[index]) == raw(tensors[name][index])
-        assert raw(file.get_slice(names[-1])[1:, :2])[:2] == (torch.float4_e2m1fn_x2, (3, 2))
+        assert raw(file.get_slice(names[-1])[1:, :2])[:2] == (getattr(torch, names[-1]), (3, 2))
     grid = tensors["bfloat16"]
     views = {
         "t": grid.T,
