@@ -4,7 +4,6 @@ python -m fuzz.damage [FORMAT ...]
 """
 
 import argparse
-import resource
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
@@ -47,6 +46,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("formats", nargs="*")
     chosen = parser.parse_args().formats
+    import resource  # Windows has none, and can still run the tests that use this module.
+
     resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
     with tempfile.TemporaryDirectory() as scratch:
         for name, (target, content) in small_files(Path(scratch)).items():

@@ -45,7 +45,8 @@ if [ ! -e "$work/installed" ]; then
     micromamba create --yes --quiet --platform win-64 --prefix "$work/python" \
         --channel conda-forge python=3.11
     # pip evaluates markers for this machine, and so misses that click needs colorama on Windows.
-    install_for_windows "$wheel[test]" colorama
+    # Later releases of rpds-py, which jsonschema needs, use a library that Wine 8 lacks.
+    install_for_windows "$wheel[test]" colorama 'rpds-py==0.18.0'
     in_wine winecfg -v win10
     : >"$work/installed"
 else

@@ -1,7 +1,10 @@
 import os
+import sys
 from typing import NamedTuple
 
 import pytest
+
+from tests import windows
 
 try:
     from hypothesis import HealthCheck, settings
@@ -19,6 +22,12 @@ else:
     settings.load_profile("seeded")
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+
+def pytest_collection_modifyitems(items):
+    if sys.platform == "win32":
+        windows.skip_listed(items)
+        windows.skip_tests_that_make_links()
 
 
 class Printed(NamedTuple):

@@ -5,6 +5,8 @@ import io
 import re
 import runpy
 import shlex
+import shutil
+import sys
 
 import pytest
 
@@ -17,6 +19,13 @@ PAGES = [README, ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))
 BLOCK = re.compile(r"^```(python|console)\n(.*?)^```", re.M | re.S)
 # This section needs the network and both runtimes, so only a test against peers runs it.
 HUB_SECTION = re.compile(r"^## From the Hub to a running model\n.*?(?=^## )", re.M | re.S)
+
+
+def provide_fixtures(folder):
+    if sys.platform == "win32":  # Few users may make a symbolic link there.
+        shutil.copytree(FIXTURES, folder / "fixtures")
+    else:
+        (folder / "fixtures").symlink_to(FIXTURES)
 
 
 def check_printed(expected, printed):
@@ -53,19 +62,21 @@ def run_examples(text, page, cli):
 
 @pytest.mark.filterwarnings("ignore::uqff.errors.UqffWarning")
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))],
+    ids=lambda page: page.name,
 )
 def test_the_examples_run(page, cli, tmp_path):
-    (tmp_path / "fixtures").symlink_to(FIXTURES)
+    provide_fixtures(tmp_path)
     with contextlib.chdir(tmp_path):
-        run_examples(HUB_SECTION.sub("", page.read_text()), page, cli)
+        run_examples(HUB_SECTION.sub("", page.read_text("utf-8")), page, cli)
 
 
 @pytest.mark.peer
 def test_the_readme_takes_a_real_model_from_the_hub_to_both_runtimes(cli, tmp_path):
     need("huggingface_hub")
     need("mistralrs")
-    (section,) = HUB_SECTION.findall(README.read_text())
+    (section,) = HUB_SECTION.findall(README.read_text("utf-8"))
     assert "$ llama-completion" in section
     with contextlib.chdir(tmp_path):
         assert "The capital of France is Paris" in run_examples(section, README, cli)
@@ -75,20 +86,20 @@ def test_the_readme_takes_a_real_model_from_the_hub_to_both_runtimes(cli, tmp_pa
     "page", [*PAGES, *sorted((ROOT / "spec").glob("*.md"))], ids=lambda page: page.name
 )
 def test_the_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
 def test_the_readmes_first_command_can_run_twice(cli, tmp_path):
-    line = next(line for line in README.read_text().splitlines() if ".venv/bin/uqff" in line)
+    line = next(line for line in README.read_text("utf-8").splitlines() if ".venv/bin/uqff" in line)
     commands = [shlex.split(part)[1:] for part in line.split("&&") if "bin/uqff" in part]
-    (tmp_path / "fixtures").symlink_to(FIXTURES)
+    provide_fixtures(tmp_path)
     with contextlib.chdir(tmp_path):
         assert [cli(*arguments).status for arguments in commands * 2] == [0] * 4
 
 
 def test_the_table_of_limits_is_fresh():
-    text = (ROOT / "docs/limits.md").read_text()
+    text = (ROOT / "docs/limits.md").read_text("utf-8")
     assert runpy.run_path(str(ROOT / "spec/tables.py"))["refreshed"](text) == text, (
         "run python spec/tables.py"
     )

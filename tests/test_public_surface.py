@@ -96,7 +96,9 @@ def surface():
 
 
 def test_the_public_surface_is_the_pinned_one():
-    assert surface() == Path(__file__).with_name("public_surface.txt").read_text().splitlines()
+    assert (
+        surface() == Path(__file__).with_name("public_surface.txt").read_text("utf-8").splitlines()
+    )
 
 
 def test_the_package_lists_its_names():

@@ -31,7 +31,7 @@ def clean(tmp_path_factory):
 
 
 def resave(path, form):
-    path.write_bytes(form(path.read_text()))
+    path.write_bytes(form(path.read_text("utf-8")))
 
 
 @pytest.mark.parametrize("form", JSON_FORMS)

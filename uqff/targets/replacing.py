@@ -5,6 +5,7 @@ of an earlier model go with that model. Other files, such as a licence or notes,
 """
 
 import contextlib
+import posixpath
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -27,7 +28,9 @@ def list_foreign_side_files(folder: Path, model: Model) -> list[str]:
             with contextlib.suppress(UqffError):  # A damaged list of modules names no more.
                 candidates.update(make_asset_lister(present)())
         own = {*model.assets(), *([] if model.config is None else [CONFIG])}
-        foreign = [name for name in candidates - own if not _NOT_LOADED.search(name)]
+        # A list of modules may spell one subfolder in several ways, as "a" and "./a/".
+        lacking = set(map(posixpath.normpath, candidates)) - set(map(posixpath.normpath, own))
+        foreign = [name for name in lacking if not _NOT_LOADED.search(name)]
         return sorted(filter(present.has, foreign))
 
 
