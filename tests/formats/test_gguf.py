@@ -119,6 +119,34 @@ def test_a_type_without_a_decoder_fails_only_when_it_is_decoded(monkeypatch):
         uqff.open(pack_gguf({}, {"iq": foreign(21, 110)}, order=">"))["iq"].numpy()
 
 
+@pytest.mark.parametrize("is_last", [False, True])
+def test_a_tensor_of_an_unknown_type_fails_only_when_it_is_decoded(is_last, tmp_path):
+    payload = bytes(range(64))
+    pairs = [("odd", GgufTensor(200, (3, 100), payload, None)), ("plain", draw_tensor("f32", (2,)))]
+    tensors = dict(reversed(pairs) if is_last else pairs)
+    content = pack_gguf({}, tensors)
+    with uqff.open(content) as model:
+        assert model["plain"].numpy().astype("<f4").tobytes() == tensors["plain"].data
+        odd = model["odd"]
+        assert (odd.type, odd.shape, odd.parts["blocks"].tobytes()) == (
+            "type200",
+            (3, 100),
+            payload,
+        )
+        for decode in (odd.numpy, lambda: odd[2, 90:]):
+            with pytest.raises(uqff.UnsupportedError, match=r"'odd'.*code 200.*decoded"):
+                decode()
+    assert [finding.rule for finding in uqff.verify(content, quick=True).findings] == ["type-known"]
+
+    uqff.convert(content, tmp_path / "copy.gguf")
+    producer = {"uqff.producer": ("str", f"uqff {uqff.__version__}")}
+    assert (tmp_path / "copy.gguf").read_bytes() == pack_gguf(producer, tensors)
+    with pytest.raises(uqff.UnsupportedError, match="another byte order"):
+        uqff.convert(pack_gguf({}, tensors, order=">"), tmp_path / "swapped.gguf")
+    with pytest.raises(uqff.MalformedError, match="cut short"):
+        uqff.open(content[:-64])
+
+
 def test_every_truncation_is_malformed():
     for size in range(len(SMALL) - 30):  # the rest is padding
         with pytest.raises(uqff.MalformedError):

@@ -33,6 +33,7 @@ Options: TypeAlias = dict[str, str]
 FEATURES = (
     *("safetensors", "shards", "dcp", "uqff-0", "uqff-1", "gguf", "imatrix"),
     *("float8", "sub-byte", "ggml", "unquant", "hqq", "fp8", "afq", "f8q8", "mxfp4"),
+    "gguf-blocks",
     *("folders", "names", "hf-layout", "limits", "verify", "encode"),
 )
 _VERDICTS = {

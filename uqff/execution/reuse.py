@@ -33,8 +33,9 @@ class FilledFiles:
         """Note that the file at `path` is complete."""
         for view, placements in file.placements.items():
             offsets = dict(placements)
-            if view not in self._places and offsets.keys() == view.parts.keys():
-                self._places[view] = path, offsets
+            is_computed = not isinstance(view, Stored)
+            if is_computed and offsets.keys() == view.parts.keys():
+                self._places.setdefault(view, (path, offsets))
 
     def reuse_in(self, file: OutputFile) -> OutputFile:
         """Return the plan of a file, changed so that it copies whatever has been written before."""

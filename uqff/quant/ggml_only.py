@@ -1,7 +1,7 @@
-"""The block types of GGUF that we have no codec for, such as the IQ types of 1 to 3 bits.
+"""The block types of GGUF that we never encode, such as the IQ types of 1 to 3 bits.
 
-We know only their sizes, which is enough to copy them. The `gguf` package decodes them, and
-nothing here encodes them.
+We know their sizes, which is enough to copy them. The `gguf` package decodes them, except for
+Q2_0, which is newer than that package.
 """
 
 import math
@@ -13,6 +13,7 @@ import numpy as np
 from uqff.errors import UnsupportedError
 from uqff.extras import require
 from uqff.quant import floats
+from uqff.quant.bits import unpack_stream
 from uqff.quant.codec import (
     COARSEST_ERROR,
     MAIN,
@@ -102,6 +103,19 @@ class GgmlOnly(Codec):
         raise ValueError(f"{self.name} is read and copied, and never encoded")
 
 
+class _Q2Zero(GgmlOnly):
+    """Q2_0, whose block is an F16 scale and a stream of 2-bit codes that stand for -1 to 2."""
+
+    def decode(self, parts: Mapping[str, Bytes], out: Bytes, dtype: DType) -> None:
+        if not out.size:
+            return
+        scale_bytes, code_bytes = np.hsplit(parts[MAIN].reshape(-1, self.block_nbytes), [2])
+        with np.errstate(all="ignore"):  # A file may hold any scale.
+            scales = scale_bytes.copy().view("<f2").astype(np.float32)
+            values = (unpack_stream(code_bytes, 2).astype(np.float32) - 1) * scales
+            out[:] = floats.narrow(values, dtype).reshape(-1)
+
+
 GGML_ONLY = {
     codec.code: codec
     for codec in (
@@ -116,6 +130,7 @@ GGML_ONLY = {
         GgmlOnly(35, "tq2_0", 256, 66),
         GgmlOnly(40, "nvfp4", 64, 36),
         GgmlOnly(41, "q1_0", 128, 18),
+        _Q2Zero(42, "q2_0", 64, 18),
     )
 }
 """These types, by their number in GGML."""

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from uqff.conformance.cases.packing import Decoded, Entry, Shape, draw_entry, draw_integers
 
 _LARGEST_F16 = 65504
+_IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
 class Block(NamedTuple):
@@ -151,6 +152,31 @@ def _draw_q8k(seed: str, d: float, _: float) -> Block:
     return Block(data, [d * code for code in codes])
 
 
+def _draw_iq4_nl(seed: str, d: float, _: float) -> Block:
+    codes = draw_integers(seed, 32, 0, 15)
+    data = _pack_f16(d) + pack_bit_field(codes, bits=4, width=16)
+    return Block(data, [d * _IQ4_LEVELS[code] for code in codes])
+
+
+def _draw_iq4_xs(seed: str, d: float, _: float) -> Block:
+    codes = draw_integers(seed, 256, 0, 15)
+    scales = draw_integers(f"{seed} scales", 8, 0, 63)
+    fields = [
+        _pack_f16(d),
+        pack_bit_field(scales, low_bit=4, bits=2, width=1),
+        pack_bit_field(scales, bits=4, width=1),
+        pack_bit_field(codes, bits=4, width=16),
+    ]
+    values = [d * (scales[i // 32] - 32) * _IQ4_LEVELS[code] for i, code in enumerate(codes)]
+    return Block(b"".join(fields), values)
+
+
+def _draw_q2_0(seed: str, d: float, _: float) -> Block:
+    codes = draw_integers(seed, 64, 0, 3)
+    data = _pack_f16(d) + pack_bit_field(codes, bits=2, width=1)
+    return Block(data, [d * (code - 1) for code in codes])
+
+
 class BlockType(NamedTuple):
     """A GGML type. `draw` makes one block from a seed and the block's two scales."""
 
@@ -173,6 +199,11 @@ BLOCK_TYPES = {
     "q6k": BlockType(14, 256, _draw_q6k),
     "q8k": BlockType(15, 256, _draw_q8k),
 }
+GGUF_ONLY_BLOCK_TYPES = {
+    "iq4_nl": BlockType(20, 32, _draw_iq4_nl),
+    "iq4_xs": BlockType(23, 256, _draw_iq4_xs),
+    "q2_0": BlockType(42, 64, _draw_q2_0),
+}
 GGML_CODES = {"f32": 0, "f16": 1, "bf16": 30}
 GGML_CODES |= {type: block_type.code for type, block_type in BLOCK_TYPES.items()}
 
@@ -190,14 +221,14 @@ def _draw_scales(type: str, seed: str) -> tuple[float, float]:
 def draw_ggml_payload(
     type: str, shape: Shape, seed: str = "", scales: Sequence[tuple[float, float]] = ()
 ) -> tuple[bytes, Decoded | Entry]:
-    """Return the payload of a tensor of any type in `GGML_CODES`, and what it stands for.
+    """Return the payload of a tensor of a GGML type, and what it stands for.
 
     `scales` holds the two scales of each block. Without it they are drawn too.
     """
-    if type not in BLOCK_TYPES:
+    block_type = BLOCK_TYPES.get(type) or GGUF_ONLY_BLOCK_TYPES.get(type)
+    if block_type is None:
         entry = draw_entry(type.upper(), shape, seed)
         return entry.data, entry
-    block_type = BLOCK_TYPES[type]
     blocks = []
     for number in range(math.prod(shape) // block_type.block_size):
         block_seed = f"{type} {seed} {number}"

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from uqff.conformance.cases import gguf_layout
-from uqff.conformance.cases.blocks import BLOCK_TYPES
+from uqff.conformance.cases.blocks import BLOCK_TYPES, GGUF_ONLY_BLOCK_TYPES
 from uqff.conformance.cases.case import Case, Files, expect_refusal, expect_valid
 from uqff.conformance.cases.gguf_packing import (
     Value,
@@ -110,6 +110,13 @@ def _generate_tensor_cases() -> Iterator[Case]:
     tensors = {"a": draw_tensor("mxfp4", (2, 64))}
     files, description = _pack_file(_KEYS, tensors), "MXFP4 in ggml's order."
     yield expect_valid("mxfp4", description, files, tensors, _VALUE_RULES, features=["mxfp4"])
+
+    for type, block_type in GGUF_ONLY_BLOCK_TYPES.items():
+        tensors = {"a": draw_tensor(type, (2, 2 * block_type.block_size))}
+        files, description = _pack_file(_KEYS, tensors), f"Blocks of {type}, which UQFF lacks."
+        yield expect_valid(
+            type, description, files, tensors, _VALUE_RULES, features=["gguf-blocks"]
+        )
 
 
 def _generate_big_endian_cases() -> Iterator[Case]:

@@ -5,7 +5,12 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from uqff.conformance.cases.blocks import GGML_CODES, draw_ggml_payload, pack_bit_field
+from uqff.conformance.cases.blocks import (
+    GGML_CODES,
+    GGUF_ONLY_BLOCK_TYPES,
+    draw_ggml_payload,
+    pack_bit_field,
+)
 from uqff.conformance.cases.layers import decode_mxfp4
 from uqff.conformance.cases.packing import Decoded, Entry, Shape, draw_entry, draw_integers
 
@@ -33,6 +38,7 @@ _VALUE_TYPES = {
     "unknown": (13, "B"),
 }
 TENSOR_CODES = GGML_CODES | {"i8": 24, "i16": 25, "i32": 26, "i64": 27, "f64": 28, "mxfp4": 39}
+TENSOR_CODES |= {type: block_type.code for type, block_type in GGUF_ONLY_BLOCK_TYPES.items()}
 
 
 class GgufTensor(NamedTuple):
@@ -70,7 +76,7 @@ def draw_tensor(type: str, shape: Shape, scales: Sequence[tuple[float, float]] =
     if type == "mxfp4":
         codes = draw_integers("", math.prod(shape), 0, 15)
         return store_mxfp4(shape, codes, draw_integers(" scales", len(codes) // 32, 118, 128))
-    if type in GGML_CODES:
+    if type in GGML_CODES or type in GGUF_ONLY_BLOCK_TYPES:
         data, meaning = draw_ggml_payload(type, shape, scales=scales)
         return GgufTensor(TENSOR_CODES[type], shape, data, meaning)
     return store_entry(draw_entry(type.upper(), shape))

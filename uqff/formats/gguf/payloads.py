@@ -48,7 +48,7 @@ _Translation: TypeAlias = Callable[[Array], Array]
 
 def find_type_code(codec: Codec) -> int | None:
     """Return GGUF's code for a type, or None if GGUF cannot hold it."""
-    return _CODES_BY_NAME.get(codec.name)
+    return codec.code if isinstance(codec, GgmlOnly) else _CODES_BY_NAME.get(codec.name)
 
 
 def find_stored_codec(type_code: int) -> Codec | None:
@@ -130,11 +130,11 @@ def _extract_mxfp4_values(blocks: Array) -> Array:
 def make_stored_view(
     name: str, shape: Shape, type_code: int, source: Source, offset: int, *, big_endian: bool
 ) -> Stored:
-    """Make the view of the payload at `offset`. The caller checks that it lies within the file."""
-    codec = _CODECS_BY_CODE.get(type_code)
-    if codec is None:
-        message = f"its type code {type_code} is unknown or retired, and so is its size"
-        raise UnsupportedError("type-known", message)
+    """Make the view of the payload at `offset`, whose type is one that `find_stored_codec` knows.
+
+    The caller checks that the payload lies within the file.
+    """
+    codec = _CODECS_BY_CODE[type_code]
     if cause := codec.find_misfit(shape):
         message = f"{codec.name} cannot hold the shape {list(shape)}: {cause}"
         raise InvalidError("layer-shape", message)

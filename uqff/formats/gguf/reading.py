@@ -1,5 +1,6 @@
 """Reading one GGUF file. Its whole header is checked before any tensor is handed out."""
 
+import bisect
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,10 +9,11 @@ from uqff.core.model import File
 from uqff.core.view import Stored
 from uqff.errors import Findings, InvalidError, MalformedError, locate_errors, quote
 from uqff.formats.gguf.header import Header, read_header
-from uqff.formats.gguf.payloads import make_stored_view
+from uqff.formats.gguf.payloads import find_stored_codec, make_stored_view
 from uqff.formats.gguf.schemas import ALIGNMENT, DEFAULT_ALIGNMENT, Items, Metadata
+from uqff.formats.gguf.unknown_types import UnknownPayload
 from uqff.storage.buffers import padded
-from uqff.storage.source import Source
+from uqff.storage.source import Source, Span
 
 # These two limits are llama.cpp's. The format itself allows more.
 MAX_NAME_NBYTES = 63
@@ -52,6 +54,7 @@ def _read_alignment(metadata: Metadata) -> int:
 def _make_views(header: Header, source: Source, alignment: int) -> dict[str, Stored]:
     data_offset = padded(header.nbytes, alignment)
     big_endian = header.order == ">"
+    starts = sorted({data_offset + info.offset for info in header.tensors})
     views: dict[str, Stored] = {}
     for info in header.tensors:
         name, offset = info.name, info.offset
@@ -62,15 +65,36 @@ def _make_views(header: Header, source: Source, alignment: int) -> dict[str, Sto
             if offset % alignment:
                 message = f"its offset {offset:,} is no multiple of {alignment}"
                 raise InvalidError("gguf-alignment", message, offset=info.locate_offset())
-            views[name] = make_stored_view(
-                name,
-                info.shape,
-                info.type_code,
-                source,
-                data_offset + offset,
-                big_endian=big_endian,
-            )
+            start, shape, code = data_offset + offset, info.shape, info.type_code
+            if find_stored_codec(code) is not None:
+                view = make_stored_view(name, shape, code, source, start, big_endian=big_endian)
+            else:
+                span = (
+                    _reach_to_next(source, start, starts) if all(shape) else Span(source, start, 0)
+                )
+                is_copyable = not big_endian and DEFAULT_ALIGNMENT % alignment == 0
+                view = UnknownPayload(name, shape, code, span, is_copyable=is_copyable)
+            views[name] = view
     return views
+
+
+def _reach_to_next(source: Source, start: int, starts: list[int]) -> Span:
+    """Return the bytes up to the next of the sorted `starts`, or else to the end of the file."""
+    following = bisect.bisect_right(starts, start)
+    stop = starts[following] if following < len(starts) else source.size
+    return Span(source, start, max(1, stop - start))  # so a file that ends before it is cut short
+
+
+def _report_unknown_types(header: Header, views: dict[str, Stored], findings: Findings) -> None:
+    """Report the first tensor of each unknown type. Its code may as well be a damaged one."""
+    reported = set()
+    for info in header.tensors:
+        view = views[info.name]
+        if isinstance(view, UnknownPayload) and info.type_code not in reported:
+            reported.add(info.type_code)
+            error = view.make_error("its size and its values cannot be checked")
+            error.offset = info.locate_type()
+            findings.fail(error)
 
 
 def _check_payload_bounds(header: Header, views: dict[str, Stored], file_size: int) -> None:
@@ -124,7 +148,8 @@ def read_gguf(source: Source, name: str = "", findings: Findings | None = None) 
     Args:
         source: The file.
         name: Its name within its folder.
-        findings: If it collects, it also gets a warning for each thing that llama.cpp would refuse.
+        findings: If it collects, it also gets an error for each unknown type, and a warning for
+            each other thing that llama.cpp would refuse.
     """
     with locate_errors(source.name):
         header = read_header(source)
@@ -133,6 +158,7 @@ def read_gguf(source: Source, name: str = "", findings: Findings | None = None) 
         views = _make_views(header, source, alignment)
         _check_payload_bounds(header, views, source.size)
     if findings is not None and findings.collect:
+        _report_unknown_types(header, views, findings)
         reported = set()
         for cause, tensor, offset in _find_unportable_features(header, views, alignment):
             if cause not in reported:  # the first tensor stands for all that share a cause
