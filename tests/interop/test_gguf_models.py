@@ -46,6 +46,17 @@ VARIANTS = {
         "llama",
         {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
     ),
+    "granite-biases": ("granite", {"attention_bias": True, "mlp_bias": True}),
+    "granite-4": (
+        "granitemoehybrid",
+        {
+            "layer_types": ["attention"] * 4,
+            "num_local_experts": 0,
+            "num_experts_per_tok": 0,
+            "shared_intermediate_size": 96,
+            "residual_multiplier": 0.3,
+        },
+    ),
     "llama-head": ("llama", {"head_dim": 32, "rope_theta": 500.0}),
     "llama-llama3": ("llama", {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 256}}),
     "mistral-wide-window": ("mistral", {"sliding_window": 4096, "head_dim": 32}),
@@ -86,6 +97,7 @@ def test_llama_cpp_gives_the_logits_of_transformers_and_so_does_the_way_back(var
         tmp_path / "source", name, type="f32", config=NEEDED.get(name, {}) | changes, **SMALL
     )
     uqff.convert(tmp_path / "source", tmp_path / "model.gguf")
+    assert uqff.verify(tmp_path / "model.gguf", original=tmp_path / "source").findings == ()
     ids, found = llama_cpp.logits(tmp_path / "model.gguf", TEXT)
     expected = transformers_logits(tmp_path / "source", ids)
     # llama.cpp takes Gemma's GELU from a table of 16-bit floats.
@@ -122,7 +134,9 @@ def test_defaults_are_those_of_transformers(name):
     assert assumed == {key: actual[key] for key in assumed}
 
 
-@pytest.mark.parametrize("name", GGUF_ARCHITECTURES)
+@pytest.mark.parametrize(
+    "name", [name for name, row in GGUF_ARCHITECTURES.items() if row.architecture.mistralrs]
+)
 def test_mistral_rs_runs_a_gguf_as_it_runs_the_checkpoint(name, tmp_path):
     uqff.make_model(tmp_path / "source", name, config=NEEDED.get(name, {}), **SMALL)
     uqff.quantize(tmp_path / "source", tmp_path / "direct", "q8_0")

@@ -97,6 +97,7 @@ class Architecture:
 
     mistralrs: MistralRsLoader | None  # None if mistral.rs cannot load the architecture
     gguf: GgufForm | None = None  # None if it is not written as GGUF
+    simplify_for_gguf: Edit | None = None  # turns a model into another architecture that has a form
 
     # For the model generator: the config's keys beyond a Llama's, and any other towers.
     # Without an `example` the generator does not offer the architecture.

@@ -79,7 +79,7 @@ def _read_bpe_model(tokenizer: Json) -> Json:
     model = tokenizer.get("model")
     if not isinstance(model, dict) or model.get("type", "BPE") != "BPE":
         raise make_tokenizer_error(
-            "only BPE is written to GGUF; if the engine made this file, use the original model's"
+            "only BPE is written to GGUF; if mistral.rs made this file, use the original model's"
         )
     if affix := model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
         message = f"llama.cpp would not mark the pieces of words with {quote(affix)}"

@@ -1,14 +1,17 @@
 """Matching up the tensors of two models, for `diff` and `verify --original`."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import replace
 
 from uqff.architectures.description import Architecture
 from uqff.architectures.experts import find_expert_form, restack_foreign_experts, stack_experts
 from uqff.architectures.registry import find_architecture
+from uqff.architectures.simplifying import simplify_for_gguf
 from uqff.architectures.tying import find_head_and_embedding, is_tied
 from uqff.core.model import Layout, Model
 from uqff.core.view import View
+from uqff.errors import UqffError
 from uqff.quant.codec import Codec
 from uqff.sources.wrappers import add_body_prefix
 
@@ -50,6 +53,7 @@ def pair_tensors(first: Model, second: Model) -> tuple[dict[str, View], dict[str
     """Return two checkpoints' tensors under the same names, where a checkpoint allows two forms."""
     if first.views.keys() != second.views.keys():
         first, second = add_body_prefix(first), add_body_prefix(second)
+        first, second = _simplify_like(first, second), _simplify_like(second, first)
     left, right = _name_like(first, second), _name_like(second, first)
     if find_expert_form(first.config).is_fused:
         # The halves of a fused tensor may be stored in different types, and it may be transposed.
@@ -60,6 +64,15 @@ def pair_tensors(first: Model, second: Model) -> tuple[dict[str, View], dict[str
     _add_tied_head(first, left, right)
     _add_tied_head(second, right, left)
     return left, right
+
+
+def _simplify_like(model: Model, other: Model) -> Model:
+    """Return a model as the simpler architecture that its GGUF holds, if the other one is that."""
+    with contextlib.suppress(UqffError):  # It has no such form, and so is compared as it is.
+        simple = simplify_for_gguf(model)
+        if find_architecture(simple.config) is find_architecture(other.config):
+            return simple
+    return model
 
 
 def _name_like(model: Model, other: Model) -> dict[str, View]:

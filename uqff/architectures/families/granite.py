@@ -10,20 +10,73 @@ from typing import Any
 from uqff.architectures.config_reader import ConfigReader, assume_even_heads, list_needed_keys
 from uqff.architectures.description import Architecture, MistralRsLoader
 from uqff.architectures.example import Dimensions
+from uqff.architectures.gguf_form import (
+    QKV,
+    GgufForm,
+    GgufViews,
+    TypedKey,
+    read_attention_bias,
+    read_mlp_bias,
+)
+from uqff.architectures.gguf_keys import GgufKeys
 from uqff.architectures.modules import Attention, GatedMlp
 from uqff.architectures.parts import Linear, ModulePart, Parameter, list_norm
 from uqff.architectures.roles import Role
 from uqff.architectures.settings import Settings
+from uqff.core.arrange import take_half
 from uqff.core.model import Config
+from uqff.core.view import View
+from uqff.errors import UnsupportedError
 
 _ATTENTION = Attention(bias="attention_bias")
+
+# From GGUF's keys to the config's.
+_SCALES = {
+    "attention.scale": "attention_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+}
+_DEFAULTS = {
+    "hidden_act": "silu",
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e4,
+    **dict.fromkeys(_SCALES.values(), 1.0),
+}
+
+
+def _write_scales(form: GgufForm, settings: Settings) -> list[TypedKey]:
+    return [(gguf_key, "f32", settings.get_real(key)) for gguf_key, key in _SCALES.items()]
+
+
+def _read_scales(keys: GgufKeys, settings: Settings, views: GgufViews) -> Config:
+    """To llama.cpp a scale that is absent or 0 means what a Llama does, but for the logits'."""
+    if not keys.get("rope.scaling.finetuned", True):  # In a Granite this key switches rope off.
+        raise keys.make_unsupported_error("rope.scaling.finetuned")
+    head_dim = keys.get_size("attention.key_length", settings.hidden // settings.heads)
+    usual = {"attention.scale": head_dim**-0.5, "embedding_scale": 1.0, "residual_scale": 1.0}
+    return {
+        key: usual[name] if name in usual and not keys.get(name) else keys.get_real(name)
+        for name, key in _SCALES.items()
+    }
+
 
 GRANITE = Architecture(
     name="granite",
     class_name="GraniteForCausalLM",
     attention=_ATTENTION,
     mlp=GatedMlp(bias="mlp_bias"),
+    defaults=_DEFAULTS,
     mistralrs=None,
+    gguf=GgufForm(
+        "granite",
+        writers=(_write_scales,),
+        readers=(read_attention_bias, read_mlp_bias, _read_scales),
+        biased_roles=QKV | {Role.ATTENTION_OUTPUT, Role.GATE, Role.UP, Role.DOWN},
+        has_adjacent_rope=True,
+        rope_scalings=("linear", "yarn", "llama3"),
+    ),
     example=lambda _: {
         "attention_multiplier": 0.125,
         "embedding_multiplier": 2.0,
@@ -100,6 +153,33 @@ def _restate_hybrid(settings: Settings) -> Config:
     }
 
 
+def _make_dense_granite(views: dict[str, View], config: Config) -> None:
+    """Turn a Granite 4 of attention and one MLP into the Granite 3 that computes the same."""
+    settings = Settings(config, {"layer_types": config.get("layers_block_type")})
+    restated = _restate_hybrid(settings)
+    obstacles = {
+        "Mamba blocks": any(kind != "attention" for kind in restated["layer_types"]),
+        "experts": settings.get_count("num_local_experts") > 0,
+        "attention without rope": restated["position_embedding_type"] != "rope",
+    }
+    if found := [what for what, is_found in obstacles.items() if is_found]:
+        message = f"it has {' and '.join(found)}, and GGUF is written for a Granite without"
+        raise UnsupportedError("gguf-architecture", message)
+
+    for name, view in list(views.items()):
+        block, _, key = name.partition(".shared_mlp.")
+        if key == "output_linear.weight":
+            views[f"{block}.mlp.down_proj.weight"] = views.pop(name)
+        elif key == "input_linear.weight" and len(view.shape) == 2 and view.shape[0] % 2 == 0:
+            del views[name]
+            views[f"{block}.mlp.gate_proj.weight"] = take_half(view, 0)
+            views[f"{block}.mlp.up_proj.weight"] = take_half(view, 1)
+    class_name = str((settings.get_list("architectures") or [GRANITE.class_name])[0])
+    config["architectures"] = [class_name.replace("MoeHybrid", "")]
+    config["model_type"] = GRANITE.name
+    config["intermediate_size"] = settings.get_size("shared_intermediate_size")
+
+
 GRANITE_MOE_HYBRID = Architecture(
     name="granitemoehybrid",
     class_name="GraniteMoeHybridForCausalLM",
@@ -122,6 +202,7 @@ GRANITE_MOE_HYBRID = Architecture(
         quantizes_routers=True,
         needs_recurrent_block=True,
     ),
+    simplify_for_gguf=_make_dense_granite,
     example=_make_hybrid_example,
 )
 

@@ -16,6 +16,7 @@ from uqff.architectures.guessing import guess_place
 from uqff.architectures.parts import strip_leaf
 from uqff.architectures.registry import get_class_name, read_settings
 from uqff.architectures.roles import Place, Role
+from uqff.architectures.simplifying import simplify_for_gguf
 from uqff.core.model import Model
 from uqff.core.recode import recode
 from uqff.core.view import ArrayView, View
@@ -64,6 +65,7 @@ class GgufArrangement(Arrangement):
 def arrange_plain_model(model: Model) -> GgufArrangement:
     """Arrange the text model of a plain model, or refuse one that llama.cpp would get wrong."""
     with locate_errors(model.name):
+        model = simplify_for_gguf(model)
         known, config = find_form_of_config(model.config), model.config or {}
         if is_headless_class(config):
             instead = "would run it as a model that has a head"
