@@ -12,7 +12,6 @@ import uqff
 from uqff.cli import cli
 from uqff.conformance.runner import Report
 from uqff.jobs.bytemap.result import ByteMap
-from uqff.jobs.summary import Summary
 
 MODULES = (
     "uqff",
@@ -22,7 +21,7 @@ MODULES = (
     "uqff.safetensors.torch",
     "uqff.testing",
 )
-PRINTED_ONLY = (Summary, Report, ByteMap)  # the JSON of commands that have no function
+PRINTED_ONLY = (Report, ByteMap)  # the JSON of commands that have no function
 
 
 def signature(function):

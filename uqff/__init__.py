@@ -1,6 +1,6 @@
 """Read, write, quantize and check UQFF, safetensors and GGUF.
 
-- `open` and `load` read a model.
+- `open` and `load` read a model, and `inspect` sums one up.
 - `save`, `save_dcp` and `Writer` write tensors, and `encode` quantizes a single one.
 - `quantize` and `convert` make one model from another, and `edit` changes a file's metadata.
 - `verify` lists what is wrong with a model, and `diff` compares two.
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from uqff.core.model import Checkpoint
     from uqff.core.tensor import Tensor, encode
     from uqff.errors import (
+        Finding,
         InvalidError,
         LimitError,
         MalformedError,
@@ -27,30 +28,44 @@ if TYPE_CHECKING:
         UqffWarning,
     )
     from uqff.execution.writer import Writer
-    from uqff.jobs.convert import convert
+    from uqff.jobs.convert import ConvertResult, convert
     from uqff.jobs.diff import diff
-    from uqff.jobs.edit import edit
-    from uqff.jobs.quantize import quantize
+    from uqff.jobs.diff.result import DiffResult
+    from uqff.jobs.edit import EditResult, edit
+    from uqff.jobs.inspect import FolderSummary, inspect
+    from uqff.jobs.quantize import QuantizeResult, quantize
     from uqff.jobs.read import load, open
     from uqff.jobs.save import save, save_dcp
-    from uqff.jobs.verify import verify
-    from uqff.testing.model import make_model
+    from uqff.jobs.summary import Summary, VariantSummary
+    from uqff.jobs.verify import VerifyResult, verify
+    from uqff.testing.model import ModelResult, make_model
 
 # The module that defines each public name. The imports above tell type checkers the same.
 _HOMES = {
     "Checkpoint": "core.model",
+    "ConvertResult": "jobs.convert",
+    "DiffResult": "jobs.diff.result",
+    "EditResult": "jobs.edit",
+    "Finding": "errors",
+    "FolderSummary": "jobs.inspect",
     "InvalidError": "errors",
     "LimitError": "errors",
     "MalformedError": "errors",
+    "ModelResult": "testing.model",
+    "QuantizeResult": "jobs.quantize",
+    "Summary": "jobs.summary",
     "Tensor": "core.tensor",
     "UnsupportedError": "errors",
     "UqffError": "errors",
     "UqffWarning": "errors",
+    "VariantSummary": "jobs.summary",
+    "VerifyResult": "jobs.verify",
     "Writer": "execution.writer",
     "convert": "jobs.convert",
     "diff": "jobs.diff",
     "edit": "jobs.edit",
     "encode": "core.tensor",
+    "inspect": "jobs.inspect",
     "load": "jobs.read",
     "make_model": "testing.model",
     "open": "jobs.read",
@@ -62,19 +77,30 @@ _HOMES = {
 
 __all__ = [
     "Checkpoint",
+    "ConvertResult",
+    "DiffResult",
+    "EditResult",
+    "Finding",
+    "FolderSummary",
     "InvalidError",
     "LimitError",
     "MalformedError",
+    "ModelResult",
+    "QuantizeResult",
+    "Summary",
     "Tensor",
     "UnsupportedError",
     "UqffError",
     "UqffWarning",
+    "VariantSummary",
+    "VerifyResult",
     "Writer",
     "__version__",
     "convert",
     "diff",
     "edit",
     "encode",
+    "inspect",
     "load",
     "make_model",
     "open",

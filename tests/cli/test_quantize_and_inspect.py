@@ -16,21 +16,46 @@ def test_quantize_tells_which_layers_fell_back_and_why(cli, tmp_path):
         "quantize", checkpoint(tmp_path / "m", ODD), "--isq", "Q4_K", "-o", tmp_path / "out"
     )
     assert status == 0
-    assert out.splitlines()[:3] == [
+    summary, *lines = out.splitlines()
+    assert summary.split()[3:] == ["5.00", "bits", "a", "weight", "100%", "q4_1"]
+    assert lines[:3] == [
+        "In q4k, most weights (100%) fall back, mainly from q4k to q4_1. "
+        "Use --mix Q4_K_M, which gives them q5_0.",
         "3 layers fell back from q4k to q4_1 (its row length 96 is no multiple of 256):",
         "  model.layers.*.mlp.up_proj (3)",
-        "q4k: 3 layers (3 q4_1)",
     ]
 
 
 def test_a_dry_run_prints_each_layer_and_the_exact_size(cli, tmp_path):
-    out = cli("quantize", TINY, "-t", "4", "-t", "8", "-o", tmp_path, "--dry-run").out
+    out = cli("quantize", TINY, "-t", "4", "-o", tmp_path, "--dry-run").out
     assert ["lm_head", "[288,", "256]", "q6k", f"{288 * 210:,}"] in [
         line.split() for line in out.splitlines()
     ]
+    out = cli("quantize", TINY, "-t", "4", "-t", "8", "-o", tmp_path, "--dry-run").out
+    lines = [line.split() for line in out.splitlines()]
+    assert ["model.layers.*.mlp.up_proj", "(2)", "q4k", "q8_0"] in lines
+    assert "fall back" not in out
     result = json.loads(cli("quantize", TINY, "-t", "4,8", "-o", tmp_path, "--json").out)
     total = sum(path.stat().st_size for path in tmp_path.iterdir())
     assert (result["nbytes"], f"({total:,} bytes)" in out) == (total, True)
+
+
+@pytest.mark.parametrize(("to", "pattern"), [("gguf", "*-Q8_0.gguf"), ("uqff", "[qr][8e]*")])
+def test_quantize_its_dry_run_and_inspect_lead_with_a_line_for_each_variant(
+    cli, tmp_path, to, pattern
+):
+    call = ("quantize", TINY, "--mix", "Q4_K_S,Q8_0", "--to", to, "-o", tmp_path)
+    printed = [cli(*call, "--dry-run").out, cli(*call).out, cli("inspect", tmp_path).out]
+    kibibytes = sum(path.stat().st_size for path in tmp_path.glob(pattern)) / 1024
+    for out in printed:
+        small, large = (line.split() for line in out.splitlines()[:2])
+        assert (small[0].upper()[-6:], small[8], large[0].upper()[-4:]) == (
+            "Q4_K_S",
+            "q4k,",
+            "Q8_0",
+        )
+        assert large[1:3] + large[-2:] == [f"{kibibytes:.1f}", "KiB", "100%", "q8_0"]
+        assert 8.5 < float(large[3]) < 8.55  # the norms are dense
 
 
 @pytest.mark.parametrize(

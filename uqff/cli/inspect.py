@@ -12,6 +12,7 @@ from uqff.cli.options import (
     resolve_source,
 )
 from uqff.cli.output import format_size, print_json, print_table, say
+from uqff.cli.variants import print_variants
 
 if TYPE_CHECKING:
     from uqff.jobs.summary import Share, Summary
@@ -118,7 +119,7 @@ def command(
     """Show a model's format, version and producer, and its bytes by file, component and type.
 
     SOURCE is a file, a folder, any one shard, a URL, or org/name on the Hugging Face Hub. Only
-    headers are read.
+    headers are read. A folder of several models gets one line for each.
 
     --bytes lists each field with its offset, length, hex and value, and marks the faults that
     opening finds. The exit status is then 1 if there is an error among them.
@@ -126,13 +127,14 @@ def command(
     if as_bytes or at is not None:
         return show_byte_map(source, reading, at, as_json)
 
-    from uqff.jobs.summary import summarize
-    from uqff.opening.models import Reading, open_model
+    from uqff.jobs.inspect import FolderSummary, inspect
 
-    with open_model(source, Reading(**reading)) as model:
-        summary = summarize(model)
+    summary = inspect(source, **reading)
     if as_json:
         print_json(summary)
+    elif isinstance(summary, FolderSummary):
+        print_variants(summary.variants)
+        say("To see one of these in full, name it with --variant.")
     else:
         _print_summary(summary, with_tensors=tensors)
     return 0

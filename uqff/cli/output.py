@@ -52,20 +52,22 @@ def format_finding(finding: Finding) -> str:
     return f"{finding.severity} [{finding.rule}] {finding}{place}"
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], align: str) -> None:
+def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[object]], align: str) -> None:
     """Print a table. Nothing is cut or wrapped, so that the output can be searched for a name.
 
     Args:
-        header: The title of each column.
+        header: The title of each column, or None for a table without titles.
         rows: The cells of each row.
         align: One character for each column: "<" to align it left, or ">" to align it right.
     """
-    table = [[escape_unprintable(cell) for cell in row] for row in (header, *rows)]
+    table = [
+        [escape_unprintable(cell) for cell in row] for row in (header or [""] * len(align), *rows)
+    ]
     columns = zip(*table, strict=True)
     widths = [min(max(map(len, column)), _MAX_COLUMN_WIDTH) for column in columns]
     cell_formats = [f"{side}{width}" for side, width in zip(align, widths, strict=True)]
     heading, *lines = ("  ".join(map(format, row, cell_formats)).rstrip() for row in table)
-    click.echo("\n".join([click.style(heading, bold=True), *lines]))
+    click.echo("\n".join([click.style(heading, bold=True), *lines] if header else lines))
 
 
 def _convert_for_json(value: Any) -> Any:

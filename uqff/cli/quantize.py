@@ -1,7 +1,9 @@
 """`uqff quantize`, which quantizes a checkpoint and tells which type each layer got."""
 
+import math
 import time
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -14,11 +16,18 @@ from uqff.cli.options import (
     add_writing_options,
     resolve_source,
 )
-from uqff.cli.output import format_count, format_size, print_json, print_table, say, show_progress
-from uqff.cli.written import describe_written, print_dropped, print_groups, print_repairs
+from uqff.cli.output import format_size, print_json, print_table, say, show_progress
+from uqff.cli.variants import print_variants
+from uqff.cli.written import (
+    abbreviate_names,
+    describe_written,
+    print_dropped,
+    print_groups,
+    print_repairs,
+)
 
 if TYPE_CHECKING:
-    from uqff.jobs.quantize import QuantizeResult
+    from uqff.jobs.quantize import QuantizedLayer, QuantizeResult
 
 _SLOW_PATH_WARNING = (
     "warning: this is the slow numpy path; "
@@ -26,12 +35,35 @@ _SLOW_PATH_WARNING = (
 )
 
 
-def _print_plan(result: "QuantizeResult") -> None:
-    """Print every layer and every file that a dry run would write."""
-    layers = [
-        [layer.name, list(layer.shape), layer.type, f"{layer.nbytes:,}"] for layer in result.layers
+def _print_layers(layers: Sequence["QuantizedLayer"]) -> None:
+    rows = [[layer.name, list(layer.shape), layer.type, f"{layer.nbytes:,}"] for layer in layers]
+    print_table(["Layer", "Shape", "Type", "Bytes"], rows, "<<<>")
+
+
+def _print_layers_of_variants(result: "QuantizeResult") -> None:
+    """Print a column of types for each variant, and one row for all the layers that are alike."""
+    types_by_layer = defaultdict(list)
+    for layer in result.layers:
+        types_by_layer[layer.name].append(layer.type)
+    names_by_types = defaultdict(list)
+    for name, types in types_by_layer.items():
+        names_by_types[tuple(types)].append(name)
+    rows = [
+        [pattern, *types]
+        for types, names in names_by_types.items()
+        for pattern in abbreviate_names(names)
     ]
-    print_table(["Layer", "Shape", "Type", "Bytes"], layers, "<<<>")
+    header = ["Layer", *(variant.name for variant in result.variants)]
+    print_table(header, sorted(rows), "<" * len(header))
+
+
+def _print_plan(result: "QuantizeResult") -> None:
+    """Print the layers and the files that a dry run would write."""
+    say()
+    if len(result.variants) == 1:
+        _print_layers(result.layers)
+    else:
+        _print_layers_of_variants(result)
     say()
     files = [[file.name, f"{file.nbytes:,}"] for file in result.files]
     print_table(["File", "Bytes"], files, "<>")
@@ -45,26 +77,49 @@ def _print_deviations(result: "QuantizeResult") -> None:
         for layer in result.layers
         if layer.reason
     ]
-    print_groups(fallbacks, "layer")
-    # A layer is listed once for each variant. Its importance is None if no matrix was given.
+    # A layer is listed once for each variant.
+    print_groups(dict.fromkeys(fallbacks), "layer")
+    # Its importance is None if no matrix was given.
     unguided = dict.fromkeys(layer.name for layer in result.layers if layer.importance is False)
     print_groups([("{} had no entry in the importance matrix", name) for name in unguided], "layer")
     print_dropped(result.dropped)
     print_repairs(result.repairs)
 
 
-def _print_type_counts(result: "QuantizeResult") -> None:
-    for variant in dict.fromkeys(layer.variant for layer in result.layers):
-        counts = Counter(layer.type for layer in result.layers if layer.variant == variant)
-        tallies = ", ".join(f"{count} {type}" for type, count in counts.most_common())
-        say(f"{variant}: {format_count(counts.total(), 'layer')} ({tallies})")
+def _explain_main_fallback(variant: str, layers: Sequence["QuantizedLayer"]) -> Iterator[str]:
+    """Yield a sentence if most of a variant's weights fell back, and one on what to use instead."""
+    from uqff.jobs.mixes import suggest_mix
+
+    weight_counts: Counter[tuple[str, str]] = Counter()
+    for layer in layers:
+        if layer.reason and layer.type != layer.requested:
+            weight_counts[layer.requested, layer.type] += math.prod(layer.shape)
+    share = weight_counts.total() / max(1, sum(math.prod(layer.shape) for layer in layers))
+    if share <= 0.5:
+        return
+    [((requested, type), _)] = weight_counts.most_common(1)
+    yield f"In {variant}, most weights ({share:.0%}) fall back, mainly from {requested} to {type}."
+    if suggestion := suggest_mix(variant):
+        mix, its_type = suggestion
+        advantage = (
+            "more bits to those that matter most" if its_type == type else f"them {its_type}"
+        )
+        yield f"Use --mix {mix}, which gives {advantage}."
+
+
+def _print_main_fallbacks(result: "QuantizeResult") -> None:
+    for variant in result.variants:
+        layers = [layer for layer in result.layers if layer.variant == variant.name]
+        if sentences := list(_explain_main_fallback(variant.name, layers)):
+            say(" ".join(sentences))
 
 
 def _print_result(result: "QuantizeResult", dry_run: bool, seconds: float) -> None:
+    print_variants(result.variants)
+    _print_main_fallbacks(result)
     if dry_run:
         _print_plan(result)
     _print_deviations(result)
-    _print_type_counts(result)
     written = describe_written(result.files, result.output, dry_run)
     if not dry_run:
         kernels = "numpy" if result.kernels == "numpy" else f"the C kernels ({result.kernels})"

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _NUMBER_IN_NAME = re.compile(r"(?<=\.)\d+(?=\.|$)")
 
 
-def _abbreviate_names(names: Iterable[str]) -> Iterator[str]:
+def abbreviate_names(names: Iterable[str]) -> Iterator[str]:
     """Merge names that differ only in their numbers, as in `model.layers.*.mlp.up_proj (30)`."""
     names_by_pattern = defaultdict(list)
     for name in names:
@@ -36,7 +36,7 @@ def print_groups(items: Iterable[tuple[str, str]], noun: str) -> None:
     for sentence, names in names_by_sentence.items():
         # `str.format` would trip over any braces that the sentence quotes from a file.
         say(sentence.replace("{}", format_count(len(names), noun), 1) + ":")
-        for line in _abbreviate_names(names):
+        for line in abbreviate_names(names):
             say(f"  {line}")
 
 

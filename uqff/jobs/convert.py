@@ -16,6 +16,7 @@ from uqff.jobs.assignment import KeepTypes
 from uqff.jobs.naming import check_name
 from uqff.jobs.pins import find_layer_codec
 from uqff.jobs.pipeline import Recoded, plan_job
+from uqff.jobs.reprs import format_briefly
 from uqff.opening.models import Reading
 from uqff.quant.dtypes import DType, find_dtype
 from uqff.spelling import make_path, normalize_format_name
@@ -47,6 +48,8 @@ class ConvertResult:
     dropped: tuple[Dropped, ...]
     restored: tuple[str, ...]
     repairs: tuple[Repair, ...] = ()
+
+    __repr__ = format_briefly
 
 
 @dataclass(frozen=True, kw_only=True)

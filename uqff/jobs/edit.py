@@ -25,6 +25,7 @@ from uqff.formats.safetensors.patching import find_torn_header, patch_header
 from uqff.formats.safetensors.reading import FRAME_NBYTES, parse_header, read_container
 from uqff.formats.safetensors.writing import SPARE_NBYTES, encode_header, frame_header
 from uqff.formats.uqff1.writing import RESIDUAL
+from uqff.jobs.reprs import format_briefly
 from uqff.opening.models import open_model
 from uqff.opening.siblings import resolve_sharded_name
 from uqff.quant.dense import DATA
@@ -60,6 +61,8 @@ class EditResult:
     in_place: bool
     spare_nbytes: int
     metadata: dict[str, str]
+
+    __repr__ = format_briefly
 
 
 def edit(

@@ -20,6 +20,7 @@ from uqff.jobs.pins import Pin, apply_pins, find_layer_codec
 from uqff.quant.codec import Codec
 from uqff.quant.dtypes import BF16
 from uqff.quant.names import normalize_type_name
+from uqff.quant.types import TYPES
 from uqff.targets.target import Arrangement, Layer, Target, TypeChoice
 
 _VALUE = frozenset({Role.VALUE, Role.QUERY_KEY_VALUE, Role.LATENT_KEY_VALUE_UP})
@@ -182,6 +183,13 @@ def find_mix(name: object) -> str:
     if mix is None:
         raise ArgumentError(f"unknown mix {quote(name)}; choose from {', '.join(MIXES)}")
     return mix
+
+
+def suggest_mix(type: str) -> tuple[str, str] | None:
+    """Return the usual mix around a K type, and what that gives to rows that the type misfits."""
+    if type not in _SHORTER_BLOCKS or type not in TYPES:
+        return None
+    return _BY_SPELLING[type], _SHORTER_BLOCKS[type]
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from uqff.jobs.mixes import MIXES, NamedMix, find_mix
 from uqff.jobs.naming import check_name, derive_name
 from uqff.jobs.pins import Pin, parse_pin
 from uqff.jobs.pipeline import PlannedVariant, plan_job
+from uqff.jobs.reprs import format_briefly
 from uqff.jobs.summary import VariantSummary, summarize_variant
 from uqff.jobs.topology import parse_topology
 from uqff.opening.models import Reading
@@ -79,14 +80,16 @@ class QuantizeResult:
     """
 
     output: str
-    files: tuple[WrittenFile, ...] = field(repr=False)
+    files: tuple[WrittenFile, ...]
     nbytes: int
     source_nbytes: int
-    layers: tuple[QuantizedLayer, ...] = field(repr=False)
-    dropped: tuple[Dropped, ...] = field(repr=False)
+    layers: tuple[QuantizedLayer, ...]
+    dropped: tuple[Dropped, ...]
     kernels: str
-    repairs: tuple[Repair, ...] = field(default=(), repr=False)
+    repairs: tuple[Repair, ...] = ()
     variants: tuple[VariantSummary, ...] = ()
+
+    __repr__ = format_briefly
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from uqff.architectures import roles
@@ -11,6 +11,7 @@ from uqff.architectures.roles import Role
 from uqff.core.model import Model, Version
 from uqff.core.view import Stored, View
 from uqff.formats.safetensors.writing import DIGESTS, PRODUCER
+from uqff.jobs.reprs import format_briefly
 from uqff.quant.codec import Shape
 
 OVERHEAD = "headers"
@@ -79,11 +80,13 @@ class VariantSummary:
     """
 
     name: str
-    files: tuple[str, ...] = field(repr=False)
+    files: tuple[str, ...]
     nbytes: int
-    parameters: int = field(repr=False)
+    parameters: int
     bits_per_weight: float | None
-    types: tuple[Share, ...] = field(repr=False)
+    types: tuple[Share, ...]
+
+    __repr__ = format_briefly
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,6 +108,7 @@ class Summary:
         types: The shares of the stored types, in the same order.
         metadata: The files' metadata without the digests. A long list is given by its length.
         tensors: A row for each tensor.
+        variants: This one model in brief, as a folder of several would list it.
     """
 
     source: str
@@ -121,6 +125,9 @@ class Summary:
     types: tuple[Share, ...]
     metadata: dict[str, Any]
     tensors: tuple[TensorRow, ...]
+    variants: tuple[VariantSummary, ...]
+
+    __repr__ = format_briefly
 
 
 def summarize(model: Model) -> Summary:
@@ -128,6 +135,7 @@ def summarize(model: Model) -> Summary:
     rows = tuple(_list_rows(model))
     parameters = sum(row.parameters for row in rows)
     payload_nbytes = sum(row.nbytes for row in rows)
+    file_sizes = {file.name: file.nbytes for file in model.files}
     file_nbytes = sum(file.nbytes for file in model.files)
     overhead = Share(OVERHEAD, tensors=0, parameters=0, nbytes=file_nbytes - payload_nbytes)
 
@@ -150,6 +158,7 @@ def summarize(model: Model) -> Summary:
         types=(*types, overhead),
         metadata=metadata,
         tensors=rows,
+        variants=(_summarize_rows(model.variant or "model", file_sizes, rows),),
     )
 
 
@@ -158,6 +167,12 @@ def summarize_variant(
 ) -> VariantSummary:
     """Describe a model that is open or only planned, from its files' sizes and its tensors."""
     rows = [TensorRow("", v.shape, v.codec.name, v.nbytes, v.size, None) for v in views]
+    return _summarize_rows(name, file_sizes, rows)
+
+
+def _summarize_rows(
+    name: str, file_sizes: Mapping[str, int], rows: Sequence[TensorRow]
+) -> VariantSummary:
     total = _add_up(name, rows)
     return VariantSummary(
         name=name,

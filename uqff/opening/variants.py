@@ -95,6 +95,12 @@ def _list_choices(sets: list[ShardSet]) -> list[str]:
     return choices
 
 
+def list_variants(folder: Folder) -> list[str]:
+    """Return, for each model in a folder, the variant that chooses it."""
+    # Faults are dropped here. They are reported when a set is opened.
+    return _list_choices(list_shard_sets(folder, Findings(collect=True)))
+
+
 def _list_files(sets: list[ShardSet]) -> tuple[str, ...]:
     return tuple(name for shard_set in sets for name in shard_set.names)
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from uqff.jobs.reprs import format_briefly
 from uqff.quant.codec import Shape
 
 Status: TypeAlias = Literal["equal", "different", "shape", "only_a", "only_b"]
@@ -87,3 +88,5 @@ class DiffResult:
     ok: bool
     max_error: float | None
     tensors: tuple[TensorDiff, ...]
+
+    __repr__ = format_briefly

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 from uqff.errors import Finding, Findings
 from uqff.execution.workers import Progress, choose_thread_count
+from uqff.jobs.reprs import format_briefly
 from uqff.jobs.verify.config import check_config
 from uqff.jobs.verify.headers import check_headers
 from uqff.jobs.verify.original import Comparison
@@ -28,7 +29,7 @@ from uqff.storage.locating import locate
 
 @dataclass(frozen=True, slots=True)
 class VerifyResult:
-    """What `verify` found, and how much it looked at.
+    """What `verify` found, and how much it looked at. It is true only if it is `ok`.
 
     Attributes:
         ok: Whether no finding is an error.
@@ -45,6 +46,11 @@ class VerifyResult:
     tensors: int
     payload_nbytes: int
     digests: int
+
+    __repr__ = format_briefly
+
+    def __bool__(self) -> bool:
+        return self.ok
 
 
 def verify(
