@@ -29,7 +29,7 @@ from benchmarks.common import smollm2
 from uqff.quant import floats, kernels
 from uqff.quant.codec import MAIN, Codec
 from uqff.quant.dtypes import BF16, F32, to_array, to_bytes
-from uqff.quant.types import TYPES
+from uqff.quant.types import ENCODED_TYPES, TYPES
 from uqff.storage.buffers import Array, Bytes, allocate, as_bytes
 
 LAYERS = (2, 15, 28)
@@ -55,6 +55,7 @@ GOALS = {
         for name, times in {"q2k": 15, "q3k": 4, "q4k": 15, "q5k": 15, "q6k": 8}.items()
     },
     **{f"afq{bits}": Goal("q4k", 10, 0.05) for bits in (2, 3, 4, 6, 8)},
+    **{name: Goal(name, 10, fast_decoding=False) for name in ("iq4_nl", "iq4_xs")},
     "mxfp4": Goal("mxfp4", 2, 0.3),
     "f8q8": Goal("mxfp4", 2, 0.7, fast_decoding=False),
     **{name: Goal("mistralrs", 5, fast_decoding=False) for name in ("hqq4", "hqq8")},
@@ -190,20 +191,12 @@ class Bench:
         return [f"{ours:.0f}", f"{theirs:.1f} {goal.peer}", ratio]
 
     def error(self, codec: Codec, goal: Goal, their_parts: list[dict[str, Bytes]]) -> list[str]:
-        name, our_parts, shape = codec.name, self.encode(codec), self.weights[0].shape
+        name, our_parts = codec.name, self.encode(codec)
         ours, reference = (
             rmse([decoded(codec, parts, self.weights[0].size) for parts in layers], self.weights)
             for layers in (our_parts, their_parts)
         )
-        ggml = None
-        if name in _ggml.CODES:
-            ggml = rmse(
-                [
-                    self.ggml.dequantize(name, self.ggml.quantize(name, w), shape)
-                    for w in self.weights
-                ],
-                self.weights,
-            )
+        ggml = self.ggml_error(name) if name in _ggml.CODES else None
         if goal.saving is None:
             same = all(
                 np.array_equal(a[key], b[key])
@@ -216,6 +209,18 @@ class Bench:
             saving = 1 - ours / (min(reference, ggml) if ggml and not goal.saving else reference)
             verdict = self.judge(name, f"{saving:.1%} ({goal.saving:.0%})", saving >= goal.saving)
         return [f"{ours:.5f}", f"{reference:.5f}", f"{ggml:.5f}" if ggml else "", verdict]
+
+    def ggml_error(self, name: str) -> float:
+        blocks = [self.ggml.quantize(name, weight) for weight in self.weights]
+        shape = self.weights[0].shape
+        return rmse([self.ggml.dequantize(name, data, shape) for data in blocks], self.weights)
+
+    def error_against_ggml(self, codec: Codec) -> list[str]:
+        """Do as `error` does, for a type that mistral.rs lacks."""
+        values = [decoded(codec, parts, self.weights[0].size) for parts in self.encode(codec)]
+        ours, ggml = rmse(values, self.weights), self.ggml_error(codec.name)
+        verdict = self.judge(codec.name, f"{1 - ours / ggml:.1%} (0%)", ours <= ggml)
+        return [f"{ours:.5f}", "", f"{ggml:.5f}", verdict]
 
     def decoding(self, codec: Codec, goal: Goal) -> list[str]:
         """Time decoding all 30 matrices against filling as much memory, fresh and used before."""
@@ -234,14 +239,13 @@ class Bench:
         return [text, f"{ours_used / fill_used:.2f}"]
 
     def row(self, name: str) -> list[str]:
-        codec, goal = TYPES[name], GOALS[name]
-        parts, seconds = export_with_mistralrs(self.excerpt, codec, self.weights[0].shape)
-        return [
-            name,
-            *self.speed(codec, goal, seconds),
-            *self.error(codec, goal, parts),
-            *self.decoding(codec, goal),
-        ]
+        codec, goal = ENCODED_TYPES[name], GOALS[name]
+        if name in TYPES:
+            parts, seconds = export_with_mistralrs(self.excerpt, codec, self.weights[0].shape)
+            errors = self.error(codec, goal, parts)
+        else:
+            seconds, errors = 0, self.error_against_ggml(codec)
+        return [name, *self.speed(codec, goal, seconds), *errors, *self.decoding(codec, goal)]
 
 
 def main() -> int:

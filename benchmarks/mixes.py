@@ -28,9 +28,7 @@ from uqff.storage.buffers import Array
 _MODELS = {"smollm2": smollm2, "granite": granite}
 _WINDOW_TOKENS = 128
 _CALIBRATION_WINDOWS = 32
-_TEXT_LENGTH_PER_WINDOW = (
-    1500  # characters, which is ample; the programs tokenize all that they get
-)
+_TEXT_LENGTH_PER_WINDOW = 1500  # ample characters; the programs tokenize all that they get
 
 # A row of the table that llama-perplexity prints has the window's number, and then four figures,
 # each with its error. The third is the mean divergence of all windows so far.
@@ -85,7 +83,7 @@ class Bench:
         self._run("llama-perplexity", self.dense, *text, "--kl-divergence-base", path)
 
     def _select_text(self, name: str, text: str, windows: int) -> list[object]:
-        """Write the start of a text to a file, and return the options that make a program use it."""
+        """Write the start of a text to a file, and return the options that select it."""
         path = self.work / f"{name}.txt"
         path.write_text(text[: windows * _TEXT_LENGTH_PER_WINDOW], "utf-8")
         return ["-f", path, "--chunks", windows]

@@ -38,7 +38,8 @@ if TYPE_CHECKING:
     from uqff.jobs.save import save, save_dcp
     from uqff.jobs.summary import Summary, VariantSummary
     from uqff.jobs.verify import VerifyResult, verify
-    from uqff.testing.model import ModelResult, make_model
+    from uqff.testing.model import make_model
+    from uqff.testing.recipe import ModelResult
 
 # The module that defines each public name. The imports above tell type checkers the same.
 _HOMES = {
@@ -51,7 +52,7 @@ _HOMES = {
     "InvalidError": "errors",
     "LimitError": "errors",
     "MalformedError": "errors",
-    "ModelResult": "testing.model",
+    "ModelResult": "testing.recipe",
     "QuantizeResult": "jobs.quantize",
     "Summary": "jobs.summary",
     "Tensor": "core.tensor",

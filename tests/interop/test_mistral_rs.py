@@ -28,7 +28,7 @@ def dense_twin(export, folder, **config):
 def test_smollm2_in_q4k_says_paris(cli, tmp_path):
     need("mistralrs")
     status, out, _ = cli("quantize", smollm2(), "-t", "q4k", "-o", tmp_path)
-    assert (status, "on the C kernels" in out, "211 layers (180 q4_1, 30 q4k, 1 q5_1)" in out) == (
+    assert (status, "on the C kernels" in out, "59% q4_1, 21% q5_1, 20% q4k" in out) == (
         0,
         True,
         True,

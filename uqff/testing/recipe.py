@@ -6,6 +6,7 @@ from functools import partial
 from uqff.core.model import Config, Model
 from uqff.core.plan import Outputs, WrittenFile
 from uqff.execution.recipe import Inputs, Recipe
+from uqff.jobs.reprs import format_briefly
 from uqff.quant.codec import Codec
 from uqff.quant.dense import Dense
 from uqff.quant.dtypes import BF16, DType
@@ -40,6 +41,8 @@ class ModelResult:
     files: tuple[WrittenFile, ...]
     nbytes: int
     fault: str | None = None
+
+    __repr__ = format_briefly
 
 
 @dataclass(frozen=True, kw_only=True)
