@@ -1,5 +1,6 @@
 """What the benchmarks share: real models, and ways to run and time a whole process."""
 
+import math
 import os
 import subprocess
 import sys
@@ -57,7 +58,7 @@ def make_once(path: Path, make: Callable[[Path], object]) -> Path:
 class Run:
     seconds: float
     peak_mib: float
-    cpu_seconds: float
+    cpu_seconds: float = math.nan  # unknown for figures that are put together from several runs
 
 
 # A child inherits its parent's peak RSS as a floor, so the measured command is started by a small

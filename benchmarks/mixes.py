@@ -72,7 +72,8 @@ class Bench:
         running_means = np.array(_ROW.findall(table), float)
         if len(running_means) != self.windows:
             raise RuntimeError(f"expected a row for each of {self.windows} windows in:\n{table}")
-        return np.diff(running_means * np.arange(1, self.windows + 1), prepend=0)
+        means: Array = np.diff(running_means * np.arange(1, self.windows + 1), prepend=0)
+        return means
 
     def _calibrate(self, path: Path) -> None:
         text = self._select_text("calibration", make_calibration_text(), _CALIBRATION_WINDOWS)

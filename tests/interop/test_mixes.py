@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import uqff
-from tests.interop import engine, llama_cpp
+from tests.interop import llama_cpp, mistral_rs
 from tests.peers import need, program
 from tests.support import TINY, relative_rmse
 
@@ -111,6 +111,6 @@ def test_llama_cpp_computes_about_as_well_from_our_iq4_as_from_its_own(mix, tmp_
 def test_mistral_rs_runs_a_mix(architecture, mix, tmp_path):
     uqff.make_model(source := tmp_path / "source", architecture, intermediate_size=288)
     uqff.quantize(source, tmp_path / "out", mix=mix, strict=True)
-    exact = engine.log_probabilities(engine.runner(source))
-    found = engine.log_probabilities(engine.load(tmp_path / "out"))
+    exact = mistral_rs.log_probabilities(mistral_rs.runner(source))
+    found = mistral_rs.log_probabilities(mistral_rs.load(tmp_path / "out"))
     assert relative_rmse(found - found.mean(), exact - exact.mean()) < 0.3
