@@ -1,374 +1,299 @@
 """A reader of safetensors and UQFF, written from the pages of this folder, with numpy alone.
 
-It shows that the pages are enough, and favours being short over being quick. This file reads the containers, and
-minimal_values.py beside it the layers and numbers. To run it through the cases:
+It shows that the pages are enough, and it favours being plain over being quick. This file finds
+and reads a model's files. minimal_layers.py reads the layers in them, and minimal_values.py the
+numbers. To take it through the cases:
 
     uqff conformance --command "python spec/minimal_reader.py"
 """
 
-import hashlib
 import json
 import re
-import sys
-from collections import Counter, defaultdict
+from collections import Counter
+from collections.abc import Sequence
 from math import prod
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from minimal_values import (
-    BITS,
-    F8Q8,
-    GGML,
-    Parts,
-    RefusalError,
-    Tensor,
-    elements,
-    layer,
-    need,
-    parts_of,
-)
+from minimal_layers import VERSION_ENTRIES, Tensors, Version, read_layers, read_records
+from minimal_values import BITS, RefusalError, Tensor, read_elements, require
+from protocol import Answer, describe_tensor, run_command
 
 FEATURES = "safetensors shards uqff-0 uqff-1 float8 sub-byte ggml unquant hqq fp8 afq f8q8 mxfp4"
-# Every other rule here has the verdict "invalid".
+# The verdict of each rule for which it is not "invalid".
 VERDICTS = {
-    "malformed": "file-is-model header-in-bounds json-valid json-unique-keys metadata-strings entry-fields "
-    "data-in-bounds index-fields record-complete",
-    "unsupported": "format-known type-known version-major version-minor hqq-axis",
+    "file-is-model": "malformed",
+    "header-in-bounds": "malformed",
+    "json-valid": "malformed",
+    "json-unique-keys": "malformed",
+    "metadata-strings": "malformed",
+    "entry-fields": "malformed",
+    "data-in-bounds": "malformed",
+    "index-fields": "malformed",
+    "record-complete": "malformed",
+    "format-known": "unsupported",
+    "type-known": "unsupported",
+    "version-major": "unsupported",
+    "version-minor": "unsupported",
+    "hqq-axis": "unsupported",
 }
-FOREIGN = rb"PK\x03\x04|\x80[\x02-\x05]|\x93NUMPY|\x89HDF|\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ|lmgg|fmgg|tjgg"
-RECORD_DTYPES = ["U8", "U32", "I32", "I64", "F16", "BF16", "F32", "F64", "I16", "F8_E4M3"]
-VERSION_NAMES = [f"uqff.version.{part}" for part in ("major", "minor", "patch")]
-FP8_SCALES = ("dequant_w_scale", "dequant_x_scale", "quant_scale")
+OTHER_FORMATS = re.compile(
+    rb"PK\x03\x04|\x80[\x02-\x05]|\x93NUMPY|\x89HDF|\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ"
+    rb"|lmgg|fmgg|tjgg"
+)
+# A version word of the major 0 and a minor from 1 to 9, and then a known kind of layer.
+RECORD_START = re.compile(rb".[\x01-\x09]\x00\x00[\x00-\x06]", re.DOTALL)
+RESIDUAL = "residual.safetensors"
 
-Version = tuple[int, ...]
+Metadata = dict[str, str]
 
 
 # safetensors.md
 
 
-def parse_json(text: bytes) -> dict[str, Any]:
-    """One JSON object, in which `-0` is no integer."""
+def make_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    require(len(dict(pairs)) == len(pairs), "json-unique-keys")
+    return dict(pairs)
 
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        need(len(dict(pairs)) == len(pairs), "json-unique-keys")
-        return dict(pairs)
 
+def parse_integer(digits: str) -> int | float:
+    """Parse a JSON integer. One with a minus sign becomes a float, so that -0 is no size."""
+    return float(digits) if digits.startswith("-") else int(digits)
+
+
+def parse_json_object(text: bytes) -> dict[str, Any]:
     try:
-        found = json.loads(
+        parsed: dict[str, Any] = json.loads(
             text.decode(),
-            object_pairs_hook=unique,
-            parse_int=lambda digits: float(digits) if digits[0] == "-" else int(digits),
-            parse_constant=lambda _: need(False, "json-valid"),
+            object_pairs_hook=make_object,
+            parse_int=parse_integer,
+            parse_constant=lambda _: require(False, "json-valid"),
         )
-        json.dumps(found, ensure_ascii=False).encode()  # Fails on half of a surrogate pair.
+        json.dumps(parsed, ensure_ascii=False).encode()  # fails on half of a surrogate pair
     except (ValueError, RecursionError):
         raise RefusalError("json-valid") from None
-    need(isinstance(found, dict), "json-valid")
-    return dict(found)
+    require(isinstance(parsed, dict), "json-valid")
+    return parsed
 
 
-def are_sizes(sizes: object) -> bool:
-    """Whether this is a list of unsigned 64-bit integers."""
-    return isinstance(sizes, list) and all(type(size) is int and size < 2**64 for size in sizes)
+def check_sizes(sizes: Any) -> None:
+    """Check that this is a list of unsigned 64-bit integers."""
+    require(isinstance(sizes, list), "entry-fields")
+    require(all(type(size) is int and size < 2**64 for size in sizes), "entry-fields")
 
 
-def read_file(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The entries of a safetensors file in the order of their payloads, and its metadata."""
-    need(path.is_file(), "shards-complete")
-    data = path.read_bytes()
-    start = 8 + int.from_bytes(data[:8], "little")
-    is_model = data and data[8:].lstrip(b" \t\r\n")[:1] in (b"", b"{")
-    need((is_model and start <= len(data)) or not re.match(FOREIGN, data), "format-known")
-    need(is_model, "file-is-model")
-    need(start <= len(data), "header-in-bounds")
-    header = parse_json(data[8:start])
+def check_entry(entry: Any) -> None:
+    require(isinstance(entry, dict) and isinstance(entry.get("dtype"), str), "entry-fields")
+    check_sizes(entry.get("shape"))
+    check_sizes(entry.get("data_offsets"))
+    require(len(entry["data_offsets"]) == 2, "entry-fields")
+    require(entry["dtype"] in BITS, "type-known")
+    start, end = entry["data_offsets"]
+    require(prod(entry["shape"]) * BITS[entry["dtype"]] == 8 * (end - start), "entry-size")
+
+
+def split_file(content: bytes) -> tuple[bytes, bytes]:
+    """Return the header of a safetensors file, and its payloads."""
+    header_end = 8 + int.from_bytes(content[:8], "little")
+    first_character = content[8:].lstrip(b" \t\r\n")[:1]
+    looks_like_model = content and first_character in (b"", b"{")
+    has_whole_header = header_end <= len(content)
+    if not (looks_like_model and has_whole_header):
+        require(not OTHER_FORMATS.match(content), "format-known")
+    require(looks_like_model, "file-is-model")
+    require(has_whole_header, "header-in-bounds")
+    return content[8:header_end], content[header_end:]
+
+
+def read_safetensors(path: Path) -> tuple[Tensors, Metadata]:
+    """Return the entries of a file in the order of their payloads, and its metadata."""
+    require(path.is_file(), "shards-complete")
+    header_text, payloads = split_file(path.read_bytes())
+    header = parse_json_object(header_text)
     metadata = header.pop("__metadata__", None)
-    metadata = {} if metadata is None else metadata
-    need(
-        isinstance(metadata, dict) and all(isinstance(text, str) for text in metadata.values()),
-        "metadata-strings",
-    )
+    if metadata is None:
+        metadata = {}
+    require(isinstance(metadata, dict), "metadata-strings")
+    require(all(isinstance(value, str) for value in metadata.values()), "metadata-strings")
     for entry in header.values():
-        need(isinstance(entry, dict) and isinstance(entry.get("dtype"), str), "entry-fields")
-        offsets = entry.get("data_offsets")
-        need(
-            are_sizes(entry.get("shape")) and are_sizes(offsets) and len(offsets) == 2,
-            "entry-fields",
-        )
-        need(entry["dtype"] in BITS, "type-known")
-        need(
-            prod(entry["shape"]) * BITS[entry["dtype"]] == 8 * (offsets[1] - offsets[0]),
-            "entry-size",
-        )
-    entries, end = {}, 0
-    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-        need(entry["data_offsets"][0] == end, "payloads-tile")
-        first, end = entry["data_offsets"]
-        entries[name] = Tensor(entry["dtype"], entry["shape"], data[start + first : start + end])
-    need(start + end <= len(data), "data-in-bounds")
-    need(start + end == len(data), "payloads-tile")
+        check_entry(entry)
+
+    entries, position = {}, 0
+    for name in sorted(header, key=lambda name: header[name]["data_offsets"]):
+        start, end = header[name]["data_offsets"]
+        require(start == position, "payloads-tile")
+        entries[name] = Tensor(header[name]["dtype"], header[name]["shape"], payloads[start:end])
+        position = end
+    require(position <= len(payloads), "data-in-bounds")
+    require(position >= len(payloads), "payloads-tile")
     return entries, metadata
 
 
+def check_name_in_folder(name: Any) -> None:
+    require(isinstance(name, str) and name, "name-in-folder")
+    require(not re.match(r"[/\\]", name), "name-in-folder")
+    require(not re.match(r"[A-Za-z]:", name), "name-in-folder")
+    require(not re.search(r"[\x00-\x1f\x7f-\x9f]", name), "name-in-folder")
+    require(".." not in re.split(r"[/\\]", name), "name-in-folder")
+
+
 def read_index(path: Path) -> dict[str, str]:
-    """The file name of each tensor."""
-    index = parse_json(path.read_bytes())
-    need(
-        isinstance(index.get("weight_map"), dict)
-        and isinstance(index.get("metadata"), dict | None),
-        "index-fields",
-    )
+    """Return the name of the file that holds each tensor."""
+    index = parse_json_object(path.read_bytes())
+    require(isinstance(index.get("weight_map"), dict), "index-fields")
+    require(isinstance(index.get("metadata"), dict | None), "index-fields")
     for name in index["weight_map"].values():
-        need(isinstance(name, str), "name-in-folder")
-        outside = re.search(
-            r"^$|^[/\\]|^[A-Za-z]:|[\x00-\x1f\x7f-\x9f]|(^|[/\\])\.\.($|[/\\])", name
-        )
-        need(not outside, "name-in-folder")
+        check_name_in_folder(name)
     return dict(index["weight_map"])
-
-
-# records.md
-
-
-class Record:
-    """A cursor in one entry."""
-
-    def __init__(self, data: bytes) -> None:
-        self.data, self.at = data, 0
-
-    def take(self, length: int) -> bytes:
-        """The next bytes."""
-        self.at += length
-        need(self.at <= len(self.data), "record-complete")
-        return self.data[self.at - length : self.at]
-
-    def number(self, dtype: str = "U32") -> int:
-        """An unsigned integer."""
-        return int.from_bytes(self.take(BITS[dtype] // 8), "little")
-
-    def shape(self) -> list[int]:
-        """A rank and its sizes."""
-        return [self.number() for _ in range(self.number())]
-
-    def tensor(self) -> Tensor:
-        """A tensor record."""
-        length, code, shape = self.number(), self.number(), self.shape()
-        need(code < len(RECORD_DTYPES), "type-known")
-        tensor = Tensor(RECORD_DTYPES[code], shape, self.take(length))
-        need(8 * length == prod(shape) * BITS[tensor.dtype], "payload-length")
-        return tensor
-
-    def layer(self, key: str) -> tuple[Version, dict[str, Tensor]]:
-        """A layer record: its version and its tensors."""
-        patch, minor, major = self.number("U8"), self.number("U8"), self.number("U16")
-        need(major == 0, "version-major")
-        kind = self.number("U8")
-        forms = parts_of(kind)
-        length = self.number() if kind == GGML else 0
-        has_bias = self.number("U8")
-        parts: Parts = {}
-        for name, form in forms.items():
-            if form:
-                parts[name] = self.shape() if form == "shape" else self.number(form)
-            elif name in FP8_SCALES:
-                parts[name] = Tensor("F32", [], self.take(4))
-            elif kind in (GGML, F8Q8):
-                data = self.take(length if kind == GGML else 33 * parts["num_blocks"])
-                parts[name] = Tensor("U8", [len(data)], data)
-            else:
-                parts[name] = self.tensor()
-        return (major, minor, patch), layer(key, kind, parts, self.tensor() if has_bias else None)
-
-
-def read_records(
-    entries: dict[str, Tensor], warnings: set[str]
-) -> tuple[Version, dict[str, Tensor]]:
-    """The version and the tensors of a 0.x set."""
-    for name, entry in entries.items():
-        need(
-            re.fullmatch("0|[1-9][0-9]*", name) and entry.dtype == "U8" and len(entry.shape) == 1,
-            "record-entry",
-        )
-    need(set(entries) == set(map(str, range(len(entries)))), "records-contiguous")
-    warnings.add("records-named")
-    highest: Version = ()
-    tensors = {}
-    for name, entry in entries.items():
-        record = Record(entry.data)
-        version, found = record.layer(name)
-        if version[1] > 2:
-            warnings.add("record-minor")
-        if record.at < len(entry.data):
-            warnings.add("record-fills-entry")
-        highest = max(highest, version)
-        tensors.update(found)
-    return highest, tensors
-
-
-# container.md
-
-
-def field(entry: Tensor, form: str, rule: str = "layer-fields") -> Any:
-    """The number of a scalar, or the sizes of a shape."""
-    need((entry.dtype, len(entry.shape)) == (("U32", 1) if form == "shape" else (form, 0)), rule)
-    numbers = elements(entry.dtype, entry.data).tolist()
-    return numbers if form == "shape" else numbers[0]
-
-
-def read_layers(entries: dict[str, Tensor]) -> tuple[Version, dict[str, Tensor]]:
-    """The version and the tensors of a 1.x set."""
-    need(all(name in entries for name in VERSION_NAMES), "version-entries")
-    version = tuple(field(entries.pop(name), "U32", "version-entries") for name in VERSION_NAMES)
-    need(version[0] == 1, "version-major")
-    need(version[1] <= 2, "version-minor")
-    layers: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for name in list(entries):
-        if match := re.fullmatch(r"(.*)\.weight(?:\.([^.]*))?", name, re.DOTALL):
-            layers[match[1]]["weight" if match[2] is None else match[2]] = entries.pop(name)
-    for key, found in layers.items():
-        need("format" in found, "layer-entries")
-        kind = field(found.pop("format"), "U8")
-        forms = parts_of(kind)
-        need(set(found) == set(forms), "layer-entries")
-        parts = {
-            name: field(found[name], form) if form else found[name] for name, form in forms.items()
-        }
-        entries.update(layer(key, kind, parts, entries.get(f"{key}.bias")))
-    return version, entries
 
 
 # folder.md
 
 
-def stem_of(name: str) -> str:
-    """What the names of a set's files share, with the suffix."""
-    name = re.sub(r"-(0|[1-9][0-9]*)\.uqff$", "-.uqff", name)
+def name_set(file_name: str) -> str:
+    """Name the set that a file belongs to: by the file's name without a shard's number."""
+    name = re.sub(r"-(0|[1-9][0-9]*)\.uqff$", "-.uqff", file_name)
     return re.sub(r"(-[0-9]{5}-of-[0-9]{5})?\.safetensors(\.index\.json)?$", ".safetensors", name)
 
 
-def find_set(
-    folder: Path, file: str | None, warnings: set[str]
+def choose_set(file_names: list[str]) -> str:
+    """Choose the set that is the model of a folder."""
+    sets = {name_set(name) for name in file_names}
+    candidates = {name for name in sets if name.endswith(".uqff")}
+    if not candidates:
+        require(RESIDUAL not in sets, "shards-complete")
+        candidates = {name for name in sets if name.endswith(".safetensors")}
+    if "model.safetensors" in candidates:
+        return "model.safetensors"
+    require(len(candidates) == 1, "folder-one-model")
+    return candidates.pop()
+
+
+def is_whole_model(path: Path, has_shard_0: bool) -> bool:
+    """Say whether a .uqff file is a set of its own, although its name ends in a number."""
+    entries, metadata = read_safetensors(path)
+    if "uqff.shard_count" in metadata:
+        return metadata["uqff.shard_count"] == "1"
+    is_first_shard = "0" in entries or "uqff.version.major" in entries
+    return is_first_shard and not has_shard_0
+
+
+def list_uqff_shards(folder: Path, stem: str, members: list[str], opened: str | None) -> list[str]:
+    """List the shards that a set must have, given those of its files that are there."""
+    if opened or len(members) == 1:
+        name = opened or members[0]
+        if is_whole_model(folder / name, has_shard_0=f"{stem}0.uqff" in members):
+            return [name]
+    return [f"{stem}{number}.uqff" for number in range(len(members))]
+
+
+def find_shards(
+    folder: Path, opened: str | None, warnings: set[str]
 ) -> tuple[list[str], dict[str, str] | None]:
-    """The file names of the model's set, and its index if it has one."""
+    """Return the names of the model's files, and its index if it has one."""
     names = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
-    stems = {stem_of(name) for name in ([file] if file else names)}
-    sets = {stem for stem in stems if stem.endswith(".uqff")}
-    need(file or sets or "residual.safetensors" not in stems, "shards-complete")
-    sets = (
-        sets
-        or stems & {"model.safetensors"}
-        or {stem for stem in stems if file or stem.endswith(".safetensors")}
-    )
-    need(len(sets) == 1, "folder-one-model")
-    stem = sets.pop()
-    members = [name for name in names if stem_of(name) == stem]
-    index = f"{stem}.index.json"
-    if stem in names:
-        if index in names:
+    set_name = name_set(opened) if opened else choose_set(names)
+    index_name = f"{set_name}.index.json"
+    if set_name in names:
+        if index_name in names:
             warnings.add("index-shadowed")
-        return [stem], None
-    if index in names:
-        places = read_index(folder / index)
-        return sorted(set(places.values())), places
-    if stem.endswith(".uqff"):
-        if file or len(members) == 1:
-            entries, metadata = read_file(folder / (name := file or members[0]))
-            is_first = {"0", VERSION_NAMES[0]} & set(
-                entries
-            ) and f"{stem.removesuffix('.uqff')}0.uqff" not in names
-            if metadata.get("uqff.shard_count", "1" if is_first else "") == "1":
-                return [name], None
-        return [f"{stem.removesuffix('.uqff')}{n}.uqff" for n in range(len(members))], None
-    count, base = (
-        int(members[0].removesuffix(".safetensors")[-5:]),
-        stem.removesuffix(".safetensors"),
-    )
-    return [f"{base}-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)], None
+        return [set_name], None
+    if index_name in names:
+        index = read_index(folder / index_name)
+        return sorted(set(index.values())), index
+    members = [name for name in names if name_set(name) == set_name]
+    if set_name.endswith(".uqff"):
+        return list_uqff_shards(folder, set_name.removesuffix(".uqff"), members, opened), None
+    stem = set_name.removesuffix(".safetensors")
+    count = int(members[0].removesuffix(".safetensors").split("-")[-1])
+    return [f"{stem}-{n:05}-of-{count:05}.safetensors" for n in range(1, count + 1)], None
 
 
-def decode(folder: Path, file: str | None) -> dict[str, object]:
-    """The listing of the model in a folder."""
-    warnings: set[str] = set()
-    names, index = find_set(folder, file, warnings)
-    tensors: dict[str, Tensor] = {}
-    places: dict[str, str] = {}
-    pairs: set[tuple[str, str]] = set()
-    for name in names:
-        entries, metadata = read_file(folder / name)
-        for key, entry in entries.items():
-            need(key in VERSION_NAMES or key not in tensors, "names-unique")
-            need(tensors.setdefault(key, entry) == entry, "version-entries")
-            places[key] = name
-        pairs.update(metadata.items())
-    need(index is None or index == places, "index-matches")
-    is_uqff = any(name.endswith(".uqff") for name in names)
-    version: Version = ()
-    if tensors and all(re.fullmatch("[0-9]+", key) for key in tensors):
-        if is_uqff or re.match(
-            rb"(?s).[\x01-\x09]\x00\x00[\x00-\x06]", next(iter(tensors.values())).data
-        ):
-            version, tensors = read_records(tensors, warnings)
-    elif is_uqff or any(key in VERSION_NAMES or key.endswith(".weight.format") for key in tensors):
-        version, tensors = read_layers(tensors)
-    if version:
-        counts = {text for key, text in pairs if key == "uqff.shard_count"}
-        need(version[0] == 0 or counts <= {"1", str(len(names))}, "shards-complete")
-        if (folder / "residual.safetensors").exists():
-            entries, metadata = read_file(folder / "residual.safetensors")
-            tensors = entries | tensors
-            pairs.update(metadata.items())
-        else:
-            need(not (folder / "config.json").exists(), "residual-present")
-    texts = Counter(key for key, _ in pairs)
-    return {
-        "verdict": "valid",
-        "version": ".".join(map(str, version)),
-        "metadata": {key: text for key, text in sorted(pairs) if texts[key] == 1},
-        "warnings": sorted(warnings),
-        "tensors": {name: listed(tensor) for name, tensor in tensors.items()},
-    }
+def read_shards(
+    folder: Path, names: list[str], index: dict[str, str] | None
+) -> tuple[Tensors, list[Metadata]]:
+    """Return the entries of all the files of a set, and the metadata of each file."""
+    entries: Tensors = {}
+    places, all_metadata = {}, []
+    for file_name in names:
+        file_entries, metadata = read_safetensors(folder / file_name)
+        for name, entry in file_entries.items():
+            if name in entries:
+                require(name in VERSION_ENTRIES, "names-unique")
+                require(entry == entries[name], "version-entries")
+            entries[name], places[name] = entry, file_name
+        all_metadata.append(metadata)
+    require(index is None or index == places, "index-matches")
+    return entries, all_metadata
+
+
+def read_tensors(entries: Tensors, is_uqff: bool, warnings: set[str]) -> tuple[Version, Tensors]:
+    """Tell the format from a set's entries. Return UQFF's version, if it is that, and tensors."""
+    if entries and all(re.fullmatch("[0-9]+", name) for name in entries):
+        first_payload = next(iter(entries.values())).data
+        if is_uqff or RECORD_START.match(first_payload):
+            return read_records(entries, warnings)
+    if is_uqff or any(n in VERSION_ENTRIES or n.endswith(".weight.format") for n in entries):
+        return read_layers(entries)
+    return (), entries
+
+
+def merge_metadata(all_metadata: list[Metadata]) -> Metadata:
+    """Keep each key to which no two files give different values."""
+    pairs = {pair for metadata in all_metadata for pair in metadata.items()}
+    value_counts = Counter(key for key, _ in pairs)
+    return {key: value for key, value in sorted(pairs) if value_counts[key] == 1}
 
 
 # conformance.md
 
 
-def listed(tensor: Tensor) -> dict[str, object]:
-    """One tensor of a listing."""
-    first = elements(tensor.dtype, tensor.data)[:16]
-    if first.dtype.kind == "f":
-        form = ">f8" if tensor.dtype == "F64" else ">f4"
-        words = [
-            "nan" if np.isnan(number) else np.array(number, form).tobytes().hex()
-            for number in first
-        ]
-    else:
-        words = [str(number) for number in first]
+def list_tensor(tensor: Tensor) -> Answer:
+    type = tensor.quantized_type or tensor.dtype.lower()
+    numbers = read_elements(tensor.dtype, tensor.data)
+    return describe_tensor(type, tensor.shape, tensor.data, numbers)
+
+
+def list_model(folder: Path, opened: str | None) -> Answer:
+    """Read the model of a folder, or the one that the file `opened` belongs to."""
+    warnings: set[str] = set()
+    names, index = find_shards(folder, opened, warnings)
+    entries, all_metadata = read_shards(folder, names, index)
+    is_uqff = any(name.endswith(".uqff") for name in names)
+    version, tensors = read_tensors(entries, is_uqff, warnings)
+    if version and version[0] == 1:
+        for metadata in all_metadata:
+            allowed_counts = (None, "1", str(len(names)))
+            require(metadata.get("uqff.shard_count") in allowed_counts, "shards-complete")
+    if version and (folder / RESIDUAL).exists():
+        residual, metadata = read_safetensors(folder / RESIDUAL)
+        tensors = residual | tensors
+        all_metadata.append(metadata)
+    elif version:
+        require(not (folder / "config.json").exists(), "residual-present")
     return {
-        "type": tensor.quantized or tensor.dtype.lower(),
-        "shape": [str(size) for size in tensor.shape],
-        "sha256": hashlib.sha256(tensor.data).hexdigest(),
-        "values": " ".join(words),
+        "verdict": "valid",
+        "version": ".".join(map(str, version)),
+        "metadata": merge_metadata(all_metadata),
+        "warnings": sorted(warnings),
+        "tensors": {name: list_tensor(tensor) for name, tensor in tensors.items()},
     }
 
 
-def answer(call: str, *arguments: str) -> tuple[int, dict[str, object]]:
-    """The exit status and the output of one call."""
-    if call == "features":
-        return 0, {"features": FEATURES.split(), "strict": True}
-    options = dict(option.split("=", 1) for option in arguments[1:])
+def answer_call(arguments: Sequence[str]) -> Answer:
+    """Answer the call `features` or `decode`."""
+    if arguments[0] == "features":
+        return {"features": FEATURES.split(), "strict": True, "serve": True}
+    _, folder, *pairs = arguments
+    options = dict(pair.split("=", 1) for pair in pairs)
     try:
         with np.errstate(all="ignore"):
-            return 0, decode(Path(arguments[0]), options.get("file"))
+            return list_model(Path(folder), options.get("file"))
     except RefusalError as refusal:
         rule = str(refusal)
-        verdict = next(
-            (word for word, rules in VERDICTS.items() if rule in rules.split()), "invalid"
-        )
-        return 1, {"verdict": verdict, "rule": rule, "message": f"The model breaks {rule}."}
+        return {"verdict": VERDICTS.get(rule, "invalid"), "rule": rule}
 
 
 if __name__ == "__main__":
-    status, output = answer(*sys.argv[1:])
-    print(json.dumps(output))
-    sys.exit(status)
+    run_command(answer_call)

@@ -32,6 +32,13 @@ def program(name):
     return Path(shutil.which(name) or _missing(f"the program {name} on the PATH"))
 
 
+def node_package(name):
+    """The program node, once it is known to find this package, as it does on the NODE_PATH."""
+    node = program("node")
+    probe = subprocess.run([node, "-e", f"require({name!r})"], capture_output=True, check=False)
+    return _missing(f"the npm package {name} on the NODE_PATH") if probe.returncode else node
+
+
 def unshare(flag):
     """The start of a command that runs in a new namespace of this kind, as its root."""
     call = [program("unshare"), flag, *(["-r"] if os.geteuid() else [])]

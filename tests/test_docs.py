@@ -100,6 +100,6 @@ def test_the_readmes_first_command_can_run_twice(cli, tmp_path):
 
 def test_the_table_of_limits_is_fresh():
     text = (ROOT / "docs/limits.md").read_text("utf-8")
-    assert runpy.run_path(str(ROOT / "spec/tables.py"))["refreshed"](text) == text, (
+    assert runpy.run_path(str(ROOT / "spec/tables.py"))["refresh_page"](text) == text, (
         "run python spec/tables.py"
     )

@@ -10,7 +10,7 @@ import click
 
 import uqff
 from uqff.cli import cli
-from uqff.conformance.runner import Report
+from uqff.conformance.results import Report
 from uqff.jobs.bytemap.result import ByteMap
 
 MODULES = (

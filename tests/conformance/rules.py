@@ -43,7 +43,7 @@ def _rule_argument(call, forwarders):
 
 @functools.cache
 def rules_in_source():
-    """Each ID with a place that uses it. An ID that is not a literal appears as its expression, and so is undefined."""
+    """Each ID with a place that uses it. One that is no literal appears as its expression."""
     found = {}
     for path in sorted((ROOT / "uqff").rglob("*.py")):
         if "cases" in path.relative_to(ROOT).parts:

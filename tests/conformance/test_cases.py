@@ -5,24 +5,35 @@ import hashlib
 
 import pytest
 
+from tests.conformance.adapters import CASES, call_library, find_documented_score
 from tests.support import FIXTURES, ROOT, hashes
-from uqff.conformance import adapter
-from uqff.conformance.cases import generate_all_cases, generate_suite_files
-from uqff.conformance.runner import run_case, write_files
+from uqff.conformance.cases import generate_suite_files
+from uqff.conformance.runner import run_case
+from uqff.conformance.suite import write_files
 from uqff.errors import Findings, UqffError
 from uqff.opening.models import open_model
 from uqff.quant.dtypes import DTYPES
 from uqff.quant.types import TYPES
 from uqff.records.versions import VERSIONS, format_version
 
-CASES = generate_all_cases()
 SUITE = FIXTURES / "conformance"
 
 
 @pytest.mark.parametrize("path", CASES)
 def test_this_library_passes_strictly(path):
-    result = run_case(adapter.answer, path, CASES[path])
+    result = run_case(call_library, path, CASES[path])
     assert (result.status, result.reason) == ("strict", None)
+
+
+def test_the_docs_count_the_cases():
+    assert find_documented_score("This library") == (len(CASES), len(CASES))
+
+
+@pytest.mark.parametrize("type", [type for type in TYPES if type not in ("f32", "f16", "bf16")])
+def test_each_type_has_a_writers_case_of_its_own_in_both_generations(type):
+    for generation in ("0.x", "1.x"):
+        tensors = CASES[f"encode/valid/{type}-in-{generation}"].expected["tensors"]
+        assert {tensor["type"] for tensor in tensors.values()} == {type, "f32"}  # f32 for biases
 
 
 def test_the_committed_cases_are_what_the_generator_makes():
@@ -80,7 +91,8 @@ def test_a_refused_case_has_no_second_fault(tmp_path):
                 open_model(tmp_path / path, findings=findings).folder.close()
             except UqffError as error:
                 findings.fail(error)
-            if extra := {error.rule for error in findings.errors} - set(case.rules):
+            allowed = {*case.rules, *case.expected.get("also", ())}
+            if extra := {error.rule for error in findings.errors} - allowed:
                 others[path] = extra
     assert others == {}
 

@@ -9,14 +9,13 @@ from collections import Counter
 import jsonschema
 import pytest
 
+from tests.conformance.adapters import CASES
 from tests.conformance.rules import SPEC, TOOL_ERRORS, definitions, rules_in_source
 from tests.support import FIXTURES, ROOT
 from uqff.architectures.record_order import HISTORIES
-from uqff.conformance.adapter import FEATURES
-from uqff.conformance.cases import generate_all_cases
+from uqff.conformance.features import FEATURES
 
 PAGES = sorted(SPEC.glob("*.md"))
-CASES = generate_all_cases()
 REQUIREMENTS = [definition for definition in definitions() if definition.page != TOOL_ERRORS]
 
 
@@ -33,7 +32,7 @@ def test_the_source_and_the_specification_have_the_same_rules():
 
 
 def test_every_rule_has_a_case():
-    """A case must break the rule, or draw its warning. Only a behaviour is shown by a sound file."""
+    """A case must break the rule, or draw its warning. A sound file shows only a behaviour."""
     broken = {
         rule
         for c in CASES.values()
@@ -71,7 +70,7 @@ def test_a_case_has_the_verdict_that_its_rule_states():
 
 
 def _expectations(node):
-    """The literals in a test, but for those that it gives to an error or a limit of its own making."""
+    """The literals in a test, except those in an error or a limit of its own making."""
     if isinstance(node, ast.Constant):
         yield node.value
     elif not (isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("Error", "Limit"))):
@@ -96,7 +95,7 @@ def test_every_architecture_has_its_record_order_stated():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_has_fresh_tables_and_sound_links(page):
     text = page.read_text("utf-8")
-    assert runpy.run_path(str(SPEC / "tables.py"))["refreshed"](text) == text, (
+    assert runpy.run_path(str(SPEC / "tables.py"))["refresh_page"](text) == text, (
         "run python spec/tables.py"
     )
     assert [
@@ -117,6 +116,22 @@ def test_each_hex_example_is_the_record_of_a_committed_case():
         assert content[8 + int.from_bytes(content[:8], "little") :] == bytes.fromhex(
             re.sub("#.*", "", dump)
         )
+
+
+def test_the_annotated_shard_is_a_committed_case():
+    page = (SPEC / "container.md").read_text("utf-8")
+    lines = re.search(r"(?s)```text\n(.*?)```", page)[1].splitlines()
+    content = b"".join(
+        line.encode() if '"' in line else bytes.fromhex(line.partition("#")[0]) for line in lines
+    )
+    assert content == (FIXTURES / "conformance/uqff-1/valid/example-ggml/model-0.uqff").read_bytes()
+
+
+def test_another_rule_that_a_case_accepts_is_one_of_the_specification():
+    text = "\n".join(page.read_text("utf-8") for page in PAGES)
+    others = {pair for case in CASES.values() for pair in case.expected.get("also", {}).items()}
+    assert others
+    assert [rule for rule, verdict in others if f"**`{rule}`** ({verdict}" not in text] == []
 
 
 def test_the_features_are_those_that_the_protocol_lists():

@@ -1,23 +1,24 @@
-"""Other programs confirm the cases, and the safetensors package scores as the docs say."""
+"""Other programs confirm the cases, and have the scores that the docs give them."""
 
 import hashlib
 import json
-import re
-import runpy
+import math
 import sys
 
 import numpy as np
 import pytest
 
-from tests.peers import need
-from tests.support import FIXTURES, ROOT, unpack
-from uqff.conformance.cases import generate_all_cases
-from uqff.conformance.runner import process_door, run_case, run_suite
+from benchmarks import _ggml
+from tests.conformance.adapters import CASES, find_documented_failures, find_documented_score
+from tests.peers import need, node_package, program
+from tests.support import FIXTURES, ROOT, relative_rmse, unpack
+from uqff.conformance.calling import Program
+from uqff.conformance.runner import Selection, run_case, run_suite
 
 pytestmark = pytest.mark.peer
 
 SUITE = FIXTURES / "conformance"
-ADAPTER = ROOT / "spec/safetensors_adapter.py"
+HANGING = {"gguf-py": ["gguf/malformed/array-huge", "gguf/malformed/array-length-wide"]}
 
 
 def expected(folder):
@@ -28,24 +29,56 @@ def sha256(data):
     return hashlib.sha256(data).hexdigest()
 
 
-def test_the_safetensors_package_has_the_documented_score():
-    assert need("safetensors").__version__.startswith("0.8.")
-    cases, page = generate_all_cases(), (ROOT / "docs/conformance.md").read_text("utf-8")
-    report = run_suite(runpy.run_path(str(ADAPTER))["answer"], cases)
-    ran = report.total.cases - report.total.skipped
-    assert f"passes {report.total.passed} of the {ran} cases" in page
-    failed = {result.case for result in report.results if result.status == "failed"}
-    assert failed == set(re.findall(r"(?m)^\| `(safetensors/\S+)` \|", page))
-    path = "safetensors/valid/dtype-bf16"
-    assert (
-        run_case(process_door([sys.executable, str(ADAPTER)]), path, cases[path]).status == "strict"
-    )
+@pytest.mark.parametrize(
+    ("package", "needed", "adapter"),
+    [
+        ("`safetensors`", "safetensors", "safetensors_adapter.py"),
+        ("gguf-py", "gguf", "gguf_adapter.py"),
+        ("`ztensor`", "ztensor", "ztensor_adapter.py"),
+        ("`@huggingface/gguf`", "@huggingface/gguf", "huggingface_gguf_adapter.cjs"),
+    ],
+)
+def test_a_package_has_the_documented_score_and_failures(package, needed, adapter):
+    if adapter.endswith(".py"):
+        need(needed)
+        command = [sys.executable, "-B", str(ROOT / "spec" / adapter)]
+    else:
+        command = [str(node_package(needed)), str(ROOT / "spec" / adapter)]
+    hanging = HANGING.get(package, [])
+    with Program(command) as implementation:
+        report = run_suite(implementation, CASES, Selection(skip=hanging))
+    results = [result for result in report.results if result.status != "skipped"]
+    for path in hanging:
+        results.append(run_case(Program(command, timeout=3), path, CASES[path]))
+        assert results[-1].reason.startswith("no answer")
+
+    failed = {result.case for result in results if result.status == "failed"}
+    assert failed == find_documented_failures(package)
+    assert (len(results) - len(failed), len(results)) == find_documented_score(package)
+    assert report.warnings == ()
+    path = next(result.case for result in results if result.status == "base")  # a refusal
+    assert run_case(Program(command), path, CASES[path]).status == "base"
+
+
+@pytest.mark.parametrize("type", _ggml.CODES)
+def test_ggmls_own_quantizers_stay_within_the_bounds_for_writers(type):
+    program("llama-quantize")
+    ggml, tensors = _ggml.Library(), CASES[f"encode/valid/{type}-in-gguf"].tensors
+    weights = [tensor for name, tensor in tensors.items() if name.endswith(".weight")]
+    assert len(weights) >= 6
+    for weight in weights:
+        numbers = weight.source.read_numbers(math.prod(weight.source.shape))
+        rows = np.array(numbers, np.float32).reshape(-1, weight.source.shape[-1])
+        decoded = ggml.dequantize(type, ggml.quantize(type, rows), rows.shape)
+        assert relative_rmse(decoded, rows) <= weight.describe()["max_error"]
 
 
 def test_the_safetensors_package_reads_every_file_of_every_valid_case():
     safetensors = need("safetensors")
     paths = [
-        path for suffix in ("safetensors", "uqff") for path in SUITE.glob(f"*/valid/**/*.{suffix}")
+        path
+        for suffix in ("safetensors", "uqff")
+        for path in SUITE.glob(f"*/valid/**/[!.]*.{suffix}")
     ]
     assert len(paths) > 150
     for path in paths:

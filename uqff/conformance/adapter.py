@@ -1,83 +1,46 @@
-"""This library behind the command protocol of spec/conformance.md: `python -m uqff.conformance.adapter`.
+"""This library behind the command protocol of spec/conformance.md.
 
-A process starts for each case, so whatever only some cases need is imported where it is used.
+`uqff conformance` starts it as `python -m uqff.conformance.adapter`, and calls it just as it calls
+any other implementation.
 """
 
-import gc
 import json
-import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
+import uqff
+from uqff.conformance.encoding import write_request
+from uqff.conformance.features import FEATURES
 from uqff.conformance.listing import SHOWN_COUNT, describe_tensor, spell_metadata
-from uqff.core.tensor import Tensor
+from uqff.core.model import Model
 from uqff.core.view import ArrayView, View
-from uqff.errors import (
-    Findings,
-    InvalidError,
-    LimitError,
-    MalformedError,
-    UnsupportedError,
-    UqffError,
-)
+from uqff.errors import Findings, UqffError
+from uqff.formats.imatrix import read_imatrix
+from uqff.opening.models import Reading, open_model
 from uqff.quant.dense import DATA
 from uqff.quant.dtypes import to_bytes
+from uqff.sources.plain import show_as_checkpoint
+from uqff.storage.source import FileSource
 
 Answer: TypeAlias = dict[str, Any]
-Options: TypeAlias = dict[str, str]
+Options: TypeAlias = Mapping[str, str]
 
-FEATURES = (
-    *("safetensors", "shards", "dcp", "uqff-0", "uqff-1", "gguf", "imatrix"),
-    *("float8", "sub-byte", "ggml", "unquant", "hqq", "fp8", "afq", "f8q8", "mxfp4"),
-    "gguf-blocks",
-    *("folders", "names", "hf-layout", "limits", "verify", "encode"),
-)
+COMMAND = (sys.executable, "-P", "-m", "uqff.conformance.adapter")
+
 _VERDICTS = {
-    MalformedError: "malformed",
-    InvalidError: "invalid",
-    UnsupportedError: "unsupported",
-    LimitError: "limit",
+    uqff.MalformedError: "malformed",
+    uqff.InvalidError: "invalid",
+    uqff.UnsupportedError: "unsupported",
+    uqff.LimitError: "limit",
 }
 
 
-def _listed(view: View) -> Answer:
-    tensor = Tensor(view)
-    # Narrow floats are widened by the library, which spares the import of ml_dtypes: it takes longer than all the rest.
-    values = tensor.numpy("f32" if view.dtype.is_float and tensor.type != "f64" else None).reshape(
-        -1
-    )
-    if not view.is_dense:
-        values = values + np.float32(0)  # -0 counts as 0
-    data = view.read_parts()[DATA] if view.is_dense else to_bytes(values)
-    first = values[:SHOWN_COUNT].view(np.float32) if tensor.type == "c64" else values[:SHOWN_COUNT]
-    return describe_tensor(tensor.type, tensor.shape, data.tobytes(), first.tolist())
-
-
-def _read_model(source: Path, options: Options) -> Answer:
-    from uqff.opening.models import Reading, open_model
-
-    world_size = int(options["world_size"]) if "world_size" in options else None
-    findings = _Strict()
-    with open_model(source, Reading(options.get("variant"), False, world_size), findings) as model:
-        if options.get("layout") == "hf":
-            from uqff.sources.plain import show_as_checkpoint
-
-            model = show_as_checkpoint(model)
-        return {
-            "verdict": "valid",
-            "version": model.version and ".".join(map(str, model.version)),
-            "metadata": spell_metadata(model.metadata),
-            "tensors": {name: _listed(view) for name, view in model.views.items()},
-            "warnings": [finding.rule for finding in findings.found],
-        }
-
-
-class _Strict(Findings):
-    """Collects as `verify` does, so that faults which `uqff.open` tolerates count, and stops at the first."""
+class _StrictFindings(Findings):
+    """Findings that gather warnings, and raise any error, even one that `uqff.open` tolerates."""
 
     def __init__(self) -> None:
         super().__init__(collect=True)
@@ -86,67 +49,89 @@ class _Strict(Findings):
         raise error
 
 
-def _verify(source: Path, options: Options) -> Answer:
-    from uqff.jobs.verify import verify
+def _list_tensor(view: View, with_data: bool = False) -> Answer:
+    tensor = uqff.Tensor(view)
+    is_listed_as_float32 = view.dtype.is_float and tensor.type != "f64"
+    values = tensor.numpy("f32" if is_listed_as_float32 else None).reshape(-1)
+    if view.is_dense:
+        data = view.read_parts()[DATA].tobytes()
+    else:
+        values = values + np.float32(0)  # adding 0 turns -0 into +0
+        data = to_bytes(values).tobytes()
+    shown = values[:SHOWN_COUNT]
+    if tensor.type == "c64":
+        shown = shown.view(np.float32)
+    listed = describe_tensor(tensor.type, tensor.shape, data, shown.tolist())
+    return listed | {"data": data.hex()} if with_data else listed
 
-    original = source / options["original"] if "original" in options else None
-    found = verify(source, quick=options["verify"] == "quick", original=original).findings
-    if error := next((finding for finding in found if finding.severity == "error"), None):
-        return {"verdict": "invalid", "rule": error.rule, "message": str(error)}
-    return {"verdict": "valid", "warnings": [finding.rule for finding in found]}
 
-
-def _imatrix(source: Path, options: Options) -> Answer:
-    from uqff.formats.imatrix import read_imatrix
-    from uqff.storage.source import FileSource
-
-    entries = read_imatrix(FileSource(str(source / options["imatrix"]))).items()
+def list_model(model: Model, *, with_data: bool = False) -> Answer:
+    """Return the listing of an open model. With `with_data`, it holds the bytes that it hashed."""
     return {
-        "verdict": "valid",
-        "tensors": {name: _listed(ArrayView(read())) for name, read in entries},
+        "version": model.version and ".".join(map(str, model.version)),
+        "metadata": spell_metadata(model.metadata),
+        "tensors": {name: _list_tensor(view, with_data) for name, view in model.views.items()},
     }
 
 
-# By the option that asks for something other than the reading of a model.
-_READERS: dict[str, Callable[[Path, Options], Answer]] = {"verify": _verify, "imatrix": _imatrix}
+def _decode_model(source: Path, options: Options) -> Answer:
+    world_size = int(options["world_size"]) if "world_size" in options else None
+    reading = Reading(variant=options.get("variant"), allow_newer=False, world_size=world_size)
+    findings = _StrictFindings()
+    with open_model(source, reading, findings) as model:
+        listing = list_model(show_as_checkpoint(model) if options.get("layout") == "hf" else model)
+    return {"verdict": "valid", **listing, "warnings": [found.rule for found in findings.found]}
 
 
-def _decode(folder: str, *pairs: str) -> Answer:
-    options = {key: value for key, _, value in (pair.partition("=") for pair in pairs)}
-    read = next((_READERS[key] for key in options if key in _READERS), _read_model)
-    return read(Path(folder, options.get("file", "")), options)
+def _verify_model(source: Path, options: Options) -> Answer:
+    original = source / options["original"] if "original" in options else None
+    findings = uqff.verify(source, quick=options["verify"] == "quick", original=original).findings
+    for finding in findings:
+        if finding.severity == "error":
+            return {"verdict": "invalid", "rule": finding.rule, "message": str(finding)}
+    return {"verdict": "valid", "warnings": [finding.rule for finding in findings]}
 
 
-def _encode(request: str, folder: str) -> Answer:
-    from uqff.conformance.encoding import write
-
-    write(Path(request), Path(folder))
-    return {"verdict": "valid"}
-
-
-def _features() -> Answer:
-    return {"features": FEATURES, "strict": True}
+def _decode_imatrix(path: Path) -> Answer:
+    readers = read_imatrix(FileSource(str(path)))
+    tensors = {name: _list_tensor(ArrayView(read())) for name, read in readers.items()}
+    return {"verdict": "valid", "tensors": tensors}
 
 
-_COMMANDS: dict[str, Callable[..., Answer]] = {
-    "features": _features,
-    "decode": _decode,
-    "encode": _encode,
-}
+def _decode(folder: Path, options: Options) -> Answer:
+    if "imatrix" in options:
+        return _decode_imatrix(folder / options["imatrix"])
+    source = folder / options.get("file", "")
+    return _verify_model(source, options) if "verify" in options else _decode_model(source, options)
 
 
-def answer(arguments: Sequence[str]) -> tuple[int, str]:
-    """The exit status and the output for one call."""
+def answer_call(arguments: Sequence[str]) -> Answer:
+    """Answer the call `features`, `decode` or `encode`. A `UqffError` becomes a refusal."""
     try:
-        result = _COMMANDS[arguments[0]](*arguments[1:])
+        match arguments:
+            case ["features"]:
+                return {"features": list(FEATURES), "strict": True, "serve": True}
+            case ["decode", folder, *pairs]:
+                return _decode(Path(folder), dict(pair.split("=", 1) for pair in pairs))
+            case ["encode", request, folder]:
+                write_request(Path(request), Path(folder))
+                return {"verdict": "valid"}
     except UqffError as error:
-        verdict = next(verdict for kind, verdict in _VERDICTS.items() if isinstance(error, kind))
-        result = {"verdict": verdict, "rule": error.rule, "message": str(error)}
-    return int("rule" in result), json.dumps(result)
+        verdict = next(word for kind, word in _VERDICTS.items() if isinstance(error, kind))
+        return {"verdict": verdict, "rule": error.rule, "message": str(error)}
+    raise SystemExit(f"the protocol has no call {list(arguments)}")
+
+
+def main(arguments: Sequence[str]) -> int:
+    """Answer one call, or with `serve` one for each line of input. Return the exit status."""
+    if list(arguments) == ["serve"]:
+        for line in sys.stdin:
+            print(json.dumps(answer_call(json.loads(line))), flush=True)
+        return 0
+    answer = answer_call(arguments)
+    print(json.dumps(answer))
+    return 1 if "rule" in answer else 0
 
 
 if __name__ == "__main__":
-    gc.disable()  # in so short a life, collecting and tearing down would take a quarter of the time
-    status, output = answer(sys.argv[1:])
-    print(output, flush=True)
-    os._exit(status)
+    sys.exit(main(sys.argv[1:]))

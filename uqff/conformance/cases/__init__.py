@@ -8,11 +8,12 @@ add a module and a row in `GROUPS`.
 - Bytes are packed here from chosen numbers. Nothing in this package may use the library's readers,
   writers or codecs, since a case would then share their mistakes. The helpers are `packing.py`
   (dense tensors and safetensors files), `gguf_packing.py`, `blocks.py` (GGML blocks), `layers.py`
-  (UQFF layers of every kind) and `llama.py` (a whole tiny export).
+  (UQFF layers of every kind), `llama.py` (a whole tiny export) and `requests.py` (for writers).
 - Numbers come from `packing.draw_integers` and never from a random generator, so that they are the
   same on every machine.
 - A case that must be refused is a valid one with a single fault. Every rule in `spec/` needs a
   case, unless it is on the page of tool errors.
+- A case tests one thing, and names the features and details that it needs (`../features.py`).
 - An option of `decode` is defined in spec/conformance.md and carried out in `../adapter.py`.
 """
 

@@ -47,7 +47,7 @@ def _pack_rank(
 
 def _pack_ranks(*pieces: _Piece | None) -> dict[str, bytes]:
     """Pack a file for each piece of the tensor "w". None stands for a rank whose file is lost."""
-    files = {}
+    files: dict[str, bytes] = {}
     for rank, piece in enumerate(pieces):
         if piece is not None:
             files |= _pack_rank(rank, {"w": piece})

@@ -5,16 +5,21 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from uqff.conformance.cases import gguf_layout
+from uqff.conformance.cases import extremes, gguf_layout
 from uqff.conformance.cases.blocks import BLOCK_TYPES, GGUF_ONLY_BLOCK_TYPES
-from uqff.conformance.cases.case import Case, Files, expect_refusal, expect_valid
+from uqff.conformance.cases.case import Case, Files, Refusal, expect_refusal, expect_valid
 from uqff.conformance.cases.gguf_packing import (
+    GgufTensor,
     Value,
     draw_tensor,
     pack_gguf,
+    store_entry,
+    store_mxfp4,
     strip_types,
     swap_bytes,
 )
+from uqff.conformance.cases.packing import BITS, set_top_byte
+from uqff.conformance.cases.safetensors import pack_integer_ends, pack_special_floats
 
 PLAIN_TYPES = ("f32", "f16", "bf16", "f64", "i8", "i16", "i32", "i64")
 PORTABLE_BLOCK_TYPES = [type for type in BLOCK_TYPES if type not in ("q8_1", "q8k")]
@@ -60,6 +65,18 @@ def make_keys_of_every_type() -> dict[str, Value]:
     return keys
 
 
+def make_awkward_keys() -> dict[str, Value]:
+    """Make keys that do not survive a narrow length, a float64, or a careless text decoder."""
+    return {
+        "u64": ("u64", 2**53 + 1),
+        "i64": ("array", ("i64", [-(2**53) - 1, 2**63 - 1, -(2**63)])),
+        "f32": ("array", ("f32", [2**-149, -(2.0**127)])),
+        "long.array": ("array", ("u8", [*range(256), *range(44)])),
+        "long.text": ("str", "0123456789" * 30),
+        "tokens": ("array", ("str", ["\ufeffusing", "", "\U0001f600", " \r\n"])),
+    }
+
+
 def _pack_file(*arguments: Any, **options: Any) -> Files:
     """Return a folder of one file. The arguments are those of `pack_gguf`."""
     return {_FILE: pack_gguf(*arguments, **options)}
@@ -93,6 +110,50 @@ def _generate_key_cases() -> Iterator[Case]:
         )
 
 
+def _generate_awkward_key_cases() -> Iterator[Case]:
+    def accept(name: str, description: str, keys: dict[str, Value]) -> Case:
+        files, metadata = _pack_file(keys, _TENSORS), strip_types(keys)
+        return expect_valid(name, description, files, _TENSORS, ["gguf-fields"], metadata=metadata)
+
+    keys = make_awkward_keys()
+    tokens = {"tokens": keys.pop("tokens")}
+    yield accept("wide-values", "Long values, and numbers that a float64 would round.", keys)
+    description = "Tokens keep a byte-order mark, and their white space, as in real vocabularies."
+    yield accept("odd-text", description, tokens)
+
+    files = _pack_file({"a": ("u8", 128)})
+    type_offset = 24 + 8 + len("a")
+    content = files[_FILE][:type_offset] + b"\7" + files[_FILE][type_offset + 1 :]
+    description, files = "Any byte but 0 is true.", {_FILE: content}
+    yield expect_valid("bool-128", description, files, {}, ["gguf-fields"], metadata={"a": True})
+
+
+def _generate_single_type_cases() -> Iterator[Case]:
+    def accept(description: str, features: list[str], **tensors: GgufTensor) -> Case:
+        type = tensors["a"].describe()["type"]
+        files = _pack_file(_KEYS, tensors)
+        rules = _VALUE_RULES if features else ["type-known"]
+        return expect_valid(f"type-{type}", description, files, tensors, rules, features=features)
+
+    for type in PLAIN_TYPES:
+        pack_ends = pack_integer_ends if type.startswith("i") else pack_special_floats
+        ends = store_entry(pack_ends(type.upper()))
+        description = f"Four dimensions of {type}, and the ends of its range."
+        yield accept(description, [], a=draw_tensor(type, (2, 1, 3, 5)), ends=ends)
+
+    description = "A stack of blocks, and blocks with scales at the ends of their range."
+    for type in PORTABLE_BLOCK_TYPES:
+        size = BLOCK_TYPES[type].block_size
+        ends = draw_tensor(type, (2, 2 * size), extremes.choose_extreme_scales(type))
+        yield accept(description, ["ggml"], a=draw_tensor(type, (3, 1, size)), ends=ends)
+    ends = store_mxfp4((8, 32), [code // 2 for code in range(32)] * 8, extremes.MXFP4_EXPONENTS)
+    yield accept(description, ["mxfp4"], a=draw_tensor("mxfp4", (3, 1, 32)), ends=ends)
+
+    tensors = {"é": draw_tensor("f32", (0, 2**32 + extremes.WIDE_SIZE)), "b": _B}
+    description = "An empty tensor with a size that no u32 holds."
+    yield expect_valid("wide-size", description, _pack_file(_KEYS, tensors), tensors, _HEADER_RULES)
+
+
 def _generate_tensor_cases() -> Iterator[Case]:
     tensors = {type: draw_tensor(type, (2, 1, 3)) for type in PLAIN_TYPES}
     tensors |= {"scalar": draw_tensor("f32", ()), "empty": draw_tensor("f32", (0, 4))}
@@ -111,12 +172,11 @@ def _generate_tensor_cases() -> Iterator[Case]:
     files, description = _pack_file(_KEYS, tensors), "MXFP4 in ggml's order."
     yield expect_valid("mxfp4", description, files, tensors, _VALUE_RULES, features=["mxfp4"])
 
+    features = ["gguf-blocks"]
     for type, block_type in GGUF_ONLY_BLOCK_TYPES.items():
         tensors = {"a": draw_tensor(type, (2, 2 * block_type.block_size))}
         files, description = _pack_file(_KEYS, tensors), f"Blocks of {type}, which UQFF lacks."
-        yield expect_valid(
-            type, description, files, tensors, _VALUE_RULES, features=["gguf-blocks"]
-        )
+        yield expect_valid(type, description, files, tensors, _VALUE_RULES, features=features)
 
 
 def _generate_big_endian_cases() -> Iterator[Case]:
@@ -138,11 +198,28 @@ def _generate_big_endian_cases() -> Iterator[Case]:
         features=["ggml"],
         details=["big-endian"],
     )
+    tensors = {}
+    for type in ("f32", "f16", "i32"):
+        nbytes = BITS[type.upper()] // 8
+        tensors[type] = swap_bytes(draw_tensor(type, (2, 3)), nbytes, (0, nbytes))
+    yield expect_valid(
+        "big-endian-plain",
+        "The header and the elements are swapped.",
+        _pack_file(keys, tensors, order=">"),
+        tensors,
+        _HEADER_RULES,
+        metadata=strip_types(keys),
+        details=["big-endian"],
+    )
 
 
 def _generate_padding_cases() -> Iterator[Case]:
     accept = partial(expect_valid, tensors=_TENSORS, rules=["gguf-alignment"])
     yield accept("alignment-256", "A wider alignment.", _pack_aligned(256))
+    yield accept("alignment-8", "A narrower alignment.", _pack_aligned(8))
+    # The preamble, the key without its text, and the two tensors take 24, 21 and 41 + 33 bytes.
+    files = _pack_file({"k": ("str", "x" * 9)}, _TENSORS)
+    yield accept("header-fills-alignment", "The header needs no padding.", files)
 
     accept = partial(expect_valid, tensors=_TENSORS, rules=["data-in-bounds"])
     description = "Only the payloads must be there, and anything may follow."
@@ -223,6 +300,33 @@ def _generate_header_faults() -> Iterator[Case]:
     yield refuse("tensor-twice", "A tensor is listed twice.", files)
 
 
+def _generate_wide_field_faults() -> Iterator[Case]:
+    """Yield files in which one integer of the header is right but for its highest byte."""
+    content = pack_gguf({"s": ("str", "x"), "a": ("array", ("u8", [7]))}, {"t": _B})
+
+    def refuse(verdict: Refusal, rule: str, field: str, end: int, **more: Any) -> Case:
+        description = f"The {field.replace('-', ' ')} is right but for its highest byte."
+        files = {_FILE: set_top_byte(content, end)}
+        return expect_refusal(verdict, rule, f"{field}-wide", description, files, **more)
+
+    # The numbers are the offsets at which the fields end.
+    yield refuse("unsupported", "gguf-version", "version", 8)
+    past_the_end = partial(refuse, "malformed", "header-in-bounds")
+    yield past_the_end("tensor-count", 16, also={"limit-tensors": "limit"})
+    yield past_the_end("key-count", 24, also={"limit-metadata": "limit"})
+    yield past_the_end("key-length", 32, also={"limit-name": "limit"})
+    yield refuse("malformed", "gguf-fields", "value-type", 37)
+    yield past_the_end("string-length", 45)
+    yield refuse("malformed", "gguf-fields", "item-type", 63)
+    yield past_the_end("array-length", 71, also={"limit-metadata": "limit"})
+    yield past_the_end("name-length", 80, also={"limit-name": "limit"})
+    yield past_the_end("rank", 85, also={"limit-rank": "limit"})
+    beyond_the_data = partial(refuse, "malformed", "data-in-bounds", details=["payloads"])
+    yield beyond_the_data("dimension", 93, also={"limit-elements": "limit"})
+    yield refuse("unsupported", "type-known", "tensor-type", 97)
+    yield beyond_the_data("offset", 105)
+
+
 def _generate_tensor_faults() -> Iterator[Case]:
     refuse = partial(expect_refusal, "unsupported", "type-known")
     for code in (4, 1000):
@@ -246,16 +350,21 @@ def _generate_tensor_faults() -> Iterator[Case]:
     refuse = partial(expect_refusal, "malformed", "data-in-bounds", details=["payloads"])
     files = {_FILE: _SOUND_FILE[: -_LAST_PADDING_NBYTES - 1]}
     yield refuse("data-cut", "The last payload lacks a byte.", files)
+    files = {_FILE: _SOUND_FILE[: -_LAST_PADDING_NBYTES - 2]}
+    yield refuse("element-cut", "The last payload lacks a whole element.", files)
 
 
 def generate_cases() -> Iterator[Case]:
     """Yield the cases of the group `gguf`."""
     yield from _generate_key_cases()
+    yield from _generate_awkward_key_cases()
     yield from _generate_tensor_cases()
+    yield from _generate_single_type_cases()
     yield from _generate_big_endian_cases()
     yield from _generate_padding_cases()
     yield from _generate_unportable_cases()
     yield from _generate_split_cases()
     yield from _generate_header_faults()
+    yield from _generate_wide_field_faults()
     yield from _generate_tensor_faults()
     yield from gguf_layout.generate_cases()

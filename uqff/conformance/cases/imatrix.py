@@ -58,11 +58,18 @@ def generate_cases() -> Iterator[Case]:
     yield _accept("legacy-trailer", "The name of the text follows.", legacy + trailer)
     content = pack_legacy([(_NAME, 0, _MEANS)])
     yield _accept("legacy-no-calls", "With 0 calls the values stand.", content)
-    yield _accept("cimatrix", "The engine's form.", cimatrix)
+    yield _accept("cimatrix", "The form of mistral.rs.", cimatrix)
     content = _pack_gguf_form([1, 2.5, 24, 0], counts=[2, 8])
     yield _accept("gguf", "Each expert's row is divided by its count.", content)
     content = _pack_gguf_form([1, 2.5, 0, 0], counts=[2, 0])
     yield _accept("gguf-idle-expert", "A count of 0 gives zeros.", content, [0.5, 1.25, 0, 0])
+
+    means = [2**-149, 2**127, *range(298)]
+    description = "300 values, among them a subnormal and a huge one."
+    yield _accept("legacy-long", description, pack_legacy([(_NAME, 1, means)]), means)
+    yield _accept("cimatrix-long", description, pack_cimatrix(_NAME, means), means)
+    content = pack_legacy([(_NAME, 2**31, [2**31 * mean for mean in _MEANS])])
+    yield _accept("legacy-many-calls", "The number of calls takes all of a u32.", content)
 
     refuse = partial(_refuse, "malformed", "imatrix-complete")
     yield refuse("legacy-cut", "The last value lacks a byte.", legacy[:-1])

@@ -200,14 +200,19 @@ def draw_ggml(
 
 
 def draw_hqq(
-    bits: int, shape: Shape, group_size: int = 64, dtype: str = "F32", scales: Sequence[float] = ()
+    bits: int,
+    shape: Shape,
+    group_size: int = 64,
+    dtype: str = "F32",
+    scales: Sequence[float] = (),
+    zeros: Sequence[float] = (),
 ) -> Layer:
-    """Draw an HQQ layer with scales and zeros in `dtype`. `scales` may give each group's scale."""
+    """Draw an HQQ layer with scales and zeros in `dtype`. Those that are not given are drawn."""
     seed = f"hqq {bits} "
     group_count = math.prod(shape) // group_size
     codes = draw_integers(seed, math.prod(shape), 0, (1 << bits) - 1)
-    drawn_scales, zeros = _draw_group_scales(dtype, group_count, seed)
-    scales = scales or drawn_scales
+    drawn_scales, drawn_zeros = _draw_group_scales(dtype, group_count, seed)
+    scales, zeros = scales or drawn_scales, zeros or drawn_zeros
 
     # The first codes fill the highest bits of all the words, the next ones the bits below.
     codes_per_word = 10 if bits == 3 else 8 // bits

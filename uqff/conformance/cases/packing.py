@@ -184,6 +184,15 @@ def draw_entry(dtype: str, shape: Sequence[int], seed: str = "") -> Entry:
     return Entry(dtype, tuple(shape), pack_bits(codes, BITS[dtype]))
 
 
+def set_top_byte(content: bytes, end: int) -> bytes:
+    """Damage the little-endian integer that ends at this offset, in its highest byte only.
+
+    A reader that takes the integer from too few bytes sees no damage. The new byte has its top bit
+    set, so one that takes the integer for signed sees a negative number, which passes upper bounds.
+    """
+    return content[: end - 1] + b"\x81" + content[end:]
+
+
 def make_header(entries: Mapping[str, Entry], metadata: Any = None) -> dict[str, Any]:
     """Make the safetensors header for payloads that lie in the order of `entries`."""
     header = {} if metadata is None else {"__metadata__": metadata}

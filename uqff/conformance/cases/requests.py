@@ -19,6 +19,8 @@ from uqff.conformance.cases.packing import BITS, Entry
 from uqff.conformance.listing import spell_metadata
 
 REQUEST_FILE = "request.json"
+NEWEST_0X, NEWEST_1X = (0, 2, 0), (1, 2, 0)
+GGUF_KEYS: dict[str, Value] = {"general.architecture": ("str", "none")}
 
 
 class QuantizedType(NamedTuple):

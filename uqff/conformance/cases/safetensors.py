@@ -17,6 +17,7 @@ from uqff.conformance.cases.packing import (
     pack_bits,
     pack_entry,
     pack_safetensors,
+    set_top_byte,
 )
 
 _FILE = "model.safetensors"
@@ -121,6 +122,9 @@ def _generate_dtype_cases() -> Iterator[Case]:
     entries = {dtype.lower(): pack_special_floats(dtype) for dtype in _MANTISSA_BITS}
     description = "Zeros, subnormals, extremes, infinities and NaNs."
     yield _expect_entries("special-floats", description, entries, "byte-order")
+    for dtype in _MANTISSA_BITS:
+        entries = {"a": pack_special_floats(dtype)}
+        yield _expect_entries(f"special-{dtype.lower()}", description, entries, "byte-order")
     entries = {"rows": draw_entry("F4", (2, 3))}
     description = "Only the whole tensor must fill its bytes."
     yield _expect_entries("f4-odd-rows", description, entries, "entry-size", ["sub-byte"])
@@ -140,6 +144,12 @@ def _generate_shape_cases() -> Iterator[Case]:
     yield _expect_entries("no-tensors", "The header is {}.", {}, "payloads-tile")
     entries = {"a": draw_entry("F16", (2, 1, 3, 1, 2))}
     yield _expect_entries("rank-5", "Five dimensions, in row-major order.", entries, "entry-size")
+    entries = {"a": draw_entry("F32", (0, 2**32 + 3)), "b": draw_entry("F32", (0, 2**31))}
+    description = "Empty tensors with sizes that no i32 or u32 holds."
+    yield _expect_entries("wide-sizes", description, entries, "entry-fields")
+    entries = {"a": draw_entry("U8", (0, 2**53 + 1))}
+    description = "A size within the caps that a float64 would round."
+    yield _expect_entries("size-past-float64", description, entries, "limit-elements", ["limits"])
 
 
 def _generate_name_cases() -> Iterator[Case]:
@@ -148,16 +158,25 @@ def _generate_name_cases() -> Iterator[Case]:
     entries = {"0": _A, "1": draw_entry("U8", (7,))}
     description = "Numbers for names do not make a UQFF file."
     yield _expect_entries("numbered-names", description, entries, "record-entry")
+    # A 0.x record starts like this, but only under a name that is a number.
+    entries = {"a": Entry("U8", (5,), b"\2\1\0\0\1"), "a.weight": _A, "a.weight.scale": _B}
+    description = "Names and bytes that look like UQFF's, and are not."
+    yield _expect_entries("layer-like-names", description, entries, "record-entry")
 
 
 def _generate_misaligned_cases() -> Iterator[Case]:
-    dtypes = ("F64", "I64", "C64", "F32", "U32", "F16", "BF16", "I16")
+    dtypes = ("F64", "I64", "F32", "U32", "F16", "BF16", "I16")
     wide = {dtype.lower(): draw_entry(dtype, (3,)) for dtype in dtypes}
     rules = ["any-alignment", "byte-order"]
     for shift in range(1, 8):
         files = {_FILE: pack_safetensors(wide, shift=shift)}
         description = f"Payloads start {shift} past a multiple of 8."
         yield expect_valid(f"misaligned-{shift}", description, files, wide, rules)
+    for dtype in (dtype for dtype, bits in BITS.items() if bits > 8):
+        entries = {"a": draw_entry(dtype, (3,))}
+        files = {_FILE: pack_safetensors(entries, shift=3)}
+        name, description = f"misaligned-{dtype.lower()}", f"{dtype} alone, at an odd offset."
+        yield expect_valid(name, description, files, entries, rules)
 
     entries = {"odd": draw_entry("U8", (3,)), **wide}
     payload = b"".join(entry.data for entry in entries.values())
@@ -178,6 +197,21 @@ def _generate_header_cases() -> Iterator[Case]:
     yield _expect_pair("unknown-field", "Other fields are ignored.", header, "entry-fields")
     header = {"__metadata__": None, **_HEADER}
     yield _expect_pair("metadata-null", "Null stands for no metadata.", header, "metadata-strings")
+
+    text = _HEADER_TEXT + b" " * 0x10000
+    yield _expect_pair("long-header", "A header of over 65,535 bytes.", text, "header-in-bounds")
+    text = _HEADER_TEXT.ljust(0x0280)
+    description = "The header's length starts with the bytes that a pickle starts with."
+    yield _expect_pair("length-like-pickle", description, text, "format-known")
+    text = _HEADER_TEXT.replace(b'"a"', rb'"\ud83d\ude00"')
+    files, tensors = {_FILE: frame_header(text, _PAYLOAD)}, {"\U0001f600": _A, "b": _B}
+    description = "A name that is written as a pair of surrogates."
+    yield expect_valid("escaped-pair", description, files, tensors, ["json-valid"])
+    entries = {"a": _A, "empty": draw_entry("F32", (0,)), "b": _B}
+    header = dict(reversed(make_header(entries).items()))
+    files = {_FILE: frame_header(header, _PAYLOAD)}
+    description = "An empty tensor is listed after the one that starts where it lies."
+    yield expect_valid("empty-listed-late", description, files, entries, ["payloads-tile"])
 
     metadata = {"format": "pt", "": "", "note": 'é "\n'}
     files = {_FILE: frame_header(_HEADER | {"__metadata__": metadata}, _PAYLOAD)}
@@ -224,10 +258,22 @@ def _generate_framing_faults() -> Iterator[Case]:
 
     refuse = partial(_refuse_file, "unsupported", "format-known")
     yield refuse("npy-file", "A numpy file.", b"\x93NUMPY\x01\0\x02\0{}")
+    yield refuse("zip-file", "A zip file, as torch.save writes.", b"PK\3\4" + bytes(26))
+    yield refuse("pickle-file", "A pickle of an empty dict.", b"\x80\2}q\0.")
+    description = "A pickle's first bytes, which as a header's length would fit the file."
+    yield refuse("pickle-then-zeros", description, b"\x80\2".ljust(1000, b"\0"))
 
     refuse = partial(_refuse_file, "malformed", "header-in-bounds")
     yield refuse("cut-in-length", "The file ends within the header's length.", _SOUND_FILE[:5])
     yield refuse("cut-in-header", "The file ends within the header.", _SOUND_FILE[:40])
+    description = "The header's length is right but for one of its higher bytes."
+    content = set_top_byte(_SOUND_FILE, end=3)
+    yield refuse("length-byte-2", description, content)
+    for end in (4, 5, 8):
+        content = set_top_byte(_SOUND_FILE, end)
+        yield refuse(f"length-byte-{end - 1}", description, content, also={"limit-header": "limit"})
+    content = frame_header({})[:-1]
+    yield refuse("cut-in-padding", "The header's JSON is whole, and its padding is not.", content)
 
 
 def _generate_json_faults() -> Iterator[Case]:
@@ -266,6 +312,17 @@ def _generate_entry_faults() -> Iterator[Case]:
     yield refuse("float-size", "A dimension is 2.0.", _change_fields("a", shape=[2.0, 3]))
     yield refuse("true-size", "A dimension is true.", _change_fields("a", shape=[True, 6]))
     yield refuse("minus-zero", "An offset is -0.", _change_text(b"[0,", b"[-0,"))
+    yield refuse("no-dtype", "An entry has no dtype.", _change_fields("a", dtype=None))
+    yield refuse(
+        "one-offset", "data_offsets has one number.", _change_fields("a", data_offsets=[0])
+    )
+    content = _change_fields("a", data_offsets=[0, 24.0])
+    yield refuse("float-offset", "An offset is 24.0.", content)
+    content = _change_fields("a", shape=["2", "3"])
+    yield refuse("text-size", "The dimensions are strings.", content)
+    content = pack_safetensors({"a": Entry("U8", (0, 2**64), b"")})
+    also = {"limit-elements": "limit"}
+    yield refuse("size-past-u64", "An empty tensor has a size of 2^64.", content, also=also)
 
     refuse = partial(_refuse_file, "unsupported", "type-known")
     content = _change_fields("b", dtype="I4", shape=[16])
@@ -281,12 +338,25 @@ def _generate_entry_faults() -> Iterator[Case]:
     yield refuse("empty-scalar", "A scalar has no bytes.", content)
     content = pack_safetensors({"a": Entry("F4", (3,), b"\x21\x03")})
     yield refuse("half-a-byte", "Three F4 elements.", content, details=["f4"])
+    content = _change_fields("a", shape=[2**32 + 2, 3])
+    yield refuse("size-wraps-u32", "A dimension is 2^32 too high.", content)
+    content = _change_fields("a", shape=[2**63 + 3, 2])
+    description = "The product of the dimensions is 2^64 too high."
+    yield refuse("product-wraps-u64", description, content, also={"limit-elements": "limit"})
+    content = _change_fields("b", data_offsets=[24, 2**32 + 32])
+    description = "The last offset is 2^32 too high."
+    yield refuse("offset-wraps-u32", description, content, also={"data-in-bounds": "malformed"})
+    content = _change_fields("b", data_offsets=[32, 24])
+    description = "A range ends before it starts."
+    yield refuse("offsets-reversed", description, content, also={"payloads-tile": "invalid"})
 
 
 def _generate_payload_faults() -> Iterator[Case]:
     refuse = partial(_refuse_file, "invalid", "payloads-tile")
     content = _change_fields("b", data_offsets=[26, 34]) + b"\0\0"
     yield refuse("hole", "Two bytes lie between the tensors.", content)
+    content = frame_header({"b": _HEADER["b"]}, _PAYLOAD)
+    yield refuse("hole-at-start", "The first tensor does not start at 0.", content)
     content = _change_fields("b", data_offsets=[22, 30])[:-2]
     yield refuse("overlap", "Two tensors share two bytes.", content)
     content = _SOUND_FILE + b"\0"
@@ -297,6 +367,7 @@ def _generate_payload_faults() -> Iterator[Case]:
 
     refuse = partial(_refuse_file, "malformed", "data-in-bounds", details=["payloads"])
     yield refuse("cut-in-payload", "The last byte is missing.", _SOUND_FILE[:-1])
+    yield refuse("cut-at-element", "The last element is missing whole.", _SOUND_FILE[:-2])
 
 
 def generate_cases() -> Iterator[Case]:

@@ -57,6 +57,14 @@ def _generate_valid_cases() -> Iterator[Case]:
         options={"file": f"other-{_SECOND}"},
     )
     yield expect_valid(
+        "residual-ignored",
+        "A residual belongs to UQFF shards only.",
+        single_file | {"residual.safetensors": _pack_shard("b")},
+        {"a": _TENSORS["a"]},
+        ["folder-one-model"],
+        options={"file": "model.safetensors"},
+    )
+    yield expect_valid(
         "single-file-wins",
         "A single file beside an index.",
         _INDEXED | single_file,
@@ -69,6 +77,13 @@ def _generate_valid_cases() -> Iterator[Case]:
     files |= _dump_index({"a": "x.safetensors", "b": "x.safetensors", "c": "more/y.safetensors"})
     description = "An index may give any name inside its folder."
     yield expect_valid("free-names", description, files, _TENSORS, ["name-in-folder"])
+
+    files = _SHARDS | {_INDEX: dump_json({"metadata": None, "weight_map": _WEIGHT_MAP})}
+    description = "The index has null for its metadata."
+    yield expect_valid("index-metadata-null", description, files, _TENSORS, ["index-fields"])
+    files = {"model.safetensors": _pack_shard("a", "b", "c"), "other.safetensors": _pack_shard("a")}
+    description = "The set with the stem model comes before any other."
+    yield expect_valid("model-and-other", description, files, _TENSORS, ["folder-one-model"])
 
     yield expect_valid(
         "metadata-merged",
@@ -108,14 +123,27 @@ def _generate_index_faults() -> Iterator[Case]:
 
     refuse = partial(expect_refusal, "malformed", "index-fields")
     yield refuse("map-is-list", "weight_map is a list.", _SHARDS | _dump_index(list(_SHARDS)))
+    files = _SHARDS | {_INDEX: dump_json({"metadata": [], "weight_map": _WEIGHT_MAP})}
+    yield refuse("index-metadata-list", "The index's metadata is a list.", files)
 
     refuse = partial(expect_refusal, "malformed", "json-valid")
     yield refuse("index-cut", "The index is cut short.", _SHARDS | {_INDEX: _INDEXED[_INDEX][:-1]})
+    yield refuse("index-is-array", "The index is no object.", _SHARDS | {_INDEX: b"[]"})
 
     refuse = partial(expect_refusal, "invalid", "name-in-folder")
     files = _change_index(c=f"../{_SECOND}")
     yield refuse("parent-folder", "A shard's name starts with ../.", files)
     yield refuse("absolute-name", "A shard's name starts with /.", _change_index(c=f"/{_SECOND}"))
+    files = _change_index(c=f"more\\..\\..\\{_SECOND}")
+    yield refuse("parent-by-backslash", "A shard's name has .. between backslashes.", files)
+    files = _change_index(c=f"more/../{_SECOND}") | {"more/notes.txt": b"more"}
+    yield refuse("parent-leads-back", "A name has the part .., and leads to the right file.", files)
+    files = _change_index(c=f"C:{_SECOND}")
+    yield refuse("drive-letter", "A shard's name starts with C:.", files)
+    files = _change_index(c=f"\x85{_SECOND}")
+    yield refuse("control-character", "A shard's name has a control character.", files)
+    yield refuse("empty-name", "A shard's name is empty.", _change_index(c=""))
+    yield refuse("name-is-number", "A shard's name is the number 2.", _change_index(c=2))
 
 
 def generate_cases() -> Iterator[Case]:

@@ -2,15 +2,15 @@
 
 import struct
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from uqff.conformance.cases import llama, variety
+from uqff.conformance.cases import extremes, llama, variety
 from uqff.conformance.cases.case import (
     Case,
     ExpectedTensor,
     Files,
+    Refusal,
     Version,
     expect_refusal,
     expect_valid,
@@ -19,17 +19,21 @@ from uqff.conformance.cases.case import (
 from uqff.conformance.cases.layers import (
     RECORD_DTYPES,
     Layer,
-    draw_afq,
     draw_f8q8,
     draw_fp8,
     draw_ggml,
-    draw_hqq,
     draw_mxfp4,
     list_tensors,
     make_unquant,
     pack_records,
+    wrap_bytes,
 )
-from uqff.conformance.cases.packing import Entry, draw_entry, pack_entry, pack_safetensors
+from uqff.conformance.cases.packing import (
+    Entry,
+    draw_entry,
+    pack_safetensors,
+    set_top_byte,
+)
 from uqff.conformance.cases.variety import SoundLayers
 
 
@@ -60,20 +64,6 @@ def choose_version(layers: Sequence[Layer]) -> Version:
         for version, extent in _EXTENTS.items()
         if version >= _OLDEST_SEEN and highest_kind < extent.kind_count
     )
-
-
-def draw_examples() -> list[Layer]:
-    """Draw the layers whose records spec/records.md shows byte by byte."""
-    plain = make_unquant(pack_entry("F16", (1, 2), [1, -2]))
-    return [
-        draw_ggml("q4_0", (1, 32)),
-        replace(plain, bias=pack_entry("F32", (1,), [0.5])),
-        draw_hqq(4, (2, 4), 4),
-        draw_fp8((1, 4)),
-        draw_afq(2, (1, 32), 32),
-        draw_f8q8((1, 32)),
-        draw_mxfp4((1, 32)),
-    ]
 
 
 def _pack_shard(*records: bytes) -> Files:
@@ -108,11 +98,14 @@ def _expect_layers(sound: SoundLayers, version: Version | None = None) -> Case:
 
 
 def _generate_layer_cases() -> Iterator[Case]:
-    for layer in draw_examples():
+    for layer in variety.draw_examples():
         name, description = f"example-{layer.feature}", "An example of spec/records.md."
         yield _expect_layers(SoundLayers(name, description, [layer], "record-complete"))
-    for sound in variety.generate_sound_layers():
+    for sound in (*variety.generate_sound_layers(), *extremes.generate_sound_layers()):
         yield _expect_layers(sound)
+    for dtype in RECORD_DTYPES:
+        name, layer = f"dtype-{dtype.lower()}", make_unquant(draw_entry(dtype, (3, 5)))
+        yield _expect_layers(SoundLayers(name, f"A record of {dtype}.", [layer], "type-known"))
     for faulty in variety.generate_faulty_layers():
         yield faulty.make_case(_pack_shard(faulty.layer.pack_record(_NEWEST)))
 
@@ -171,6 +164,49 @@ def _generate_lenient_cases() -> Iterator[Case]:
         version=_NEWEST,
     )
     yield accept(
+        "flag-is-128",
+        "A flag is true even where it would be negative as an i8.",
+        _pack_shard(layer.pack_record(_NEWEST, {"has_bias": b"\x80"})),
+        rules=["bias-shape"],
+        version=_NEWEST,
+    )
+    yield accept(
+        "high-minor-and-patch",
+        "The minor and the patch are unsigned bytes.",
+        _pack_shard(layer.pack_record((0, 200, 130))),
+        rules=[],
+        version=(0, 200, 130),
+        warnings=["record-minor"],
+    )
+    yield accept(
+        "versions-as-numbers",
+        "0.1.10 is higher than 0.1.9, though it is lower as text.",
+        _pack_shard(layer.pack_record((0, 1, 9)), layer.pack_record((0, 1, 10))),
+        tensors=_list_by_number([layer, layer]),
+        rules=["version-major"],
+        version=(0, 1, 10),
+    )
+    yield accept(
+        "safetensors-suffix",
+        "Numbers for names and a version word make records under any suffix.",
+        {"model.safetensors": pack_records(layer.pack_record((0, 1, 2)))},
+        rules=["record-entry"],
+        version=(0, 1, 2),
+    )
+    entries = {"0": wrap_bytes(layer.pack_record(_NEWEST))}
+    yield accept(
+        "metadata-ignored",
+        "Only in 1.x must uqff.shard_count be a number.",
+        {"model-0.uqff": pack_safetensors(entries, {"uqff.shard_count": "many"})},
+        rules=["shards-complete"],
+    )
+    yield accept(
+        "year-in-name",
+        "A file that is alone with its stem and holds record 0 is the whole set.",
+        {"model-2024.uqff": pack_records(layer.pack_record((0, 1, 2)))},
+        rules=["shards-complete"],
+    )
+    yield accept(
         "mixed-versions",
         "The model has the highest version among its records.",
         _pack_shard(layer.pack_record((0, 1, 3)), layer.pack_record((0, 1, 2))),
@@ -199,10 +235,18 @@ def _generate_record_faults() -> Iterator[Case]:
     yield refuse("major-1", "The record is stamped 1.0.0.", _change_word("version", 0x10000))
     files = _change_word("version", 0x1000103)
     yield refuse("top-byte-set", "The word's top byte is part of the major.", files)
+    files = _change_word("version", 0x8000_0103)
+    yield refuse("top-bit-set", "The major is 32,768, which is negative as an i16.", files)
 
     refuse = partial(expect_refusal, "unsupported", "type-known", features=["unquant"])
     files = _pack_shard(_PLAIN.pack_record(_NEWEST, {"kind": b"\7"}))
     yield refuse("kind-7", "There is no kind 7.", files)
+    files = _pack_shard(_PLAIN.pack_record(_NEWEST, {"kind": b"\x81"}))
+    yield refuse("kind-129", "There is no kind 129, which is negative as an i8.", files)
+    files = _pack_shard(draw_mxfp4((2, 32)).pack_record(_NEWEST, {"kind": b"\7"}))
+    yield refuse("kind-after-last", "Kind 7, with the fields of kind 6.", files, features=["mxfp4"])
+    files = _change_word("weight.dtype", 10)
+    yield refuse("dtype-first-reserved", "The dtype 10 is only reserved.", files)
     files = _change_word("weight.dtype", 13)
     yield refuse("dtype-reserved", "The dtype 13 is only reserved.", files)
     yield refuse("dtype-unknown", "There is no dtype 14.", _change_word("weight.dtype", 14))
@@ -218,6 +262,33 @@ def _generate_record_faults() -> Iterator[Case]:
     refuse = partial(expect_refusal, "invalid", "payload-length", features=["unquant"])
     files = _pack_shard(_PLAIN.change(weight=Entry("F32", (2, 3), bytes(20))).pack_record(_NEWEST))
     yield refuse("tensor-short", "Five elements for a shape of six.", files)
+    files = _pack_shard(_PLAIN.change(weight=Entry("F32", (2, 3), bytes(28))).pack_record(_NEWEST))
+    yield refuse("tensor-long", "Seven elements for a shape of six.", files)
+
+
+def _generate_wide_field_faults() -> Iterator[Case]:
+    """Yield records in which one u32 is right but for its highest byte."""
+    q8_0, f8q8 = draw_ggml("q8_0", (2, 32)), draw_f8q8((2, 32))
+
+    def refuse(
+        verdict: Refusal, rule: str, name: str, layer: Layer, field: str, end: int = 4, **more: Any
+    ) -> Case:
+        damaged = set_top_byte(layer.pack_fields(_NEWEST)[field], end)
+        files = _pack_shard(layer.pack_record(_NEWEST, {field: damaged}))
+        description = f"A u32 of the field {field} is right but for its highest byte."
+        more |= {"features": [layer.feature], "details": [layer.detail]}
+        return expect_refusal(verdict, rule, name, description, files, **more)
+
+    too_long = partial(refuse, "malformed", "record-complete", also={"payload-length": "invalid"})
+    yield too_long("tensor-length-wide", _PLAIN, "weight.byte_length")
+    yield too_long("bias-length-wide", _PLAIN.add_bias(), "bias.byte_length")
+    yield too_long("ggml-length-wide", q8_0, "data_length")
+    yield too_long("f8q8-count-wide", f8q8, "num_blocks")
+    too_deep = partial(refuse, "malformed", "record-complete", also={"limit-rank": "limit"})
+    yield too_deep("tensor-rank-wide", _PLAIN, "weight.shape")
+    yield too_deep("ggml-rank-wide", q8_0, "shape")
+    yield refuse("unsupported", "type-known", "tensor-dtype-wide", _PLAIN, "weight.dtype")
+    yield refuse("invalid", "payload-length", "tensor-size-wide", _PLAIN, "weight.shape", end=8)
 
 
 def _generate_entry_faults() -> Iterator[Case]:
@@ -231,10 +302,14 @@ def _generate_entry_faults() -> Iterator[Case]:
     yield refuse("entry-i8", "The entry is I8.", store_record("0", "I8"))
     yield refuse("entry-matrix", "The entry has two dimensions.", store_record("0", "U8", 1))
     yield refuse("leading-zero", "The entry is named 00.", store_record("00", "U8"))
+    files = {"model-0.uqff": pack_safetensors({"0": wrap_bytes(record), "01": wrap_bytes(record)})}
+    yield refuse("leading-zero-later", "The second entry is named 01.", files)
 
     refuse = partial(expect_refusal, "invalid", features=["unquant"])
     files = {"model-0.uqff": pack_records(record, first=1)}
     yield refuse("records-contiguous", "first-record-missing", "The numbers start at 1.", files)
+    files = {"model-0.uqff": pack_records(record), "model-1.uqff": pack_records(record, first=2)}
+    yield refuse("records-contiguous", "middle-record-missing", "There is no record 1.", files)
     files = {"model-0.uqff": pack_records(record), "model-1.uqff": pack_records(record)}
     yield refuse("names-unique", "record-twice", "Two shards hold record 0.", files)
     files = _pack_shards([_PLAIN] * 3, records_per_shard=1)
@@ -304,6 +379,7 @@ def generate_cases() -> Iterator[Case]:
     yield from _generate_version_cases()
     yield from _generate_lenient_cases()
     yield from _generate_record_faults()
+    yield from _generate_wide_field_faults()
     yield from _generate_entry_faults()
     yield from _generate_shard_cases()
     yield from _generate_naming_cases()

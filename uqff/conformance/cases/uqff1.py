@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from uqff.conformance.cases import llama, variety
+from uqff.conformance.cases import extremes, llama, variety
 from uqff.conformance.cases.case import (
     Case,
     Files,
@@ -17,7 +17,10 @@ from uqff.conformance.cases.case import (
 from uqff.conformance.cases.layers import (
     Layer,
     draw_f8q8,
+    draw_fp8,
     draw_ggml,
+    draw_hqq,
+    draw_mxfp4,
     list_tensors,
     make_entries,
     make_unquant,
@@ -35,6 +38,7 @@ from uqff.conformance.cases.variety import FaultyLayer, SoundLayers
 
 _Value = TypeVar("_Value")
 
+EXAMPLE_KEY = "K"
 _NEWEST = (1, 2, 0)
 _RESIDUAL = "residual.safetensors"
 _VERSION = make_version_entries()
@@ -92,16 +96,63 @@ def _expect_layers(sound: SoundLayers) -> Case:
     )
 
 
+def _generate_faulty_layers() -> Iterator[FaultyLayer]:
+    """Yield the faults of a layer that a 0.x record has no way to hold."""
+    f8q8, fp8, hqq = draw_f8q8((2, 32)), draw_fp8((2, 5)), draw_hqq(4, (2, 64))
+
+    fault = partial(FaultyLayer, "invalid", "payload-length")
+    layer = f8q8.change(num_blocks=pack_scalar("U32", 3))
+    yield fault("f8q8-count", "num_blocks is one too high.", layer)
+    layer = f8q8.change(num_blocks=pack_scalar("U32", 0x8100_0002))
+    yield fault("f8q8-count-wide", "num_blocks is right but for its highest byte.", layer)
+    layer = f8q8.change(weight=draw_f8q8((3, 32)).parts["weight"])
+    yield fault("f8q8-payload-long", "Three blocks, where the fields say two.", layer)
+
+    fault = partial(FaultyLayer, "invalid", "layer-parts")
+    layer = fp8.change(dequant_w_scale=draw_entry("F32", (1,)))
+    yield fault("fp8-scale-vector", "The scale has the shape [1].", layer)
+    layer = fp8.change(quant_scale=pack_scalar("F16", 416))
+    yield fault("fp8-scale-f16", "A scale that decoding ignores is F16.", layer)
+
+    fault = partial(FaultyLayer, "unsupported", "type-known")
+    layer = draw_mxfp4((2, 32)).change(format=pack_scalar("U8", 7))
+    yield fault("kind-after-last", "Kind 7, with the entries of kind 6.", layer)
+
+    fault = partial(FaultyLayer, "invalid", "layer-entries")
+    layer = hqq.change(round_zeros=None)
+    yield fault("hqq-field-absent", "A field that decoding ignores is missing.", layer)
+
+    fault = partial(FaultyLayer, "invalid", "layer-fields")
+    layer = _LAYER_A.change(shape=pack_entry("U32", (1, 2), [2, 32]))
+    yield fault("shape-matrix", "The shape has the shape [1, 2].", layer)
+    layer = draw_ggml("q8_0", (32,)).change(shape=pack_scalar("U32", 32))
+    yield fault("shape-scalar", "The shape is a scalar.", layer)
+
+
+def pack_example(layer: Layer) -> bytes:
+    """Pack the shard in which spec/container.md shows a layer."""
+    return pack_safetensors(_VERSION | layer.make_entries(EXAMPLE_KEY))
+
+
+def _generate_example_cases() -> Iterator[Case]:
+    for layer in variety.draw_examples():
+        yield expect_valid(
+            f"example-{layer.feature}",
+            "An example of spec/container.md.",
+            {"model-0.uqff": pack_example(layer)},
+            layer.list_tensors(EXAMPLE_KEY),
+            ["layer-entries"],
+            version=_NEWEST,
+            features=[layer.feature],
+        )
+
+
 def _generate_layer_cases() -> Iterator[Case]:
     plain = [make_unquant(draw_entry(dtype, (2, 3))) for dtype in ("F32", "F16", "BF16")]
     yield _expect_layers(SoundLayers("unquant", "Plain weights.", plain))
-    for sound in variety.generate_sound_layers():
+    for sound in (*variety.generate_sound_layers(), *extremes.generate_sound_layers()):
         yield _expect_layers(sound)
-
-    layer = draw_f8q8((2, 32)).change(num_blocks=pack_scalar("U32", 3))
-    description = "num_blocks is one too high."
-    miscounted = FaultyLayer("invalid", "payload-length", "f8q8-count", description, layer)
-    for faulty in (*variety.generate_faulty_layers(), miscounted):
+    for faulty in (*variety.generate_faulty_layers(), *_generate_faulty_layers()):
         yield faulty.make_case(_pack_layers({"a": faulty.layer}))
 
 
@@ -115,10 +166,21 @@ def _generate_misaligned_cases() -> Iterator[Case]:
         ["any-alignment"],
         features=list(layers),
     )
+    for feature, layer in layers.items():
+        for shift in (1, 2):
+            shard = pack_safetensors(_VERSION | layer.make_entries("a"), shift=shift)
+            yield expect_valid(
+                f"misaligned-{feature}-{shift}",
+                f"Payloads start {shift} past a multiple of 8.",
+                {"model-0.uqff": shard},
+                layer.list_tensors("a"),
+                ["any-alignment"],
+                features=[feature],
+            )
 
 
 def _generate_version_cases() -> Iterator[Case]:
-    for version in ((1, 0, 0), (1, 1, 0), (1, 2, 0), (1, 2, 7)):
+    for version in ((1, 0, 0), (1, 1, 0), (1, 2, 0), (1, 2, 7), (1, 2, extremes.WIDE_SIZE)):
         yield expect_valid(
             f"version-{format_version(version)}",
             "A readable version.",
@@ -135,6 +197,10 @@ def _generate_version_cases() -> Iterator[Case]:
     yield refuse("version-major", "major-2", "Version 2.0.0.", stamp((2, 0, 0)))
     yield refuse("version-major", "major-0", "Named layers under version 0.2.0.", stamp((0, 2, 0)))
     yield refuse("version-minor", "minor-3", "Version 1.3.0.", stamp((1, 3, 0)))
+    yield refuse("version-minor", "minor-10", "1.10.0 is lower only as text.", stamp((1, 10, 0)))
+    description = "The number is right but for its highest byte."
+    yield refuse("version-major", "major-wide", description, stamp((0x8100_0001, 2, 0)))
+    yield refuse("version-minor", "minor-wide", description, stamp((1, 0x8100_0002, 0)))
 
     refuse = partial(expect_refusal, "invalid", "version-entries", features=["ggml"])
     minor = "uqff.version.minor"
@@ -146,8 +212,14 @@ def _generate_version_cases() -> Iterator[Case]:
     yield refuse("minor-u8", "The minor is a U8.", _change_entry(minor, pack_scalar("U8", 2)))
     files = _pack_shards(_VERSION | _ENTRIES_A, make_version_entries((1, 1, 0)))
     yield refuse("versions-differ", "1.2 in one shard, 1.1 in another.", files)
+    files = _pack_shards(make_version_entries((1, 1, 0)) | _ENTRIES_A, _VERSION)
+    yield refuse("versions-rise", "1.1 in the first shard, 1.2 in the second.", files)
     files = _pack_shards({"x": _NORM})
     yield refuse("renamed-safetensors", "Plain tensors under a shard's name.", files)
+    files = {"model.safetensors": pack_safetensors(_ENTRIES_A)}
+    yield refuse("layers-in-safetensors", "Layers without a version, under another suffix.", files)
+    files = {"model.safetensors": pack_safetensors({minor: _VERSION[minor]})}
+    yield refuse("minor-in-safetensors", "The minor alone, under another suffix.", files)
 
 
 def _generate_entry_cases() -> Iterator[Case]:
@@ -158,9 +230,21 @@ def _generate_entry_cases() -> Iterator[Case]:
     files = _change_entry("a.weight", payload._replace(shape=(2, 34)))
     description = "A GGML payload may have any shape."
     yield accept("ggml-payload-matrix", description, files, _TENSORS_A, ["payload-length"])
+    keys = ("a", "a.b", "indexer.weights_proj", "a.weight_g", "bias", "é\n")
+    layers = {key: draw_ggml("q8_0", (1, 32), seed=key).add_bias() for key in keys}
+    description = "Keys that start with another key, or have .weight in them."
+    files, tensors = _pack_layers(layers), list_tensors(layers)
+    yield accept("odd-keys", description, files, tensors, ["layer-entries"])
+    files = {"model.safetensors": pack_safetensors(_VERSION | _ENTRIES_A)}
+    description = "The version entries make a shard under any suffix."
+    yield accept("safetensors-suffix", description, files, _TENSORS_A, ["version-entries"])
+    files = _pack_shards(_VERSION)
+    yield accept("no-layers", "A shard of the version alone.", files, {}, ["version-entries"])
 
     refuse = partial(_refuse_shards, "unsupported", "type-known")
     yield refuse("kind-7", "There is no kind 7.", _pack_layers({"a": replace(_LAYER_A, kind=7)}))
+    files = _pack_layers({"a": replace(_LAYER_A, kind=128)})
+    yield refuse("kind-128", "There is no kind 128, which is negative as an i8.", files)
 
     refuse = partial(_refuse_shards, "invalid", "layer-entries")
     files = _pack_shards(_VERSION | _leave_out(_ENTRIES_A, "a.weight.format"))
@@ -177,6 +261,8 @@ def _generate_entry_cases() -> Iterator[Case]:
     yield refuse("dtype-vector", "The type code has the shape [1].", files)
     files = _change_entry("a.weight.shape", pack_entry("I64", (2,), [2, 32]))
     yield refuse("shape-i64", "The shape is I64.", files)
+    files = _change_entry("a.weight.shape", pack_entry("I32", (2,), [2, 32]))
+    yield refuse("shape-i32", "The shape is I32.", files)
 
     files = _change_entry("a.weight", payload._replace(dtype="I8"))
     yield _refuse_shards("invalid", "layer-parts", "ggml-i8", "The payload is I8.", files)
@@ -205,6 +291,20 @@ def _generate_shard_cases() -> Iterator[Case]:
         _TENSORS_A | {"norm.weight": _NORM},
         ["shard-wins"],
     )
+    yield accept(
+        "residual-metadata",
+        "The residual's metadata is merged with that of the shards.",
+        _pack_shards(first, metadata={"own": "1", "part": "shard"})
+        | {_RESIDUAL: pack_safetensors({}, {"part": "residual", "other": "2"})},
+        _TENSORS_A,
+        ["metadata-strings"],
+        metadata={"own": "1", "other": "2"},
+    )
+
+    layers = {f"layers.{n}": draw_ggml("q8_0", (1, 32), seed=str(n)) for n in range(10)}
+    files = _pack_shards(_VERSION, *(layer.make_entries(key) for key, layer in layers.items()))
+    description = "Shard 10 follows shard 9, though it sorts before shard 2."
+    yield accept("eleven-shards", description, files, list_tensors(layers), ["shards-complete"])
 
     refuse = partial(_refuse_shards, "invalid", "names-unique")
     yield refuse("layer-twice", "Two shards hold one layer.", _pack_shards(first, _ENTRIES_A))
@@ -214,8 +314,41 @@ def _generate_shard_cases() -> Iterator[Case]:
     yield refuse("middle-shard-missing", "Shards 0 and 2.", files)
     files = _leave_out(counted, "model-1.uqff")
     yield refuse("last-shard-missing", "The metadata counts two shards.", files)
+    files = _pack_shards(first, _ENTRIES_B, metadata={"uqff.shard_count": "3"})
+    yield refuse("third-shard-missing", "Two shards, whose metadata counts three.", files)
+    files = _pack_shards(first) | {"config.json": b"{}"}
+    description = "Shards alone are readable, but not beside a config."
+    yield _refuse_shards("invalid", "residual-present", "config-alone", description, files)
     files = {_RESIDUAL: pack_safetensors({"x": _NORM})}
     yield refuse("only-residual", "There is no shard at all.", files)
+
+
+def _generate_file_name_cases() -> Iterator[Case]:
+    """Yield folders in which the names of the files do not tell at once which make up the set."""
+    accept = partial(expect_valid, rules=["shards-complete"], version=_NEWEST, features=["ggml"])
+    shard_a, shard_b = _VERSION | _ENTRIES_A, _VERSION | _ENTRIES_B
+
+    files = {"model-2024.uqff": pack_safetensors(shard_a)}
+    description = "A file that is alone with its stem and holds the version is the whole set."
+    yield accept("year-in-name", description, files, _TENSORS_A)
+    files = _pack_shards(shard_a, shard_b, stem="step", metadata={"uqff.shard_count": "1"})
+    description = "A file that counts one shard is the whole set, whatever lies beside it."
+    yield accept(
+        "one-of-two-saves", description, files, _TENSORS_B, options={"file": "step-1.uqff"}
+    )
+    files = _pack_shards(shard_a, shard_b)
+    description, options = "Any shard opens its set.", {"file": "model-1.uqff"}
+    yield accept("from-last-shard", description, files, _TENSORS_A | _TENSORS_B, options=options)
+
+    accept = partial(accept, tensors=_TENSORS_A, rules=["folder-one-model"])
+    files = _pack_shards(shard_a) | {"._model-0.uqff": b"\0\5\26\7"}
+    yield accept("hidden-file", "macOS has left a hidden file beside the shard.", files)
+    files = _pack_shards(shard_a) | {"model.safetensors": pack_safetensors({"x": _NORM})}
+    yield accept("beside-safetensors", "A UQFF set comes before any other.", files)
+
+    refuse = partial(_refuse_shards, "invalid", "shards-complete")
+    files = {"model-1.uqff": pack_safetensors(_ENTRIES_B)}
+    yield refuse("first-shard-missing", "Only shard 1, which holds no version.", files)
 
 
 def _generate_export_cases() -> Iterator[Case]:
@@ -325,11 +458,13 @@ def _generate_layout_cases() -> Iterator[Case]:
 
 def generate_cases() -> Iterator[Case]:
     """Yield the cases of the group `uqff-1`."""
+    yield from _generate_example_cases()
     yield from _generate_layer_cases()
     yield from _generate_misaligned_cases()
     yield from _generate_version_cases()
     yield from _generate_entry_cases()
     yield from _generate_shard_cases()
+    yield from _generate_file_name_cases()
     yield from _generate_export_cases()
     yield from _generate_folder_cases()
     yield from _generate_layout_cases()

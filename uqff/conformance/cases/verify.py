@@ -123,9 +123,11 @@ def _generate_file_cases() -> Iterator[Case]:
     matrix = pack_entry("F32", (2, 2), numbers)
     original = {f"original/{name}": content for name, content in _pack_matrix(numbers).items()}
     against_original = _DEEP | {"original": "original"}
-    deep: dict[str, Any] = {"features": ["safetensors"], "details": ["payloads"], "options": _DEEP}
+    features, details = ["safetensors"], ["payloads"]
 
-    accept = partial(expect_valid, tensors=None, rules=[], **deep)
+    accept = partial(
+        expect_valid, tensors=None, rules=[], features=features, details=details, options=_DEEP
+    )
     yield accept(
         "sound-file",
         "The digests are right, and the values are the original's.",
@@ -140,7 +142,7 @@ def _generate_file_cases() -> Iterator[Case]:
     files = _pack_matrix([0, 0, 0, 0])
     yield accept("blank-adapter", description, files, warnings=["matrix-not-blank"])
 
-    refuse = partial(expect_refusal, "invalid", **deep)
+    refuse = partial(expect_refusal, "invalid", features=features, details=details, options=_DEEP)
     files = _pack_matrix([1 + 2**-23, 2, 3, 4], {"a": matrix})
     yield refuse("digests-match", "bit-flipped", "The lowest bit of one value is flipped.", files)
     yield refuse(
