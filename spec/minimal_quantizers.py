@@ -30,10 +30,11 @@ def narrow_scales(scales: Array) -> Array:
 
 def round_to_small_float(values: Array, dtype: str) -> Array:
     """Return the code of the nearest number in a float type of 8 bits or fewer."""
-    sign_bit: int = 2 ** BITS[dtype] // 2
+    sign_bit = 2 ** BITS[dtype] // 2
     magnitudes = tabulate_small_float(dtype)[:sign_bit]
     codes = np.nanargmin(np.abs(np.abs(values)[..., None] - magnitudes), axis=-1)
-    return np.where(values < 0, codes + sign_bit, codes)
+    signed_codes: Array = np.where(values < 0, codes + sign_bit, codes)
+    return signed_codes
 
 
 def pack_stream(codes: Array, bits: int) -> bytes:

@@ -88,7 +88,7 @@ def tabulate_small_float(dtype: str) -> Array:
     fractions = codes % 2**mantissa_bits / 2**mantissa_bits
     subnormals = fractions * 2.0 ** (1 - bias)
     normals = (1 + fractions) * 2.0 ** (exponents - bias)
-    values = np.where(exponents == 0, subnormals, normals)
+    values: Array = np.where(exponents == 0, subnormals, normals)
     if dtype == "F8_E5M2":
         values[exponents == 31] = np.inf
     values[len(codes) // 2 :] *= -1  # the upper half has the sign bit
@@ -102,7 +102,8 @@ def read_elements(dtype: str, data: bytes) -> Array:
         return np.frombuffer(data, NUMPY_DTYPES[dtype])
     if dtype == "BF16":
         return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
-    return np.asarray(tabulate_small_float(dtype)[read_stream(data, BITS[dtype])], np.float32)
+    values: Array = tabulate_small_float(dtype)[read_stream(data, BITS[dtype])]
+    return values.astype(np.float32)
 
 
 def read_floats(dtype: str, data: bytes) -> Array:
