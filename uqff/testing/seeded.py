@@ -7,6 +7,7 @@ from typing import Any
 
 from uqff.architectures.blueprint import draw_blueprint
 from uqff.architectures.registry import find_architecture, read_settings
+from uqff.architectures.small_towers import find_small_towers
 from uqff.core.model import Assets, Config
 from uqff.core.view import View
 from uqff.errors import ArgumentError
@@ -26,6 +27,8 @@ def make_seeded_views(config: Config, dtype: DType, seed: int) -> dict[str, View
     architecture, shapes = blueprint.architecture, blueprint.list_shapes()
     if architecture.example_towers is not None:
         shapes |= architecture.example_towers.list_shapes(read_settings(config).hidden)
+    elif (towers := find_small_towers(config)) is not None:
+        shapes |= towers.shapes
     views: dict[str, View] = {}
     for name, shape in shapes.items():
         mean, deviation = _choose_distribution(name, shape, architecture.norms_add_one)
@@ -36,7 +39,7 @@ def make_seeded_views(config: Config, dtype: DType, seed: int) -> dict[str, View
 def _choose_distribution(name: str, shape: Shape, norms_add_one: bool) -> tuple[float, float]:
     """Return a mean and a deviation that keep activations and logits near 1 at any size."""
     if len(shape) > 1 and not name.endswith("bias"):
-        is_convolution = len(shape) == 4
+        is_convolution = len(shape) >= 4
         inputs = math.prod(shape[1:]) if is_convolution else shape[-1]
         return 0.0, 1 / math.sqrt(inputs)
     is_factor = name.endswith(".weight") and not norms_add_one

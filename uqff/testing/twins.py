@@ -8,18 +8,20 @@ import contextlib
 import json
 import os
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from uqff.architectures.blueprint import Blueprint, draw_blueprint
 from uqff.architectures.description import Architecture
 from uqff.architectures.example import BEGIN_ID, END_ID, UNKNOWN_ID, Dimensions
 from uqff.architectures.registry import (
     ARCHITECTURES,
+    find_architecture,
     get_text_config,
     quote_architecture,
     read_settings,
 )
 from uqff.architectures.settings import QUANTIZATION_KEY, Settings
+from uqff.architectures.small_towers import are_towers_listed, find_small_towers
 from uqff.core.model import Config
 from uqff.errors import ArgumentError, UqffError, warn
 from uqff.formats.assets import CONFIG
@@ -49,18 +51,27 @@ def _read_original(like: Original) -> tuple[Config, str]:
         return read_object(source), source.name
 
 
-def _draw_known_blueprint(config: Config, file: str) -> Blueprint:
-    try:
-        blueprint = draw_blueprint(config)
-    except UqffError as error:
-        error.file = file
-        raise
-    if blueprint is None:
+def _check_described(config: Config, file: str) -> None:
+    architecture = find_architecture(config)
+    if architecture is None:
         raise ArgumentError(
             f"no twin can be made of {file}, whose architecture {quote_architecture(config)} "
             f"is not described; described are {', '.join(ARCHITECTURES)}"
         )
-    return blueprint
+    if not are_towers_listed(architecture):
+        raise ArgumentError(
+            f"no twin can be made of {file}, because only the text model of {architecture.name} "
+            "is described tensor by tensor, and a twin without its other towers would not load"
+        )
+
+
+def _draw_known_blueprint(config: Config, file: str) -> Blueprint:
+    _check_described(config, file)
+    try:
+        return cast(Blueprint, draw_blueprint(config))
+    except UqffError as error:
+        error.file = file
+        raise
 
 
 def _choose_sizes(real: Settings, requested: RequestedSizes) -> Dimensions:
@@ -83,7 +94,7 @@ def _restate_files(level: Config, dtype: str, token_ids: dict[str, int], vocab_s
         if key in ("dtype", "torch_dtype"):
             level[key] = dtype
         elif key.endswith(_TOKEN_SUFFIXES) and value is not None:
-            level[key] = token_ids.setdefault(key, vocab_size - len(token_ids))
+            level[key] = token_ids.setdefault(key.lstrip("_"), vocab_size - len(token_ids))
     # transformers has defaults for these, which may lie outside the twin's vocabulary.
     for key, token_id in _TOKEN_IDS.items():
         level.setdefault(key, token_id)
@@ -92,12 +103,11 @@ def _restate_files(level: Config, dtype: str, token_ids: dict[str, int], vocab_s
 def _restate_towers(config: Config, architecture: Architecture, file: str) -> None:
     if architecture.example_towers is not None:
         config |= architecture.example_towers.config
-    elif architecture.towers:
-        warn(
-            f"the twin of {file} has the weights of its text model only, because the tensors of "
-            f"the other towers of {architecture.name} are not described; transformers will "
-            "make those up, and mistral.rs will not load it"
-        )
+    elif (towers := find_small_towers(config)) is not None:
+        lost = [key for key, value in towers.keys.items() if value is None and config.get(key)]
+        if lost:
+            warn(f"the twin of {file} is its text model alone, with {' and '.join(lost)} null")
+        config |= towers.keys
 
 
 def _check_small(twin: Config, sizes: Dimensions, file: str) -> None:
@@ -125,7 +135,7 @@ def make_twin_config(
         changes: Keys to set in the twin's text model, after all else.
 
     Raises:
-        ArgumentError: The architecture is not described, or the sizes do not fit together.
+        ArgumentError: The architecture is not described in full, or the sizes do not fit together.
         UqffError: The config is no JSON object, or lacks a size.
         OSError: It cannot be read.
     """
