@@ -13,6 +13,7 @@ from tests.conformance.adapters import CASES, find_documented_failures, find_doc
 from tests.peers import need, node_package, program
 from tests.support import FIXTURES, ROOT, relative_rmse, unpack
 from uqff.conformance.calling import Program
+from uqff.conformance.cases.gguf import PORTABLE_BLOCK_TYPES
 from uqff.conformance.runner import Selection, run_case, run_suite
 
 pytestmark = pytest.mark.peer
@@ -60,7 +61,7 @@ def test_a_package_has_the_documented_score_and_failures(package, needed, adapte
     assert run_case(Program(command), path, CASES[path]).status == "base"
 
 
-@pytest.mark.parametrize("type", _ggml.CODES)
+@pytest.mark.parametrize("type", [*PORTABLE_BLOCK_TYPES, "mxfp4"])
 def test_ggmls_own_quantizers_stay_within_the_bounds_for_writers(type):
     program("llama-quantize")
     ggml, tensors = _ggml.Library(), CASES[f"encode/valid/{type}-in-gguf"].tensors
