@@ -191,6 +191,24 @@ def test_no_single_bad_answer_changes_the_output(hub, tmp_path, answer):
         assert export(str(turn)) == expected
 
 
+def test_one_redirect_to_a_page_is_not_followed_again(hub):
+    hub.store.files["/maintenance"] = PAGE[1]
+    hub.store.meddle = lambda exchange: None
+    wrong_links = [f"{hub.store.url}/maintenance"]
+    hub.fault = lambda exchange: (
+        exchange.status == 302 and wrong_links and exchange.answer(302, Location=wrong_links.pop())
+    )
+    assert_right("hf://org/tiny")
+    assert not wrong_links
+
+
+def test_a_partial_cache_does_not_stand_in_for_a_listing_that_fails(hub, tmp_path):
+    shutil.copytree(TINY, tmp_path / "cache" / "models--org--tiny" / "snapshots" / COMMIT)
+    hub.fault = lambda exchange: "/tree/" in exchange.path and exchange.answer(503)
+    with pytest.raises(ConnectionError, match="503"):
+        uqff.open(f"hf://org/tiny@{COMMIT}")
+
+
 @pytest.mark.parametrize("broken", ["cursor=4", "chat_template.jinja"])
 def test_a_page_that_keeps_coming_is_an_error(hub, tmp_path, broken):
     hub.fault = lambda exchange: broken in exchange.path + exchange.query and exchange.answer(*PAGE)

@@ -55,7 +55,7 @@ def test_a_file_that_is_not_held_open_is_found_again_unless_it_was_replaced(tmp_
         monkeypatch.chdir(ROOT)
         assert set(pool.map(lambda _: model["t1"].numpy()[0], range(200))) == {1}
         (tmp_path / "new").write_bytes(pack({"t1": f32([7])}))
-        os.replace(tmp_path / "new", model.files[1].path.replace(".", str(tmp_path), 1))
+        os.replace(tmp_path / "new", tmp_path / model.files[1].name)
         with pytest.raises(uqff.InvalidError, match="changed"):
             model["t1"].numpy()
 

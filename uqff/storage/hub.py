@@ -129,11 +129,13 @@ class HubFolder(RemoteFolder):
         Like the Hub's own client, this falls back on the cache if the Hub cannot be reached or
         refuses, as it does for a private model without a token.
         """
+        repo_api = f"{self._settings.ENDPOINT}/api/{self._repo_type}s/{self._repo}"
         try:
             if self._settings.HF_HUB_OFFLINE:
                 message = "it is not in the Hub's cache, and HF_HUB_OFFLINE is set"
                 raise ConnectionError(errno.EIO, message, self.name)
-            self._resolve_online(revision)
+            url = f"{repo_api}/revision/{quote_component(revision, safe='')}"
+            (self._commit, siblings), _ = self._ask(url, _parse_revision)
         except OSError:
             self._resolve_from_cache(revision)
             if not self._repo_files:
@@ -144,11 +146,11 @@ class HubFolder(RemoteFolder):
                 self.name,
                 self._commit[:8],
             )
+        else:
+            self._repo_files = self._list_tree(repo_api, siblings)
 
-    def _resolve_online(self, revision: str) -> None:
-        repo_api = f"{self._settings.ENDPOINT}/api/{self._repo_type}s/{self._repo}"
-        revision_url = f"{repo_api}/revision/{quote_component(revision, safe='')}"
-        (self._commit, siblings), _ = self._ask(revision_url, _parse_revision)
+    def _list_tree(self, repo_api: str, siblings: set[str]) -> set[str]:
+        """List the commit's files page by page. `siblings` is the list that came with it."""
         files: set[str] = set()
         seen_urls = []
         url: str | None = f"{repo_api}/tree/{self._commit}?recursive=true"
@@ -163,7 +165,7 @@ class HubFolder(RemoteFolder):
                     raise
                 page, url = siblings, None
             files |= page
-        self._repo_files = files
+        return files
 
     def _ask(self, url: str, parse: Callable[[Any], T]) -> tuple[T, str | None]:
         """Call the Hub's API. Return its parsed answer, and the URL of the next page, if any."""

@@ -290,6 +290,8 @@ class WebSource(RemoteSource):
                     raise TransientError("the server sends short")
         self.size = self._request_size(link) if size is None else size
         is_doubtful = _is_stand_in(response) or _HTML_START.match(head[:256]) is not None
+        if is_doubtful and link.url != self._url:  # The redirect may have been the wrong answer.
+            link.has_failed = True
         return head, is_doubtful
 
     def _request_size(self, link: _Link) -> int:
