@@ -65,14 +65,20 @@ def test_a_folder_that_is_really_named_tilde_is_reached_through_a_dot(home):
     assert os.listdir(home) == ["tiny"]
 
 
-def list_choices(command):
-    yield from (option for option in command.params if isinstance(option.type, click.Choice))
+def list_options(kind, command=group):
+    yield from (option for option in command.params if isinstance(option.type, kind))
     for name in command.list_commands(None) if isinstance(command, click.Group) else ():
-        yield from list_choices(command.get_command(None, name))
+        yield from list_options(kind, command.get_command(None, name))
+
+
+def test_every_option_that_click_parses_as_a_path_expands_a_tilde(home):
+    for option in list_options(click.Path):
+        given = "tiny/config.json" if option.type.file_okay else "tiny"
+        assert os.path.samefile(option.type.convert(f"~/{given}", option, None), home / given)
 
 
 def test_every_option_with_choices_takes_them_in_any_case():
-    options = list(list_choices(group))
+    options = list(list_options(click.Choice))
     assert len(options) >= 3
     for option in options:
         for choice in option.type.choices:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from uqff.cli.options import add_json_option
+from uqff.cli.options import LocalPath, add_json_option
 from uqff.cli.output import format_count, print_json, print_table, say
 
 if TYPE_CHECKING:
@@ -121,13 +121,13 @@ def _print_report(report: "Report") -> None:
 @click.option(
     "--expect-failures",
     metavar="FILE",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=LocalPath(dir_okay=False, path_type=Path),
     help="A file with a GLOB on each line. Those cases must fail, and no others.",
 )
 @click.option(
     "--junit",
     metavar="FILE",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=LocalPath(dir_okay=False, path_type=Path),
     help="Also write the results as JUnit XML.",
 )
 @click.option(
@@ -141,7 +141,7 @@ def _print_report(report: "Report") -> None:
 @click.option(
     "--keep",
     metavar="FOLDER",
-    type=click.Path(file_okay=False, path_type=Path),
+    type=LocalPath(file_okay=False, path_type=Path),
     help="Where to keep the files of the cases that fail.  [default: a new temporary folder]",
 )
 @add_json_option

@@ -42,6 +42,13 @@ class FormatChoice(click.Choice[str]):
         return normalize_format_name(choice)
 
 
+class LocalPath(click.Path):
+    """The type of an option that takes a local path, in which `~` is the home folder."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return super().convert(expand_home(value), param, ctx)
+
+
 def _parse_output(context: click.Context, parameter: click.Parameter, value: str) -> str:
     """Expand `~`, and keep an unset shell variable from meaning the current folder."""
     if not value:

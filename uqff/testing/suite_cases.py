@@ -12,6 +12,7 @@ from typing import Any
 from uqff.conformance.cases import generate_all_cases
 from uqff.conformance.suite import write_files
 from uqff.errors import ArgumentError, quote
+from uqff.spelling import make_path
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,9 +53,10 @@ class ConformanceCase:
         Raises:
             OSError: A file cannot be written.
         """
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        write_files(self.files, Path(folder))
-        return Path(folder)
+        path = make_path(folder)
+        path.mkdir(parents=True, exist_ok=True)
+        write_files(self.files, path)
+        return path
 
 
 @functools.cache
