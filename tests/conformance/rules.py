@@ -41,6 +41,15 @@ def _rule_argument(call, forwarders):
     return [*call.args[position:], *(k.value for k in call.keywords if k.arg == "rule"), None][0]
 
 
+def _find_constants(module):
+    """The literals to which a module gives a name at its top level."""
+    return {
+        ast.unparse(node.targets[0]): node.value.value
+        for node in module.body
+        if isinstance(node, ast.Assign) and isinstance(node.value, ast.Constant)
+    }
+
+
 @functools.cache
 def rules_in_source():
     """Each ID with a place that uses it. One that is no literal appears as its expression."""
@@ -48,7 +57,8 @@ def rules_in_source():
     for path in sorted((ROOT / "uqff").rglob("*.py")):
         if "cases" in path.relative_to(ROOT).parts:
             continue
-        nodes = list(ast.walk(ast.parse(path.read_text("utf-8"))))
+        module = ast.parse(path.read_text("utf-8"))
+        nodes, constants = list(ast.walk(module)), _find_constants(module)
         parameters = {
             node.name: [argument.arg for argument in node.args.args if argument.arg != "self"]
             for node in nodes
@@ -62,6 +72,7 @@ def rules_in_source():
                 rule = (
                     argument.value if isinstance(argument, ast.Constant) else ast.unparse(argument)
                 )
+                rule = constants.get(rule, rule)
                 if rule != "rule" and not rule.endswith(".rule"):
                     found[rule] = f"{path.relative_to(ROOT)}:{node.lineno}"
     return found

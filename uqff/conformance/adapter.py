@@ -12,14 +12,22 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-import uqff
 from uqff.conformance.encoding import write_request
 from uqff.conformance.features import FEATURES
 from uqff.conformance.listing import SHOWN_COUNT, describe_tensor, spell_metadata
 from uqff.core.model import Model
+from uqff.core.tensor import Tensor
 from uqff.core.view import ArrayView, View
-from uqff.errors import Findings, UqffError
+from uqff.errors import (
+    Findings,
+    InvalidError,
+    LimitError,
+    MalformedError,
+    UnsupportedError,
+    UqffError,
+)
 from uqff.formats.imatrix import read_imatrix
+from uqff.jobs.verify import verify
 from uqff.opening.models import Reading, open_model
 from uqff.quant.dense import DATA
 from uqff.quant.dtypes import to_bytes
@@ -32,10 +40,10 @@ Options: TypeAlias = Mapping[str, str]
 COMMAND = (sys.executable, "-P", "-m", "uqff.conformance.adapter")
 
 _VERDICTS = {
-    uqff.MalformedError: "malformed",
-    uqff.InvalidError: "invalid",
-    uqff.UnsupportedError: "unsupported",
-    uqff.LimitError: "limit",
+    MalformedError: "malformed",
+    InvalidError: "invalid",
+    UnsupportedError: "unsupported",
+    LimitError: "limit",
 }
 
 
@@ -50,7 +58,7 @@ class _StrictFindings(Findings):
 
 
 def _list_tensor(view: View, with_data: bool = False) -> Answer:
-    tensor = uqff.Tensor(view)
+    tensor = Tensor(view)
     is_listed_as_float32 = view.dtype.is_float and tensor.type != "f64"
     values = tensor.numpy("f32" if is_listed_as_float32 else None).reshape(-1)
     if view.is_dense:
@@ -85,7 +93,7 @@ def _decode_model(source: Path, options: Options) -> Answer:
 
 def _verify_model(source: Path, options: Options) -> Answer:
     original = source / options["original"] if "original" in options else None
-    findings = uqff.verify(source, quick=options["verify"] == "quick", original=original).findings
+    findings = verify(source, quick=options["verify"] == "quick", original=original).findings
     for finding in findings:
         if finding.severity == "error":
             return {"verdict": "invalid", "rule": finding.rule, "message": str(finding)}

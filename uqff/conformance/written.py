@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-import uqff
 from uqff.conformance import adapter
 from uqff.conformance.cases.case import Case
 from uqff.conformance.cases.requests import REQUEST_FILE
 from uqff.conformance.comparing import compare_listing, name_tensor
 from uqff.conformance.encoding import get_format, make_source_view
 from uqff.core.model import Model
+from uqff.core.tensor import Tensor
 from uqff.errors import Findings, UqffError, quote
+from uqff.jobs.verify import verify
 from uqff.opening.models import open_model
 from uqff.storage.buffers import Array
 
@@ -58,7 +59,7 @@ def _check_error(source: Array, written: Array, max_error: float) -> Iterator[st
         )
 
 
-def _check_stored_sums(tensor: uqff.Tensor) -> Iterator[str]:
+def _check_stored_sums(tensor: Tensor) -> Iterator[str]:
     """Check the sums in q8_1 and q8k blocks, which decoding ignores and dot products use."""
     if tensor.type not in ("q8_1", "q8k"):
         return
@@ -80,8 +81,8 @@ def _check_quantized(case: Case, request: Mapping[str, Any], model: Model) -> It
     for name, expected in case.expected["tensors"].items():
         if "max_error" not in expected:
             continue
-        source = uqff.Tensor(make_source_view(request["tensors"][name])).numpy(np.float64)
-        written = uqff.Tensor(model.views[name])
+        source = Tensor(make_source_view(request["tensors"][name])).numpy(np.float64)
+        written = Tensor(model.views[name])
         errors = _check_error(source, written.numpy(np.float64), expected["max_error"])
         for fault in (*errors, *_check_stored_sums(written)):
             yield f"{name_tensor(name, expected)}: {fault}"
@@ -89,7 +90,7 @@ def _check_quantized(case: Case, request: Mapping[str, Any], model: Model) -> It
 
 def _check_rules(case: Case, folder: Path) -> Iterator[str]:
     """Verify the file. A writer may cause no warning, such as that of a misaligned payload."""
-    for finding in uqff.verify(folder, threads=1).findings:
+    for finding in verify(folder, threads=1).findings:
         is_copied = "sha256" in case.expected["tensors"].get(finding.tensor, {})
         was_asked_for = finding.rule == "values-finite" and is_copied  # a NaN of the request
         if finding.rule not in _UNAVOIDABLE_WARNINGS and not was_asked_for:
