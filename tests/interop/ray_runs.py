@@ -115,6 +115,8 @@ def main(folder):
         with contextlib.chdir(folder):  # which is not where the nodes were started
             job = ["quantize", "source", "-t", "q8_0", "--max-shard-size", SHARD, "-o"]
             ends = {"quantize": command(*job, "quantized", "--ray", cluster.address)}
+            mixes = ["quantize", "source", "--mix", "Q4_K_S,IQ4_XS", "--to", "gguf", "-o", "mixes"]
+            ends["mixes"] = command(*mixes, "--ray", cluster.address)
             ends["no cluster"] = command(*job, "nowhere", "--ray", "127.0.0.1:1")
             if has_client:
                 ends["client"] = command(*job, "proxied", "--ray", f"ray://127.0.0.1:{CLIENT_PORT}")

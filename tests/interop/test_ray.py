@@ -55,6 +55,13 @@ def test_both_nodes_write_the_shards_of_a_local_run(folder, ends):
     assert hashes(folder / "quantized") == hashes(folder / "local")
 
 
+def test_mixes_that_share_layers_are_those_of_a_local_run(folder, ends, tmp_path):
+    status, err = ends["mixes"]
+    assert status == 0, err
+    uqff.quantize(folder / "source", tmp_path, mix="Q4_K_S,IQ4_XS", to="gguf")
+    assert hashes(folder / "mixes") == hashes(tmp_path)
+
+
 def test_a_job_runs_through_rays_client(folder, ends):
     need("grpc")
     status, err = ends["client"]

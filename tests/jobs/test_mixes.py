@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import uqff
-from tests.support import REAL, TINY, checkpoint, copy, f32, hashes
+from tests.support import REAL, TINY, checkpoint, copy, f32, hashes, relative_rmse, weights
 from uqff.jobs.naming import derive_name
 from uqff.quant.blockwise import Blockwise
 
@@ -104,6 +104,19 @@ def test_uqff_takes_the_nearest_types_for_the_rows(tmp_path):
     source = checkpoint(tmp_path / "source", entries)
     found = plan_types(source, tmp_path / "out", mix="IQ4_XS")
     assert found == {"0.mlp.up_proj": "q4k", "0.mlp.gate_proj": "q4_0", "0.mlp.down_proj": "f16"}
+
+
+@pytest.mark.parametrize("type", ["q4_0", "q4_1", "q5_0", "q5_1"])
+def test_a_mix_searches_for_scales_where_the_plain_type_follows_a_formula(type, tmp_path):
+    name = "model.layers.0.mlp.up_proj.weight"
+    uqff.quantize(TINY, tmp_path / "type.gguf", type)
+    result = uqff.quantize(TINY, tmp_path / "mix.gguf", mix=type)
+    by_formula, searched = (
+        relative_rmse(uqff.load(tmp_path / file)[name], weights()[name])
+        for file in ("type.gguf", "mix.gguf")
+    )
+    assert searched < 0.98 * by_formula
+    assert {layer.importance for layer in result.layers} == {None}
 
 
 @pytest.mark.parametrize("output", ["out", "out.gguf"])
