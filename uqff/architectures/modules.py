@@ -34,7 +34,7 @@ class Attention:
     bias: Switch = False
     output_bias: Switch | None = None  # None: the same as `bias`
     output_name: str = "o_proj"
-    head_norms: Switch = False  # RMS norms of each head's queries and keys
+    head_norms: Switch = False  # RMS norms of the queries and the keys, each `head_dim` wide
     head_norm_names: tuple[str, str] = ("q_norm", "k_norm")
     head_layer_norms: Switch = False  # the same with a bias, under other names
     is_gated: bool = False  # the query matrix has as many rows again, for a gate on the output

@@ -120,7 +120,8 @@ def convert(
             is an error.
         original: The checkpoint that the source was made from, to supply what the source lacks.
         dry_run: Plan the job and return its result, with exact sizes, but write nothing.
-        strict: Raise an error, and write nothing, if the output would not run or would be wrong.
+        strict: Raise an error, and write nothing, where the job would warn that the output will
+            not run, or will compute something other than the source does.
         variant: Which model to take from a source folder that holds several.
         allow_newer: Try a UQFF 1.x source that is newer than 1.2.
         world_size: How many ranks wrote the source, if it is a distributed checkpoint.

@@ -231,10 +231,11 @@ def quantize(
     Anything that will keep the runtime from running the output draws a `UqffWarning`.
 
     Args:
-        source: A model's folder, one of its files, or a URL such as `hf://org/name`.
+        source: A model's folder, one of its files, a URL such as `hf://org/name`, bytes, or an
+            open binary file.
         output: The folder to write, or a file whose name ends in `.gguf`.
         type: The type for most layers, such as `"q4k"`. Several, as a list or with commas between
-            them, give one variant each. A name that can only be a mix is taken as that mix.
+            them, give one variant each. `"Q4_K_M"`, which is no type, is taken as that mix.
         mix: In place of `type`, one or several of llama.cpp's mixes of types, such as `"Q4_K_M"`.
         name: What to call the files in a folder. A GGUF is `NAME-MIX.gguf`, by default with the
             source's name. In UQFF it is the variant's name, or the start of each if there are
@@ -246,7 +247,8 @@ def quantize(
             name of the checkpoint is tried on GGUF's names, such as `blk.0.ffn_down.weight`.
         topology: A YAML file that gives types to layers as mistral.rs does. A pin wins over it.
         dry_run: Plan the job and return its result, with exact sizes, but write nothing.
-        strict: Raise an error, and write nothing, if the output would not run or would be wrong.
+        strict: Raise an error, and write nothing, where the job would warn that the output will
+            not run, or will compute something other than the source does.
         variant: Which model to take from a source folder that holds several.
         allow_newer: Try a UQFF 1.x source that is newer than 1.2.
         world_size: How many ranks wrote the source, if it is a distributed checkpoint.

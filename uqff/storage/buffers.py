@@ -35,4 +35,4 @@ def as_bytes(buffer: Any) -> Bytes:
 
 def padded(nbytes: int, alignment: int) -> int:
     """Round a size up to a multiple of `alignment`."""
-    return nbytes + -nbytes % alignment
+    return nbytes + (-nbytes % alignment)

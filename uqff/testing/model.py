@@ -60,9 +60,9 @@ def make_model(
         type: The type of the weights. The default is q8_0 for UQFF, and bf16 otherwise. Only UQFF
             and GGUF can hold a quantized type.
         seed: Selects the weights.
-        hidden_size: The width of the residual stream. The default is 256.
+        hidden_size: The config's `hidden_size`. The default is 256.
         intermediate_size: The width of the MLP. The default is twice `hidden_size`.
-        layers: How many blocks the model has. The default is 2. A twin has more if that is
+        layers: How many blocks the model has. The default is 2. With `like` it has more if that is
             needed to show each kind of block.
         vocab_size: How many tokens the tokenizer and the embedding have. The default is 288.
         heads: How many attention heads a block has. The default is 4.

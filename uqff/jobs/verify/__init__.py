@@ -71,14 +71,15 @@ def verify(
         quick: Read only the headers, and no tensor's values.
         original: The checkpoint that the model was made from, to compare it with.
         variant: Which model to take from a folder that holds several. By default every UQFF
-            shard set of a folder is checked.
+            variant of a folder is checked.
         allow_newer: Try a UQFF 1.x file that is newer than 1.2.
         world_size: How many ranks wrote the model, if it is a distributed checkpoint.
         threads: How many threads to use. By default there is one for each core.
         progress: Is called with the bytes done and the bytes in all.
 
     Returns:
-        The findings, and the counts of what was checked.
+        `findings` lists what is wrong, and `ok` is true if none of it is an error. That a runtime
+        cannot run a sound model is a warning, so a model is ready only if there is no finding.
 
     Raises:
         OSError: The source or the original cannot be reached.

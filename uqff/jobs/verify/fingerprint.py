@@ -16,9 +16,10 @@ def check_fingerprints(subjects: Sequence[Subject], original: Model) -> None:
     theirs = None
     for subject in subjects:
         recorded = read_fingerprint(subject.model.metadata)
+        # Only exports and GGUFs record one. In a checkpoint the key is some other file's.
         if recorded is None or subject.model.layout == Layout.CHECKPOINT:
             continue
-        with subject.findings.guard():
+        with subject.findings.guard():  # turns the error below into a finding
             theirs = theirs or _find_fingerprint_of_original(original)
             if theirs is not None and (difference := theirs.describe_difference(recorded)):
                 message = (

@@ -42,7 +42,7 @@ class _Match(NamedTuple):
 
 
 class Comparison:
-    """A comparison in two steps. Making it checks names and shapes, and reads no values.
+    """A comparison in two steps. The constructor checks names and shapes, and reads no values.
 
     Args:
         subjects: The models to check. Each receives its own findings.
@@ -78,6 +78,7 @@ class Comparison:
             tick: Is called now and then with the bytes done.
         """
         found: dict[Subject, list[Finding]] = {match.subject: [] for match in self._matches}
+        # Each is a set of our own, which grows as tensors are reported.
         faulty = {subject: subject.faulty for subject in found}
         matches = [
             match
@@ -118,6 +119,7 @@ def _match_tensors(subject: Subject, source: Model, source_head: dict[str, View]
     if model is None:
         return []
     _report_lost_templates(subject, model, source)
+    # An old export of a tied model also holds a quantized head, unlike its checkpoint.
     if head := find_spare_head(subject.model, model):
         source = add_views(source, source_head)
         model = add_views(model, head)
@@ -125,8 +127,10 @@ def _match_tensors(subject: Subject, source: Model, source_head: dict[str, View]
 
     # Every runtime computes the rotary frequencies anew, so a model need not keep them.
     wanted = [name for name in originals if not name.endswith(".inv_freq")]
-    towers = list_lacking_towers(source, model)
-    shapes = {name: originals[name].shape for name in wanted if not name.startswith(towers)}
+    lacking_prefixes = list_lacking_towers(source, model)
+    shapes = {
+        name: originals[name].shape for name in wanted if not name.startswith(lacking_prefixes)
+    }
     if outside_count := len(wanted) - len(shapes):
         message = (
             f"it holds the text model alone, and so lacks {outside_count:,} "
@@ -148,7 +152,7 @@ def _explain_excess(match: _Match, distance: Distance) -> tuple[_Severity, str] 
     """Return a severity and a message if a tensor's error is more than its type usually has."""
     codec, error = get_stored_codec(match.view), distance.relative_rmse
     bound = _bound_error(codec, match.subject.model.layout)
-    if not error > bound:
+    if error <= bound:  # an error is never NaN: values that are not finite make it infinite
         return None
     measured = f"its relative RMSE from the original is {error:.3g}"
     underflow = measure_underflow(Matrix(match.original, 0, match.original.size), codec)
