@@ -98,7 +98,7 @@ class Iq4(Blockwise):
         return _GROUP_SIZE
 
     def _plan_search(self, weighted: bool) -> Search:
-        return searches.plan_iq4(weighted)
+        return searches.plan_iq4()
 
     def _decode_chunk(self, *parts: Array) -> Array:
         d_bytes, scale_bytes, code_bytes = np.hsplit(parts[0], [2, self._codes_offset])
@@ -142,10 +142,13 @@ def _find_scale(x: Array, w: Array | None, search: Search) -> Array:
     """
     peak = fit.find_signed_peak(x)
     position = x * fit.invert(peak)  # It runs from -1 to 1, so no sum can overflow.
+    if w is None:
+        # Large weights tend to matter more to a model, so the peak counts four times as much as 0.
+        w = 1 + 3 * (position * position)
     best = fit.Best(np.zeros_like(peak))
     for peak_level, _ in search.trials:
         levels = _LEVELS[_find_nearest_codes(position * peak_level)]
-        weighted_levels = levels if w is None else w * levels
+        weighted_levels = w * levels
         product = fit.sum_in_order(weighted_levels * position)
         slope = product / fit.sum_in_order(weighted_levels * levels)
         # This is the squared error, less a term that is the same for every trial.

@@ -84,8 +84,7 @@ _WEIGHTED_K_LEVELS_BY_BITS: dict[int, list[float]] = {
 _WEIGHTED_K_REFITS = [(0, 0), (0, -1), (0, 1)]
 
 # The levels of the IQ4 types run from -127 to 113, and a peak may do best near either end.
-_IQ4_LEVELS = [-129, 116, -138, -123, -108, 110]
-_WEIGHTED_IQ4_LEVELS = [-144, 131, -150, 92, 122, -102, 137, -117]
+_IQ4_LEVELS = [-129, 116, -138, -123, -108, 110, -144, 131, -150, 92, 122, -102, 137, -117]
 
 
 @functools.cache
@@ -142,10 +141,9 @@ def plan_q8k(bits: int, weighted: bool) -> Search:
 
 
 @functools.cache
-def plan_iq4(weighted: bool) -> Search:
-    """Plan the search for the scale of a group in IQ4_NL or IQ4_XS."""
-    levels = _IQ4_LEVELS + _WEIGHTED_IQ4_LEVELS if weighted else _IQ4_LEVELS
-    return _make_search(_convert_levels(levels))
+def plan_iq4() -> Search:
+    """Plan the search for the scale of a group in IQ4_NL or IQ4_XS, which always has weights."""
+    return _make_search(_convert_levels(_IQ4_LEVELS))
 
 
 @functools.cache

@@ -34,20 +34,24 @@ OUTLINE void find_level_codes(struct group g, vf scale, vi *q) {
 /* Find the best scale for a group of 32 values. */
 OUTLINE vf find_level_scale(struct group g, const struct pairs *trials) {
     vf position[32], peak = find_signed_peak(g), gain = invert(peak);
-    for (int i = 0; i < 32; i++) position[i] = g.x[i] * gain;
+    vf w[32];
+    for (int i = 0; i < 32; i++) {
+        position[i] = g.x[i] * gain;
+        w[i] = g.w ? g.w[i] : 1 + 3 * (position[i] * position[i]);
+    }
     vf best_slope = ZERO, best_cost = splat(INF);
     for (int trial = 0; trial < trials->count; trial++) {
         float peak_level = trials->at[trial][0];
         vf product = ZERO, square = ZERO;
-        WEIGHTED_OR_NOT(
-            g, UNROLL(4) for (int i = 0; i < 32; i++) {
-                vf v = position[i] * peak_level;
-                vi pair = find_pair(v);
-                vf level = get_level(pair, v >= look_up(WITHIN_PAIR, pair));
-                vf weighted_level = WEIGH(g, i, level);
-                product += weighted_level * position[i];
-                square += weighted_level * level;
-            });
+        UNROLL(4)
+        for (int i = 0; i < 32; i++) {
+            vf v = position[i] * peak_level;
+            vi pair = find_pair(v);
+            vf level = get_level(pair, v >= look_up(WITHIN_PAIR, pair));
+            vf weighted_level = w[i] * level;
+            product += weighted_level * position[i];
+            square += weighted_level * level;
+        }
         vf slope = product / square, cost = -slope * product;
         best_slope = pick(cost < best_cost, slope, best_slope);
         best_cost = lesser(cost, best_cost);
