@@ -56,7 +56,8 @@ fi
 # The copy has no package, so the tests can import only the wheel's.
 mkdir "$scratch/copy"
 cd "$project"
-tar -c --exclude=__pycache__ benchmarks docs fixtures fuzz spec tests ./*.md pyproject.toml |
+tar -c --exclude=__pycache__ benchmarks docs fixtures fuzz scripts spec tests \
+    ./*.md LICENSE pyproject.toml |
     tar -x -C "$scratch/copy"
 cd "$scratch/copy"
 

@@ -27,4 +27,10 @@ def skip_tests_that_make_links():
                 return
         except OSError:
             pass
-    os.symlink = lambda *_, **__: pytest.skip("needs symbolic links")
+
+    def skip(target, link, *_, **__):
+        is_made_by_pytest = os.fspath(link).endswith("current")  # It links to each new tmp_path.
+        if not is_made_by_pytest:
+            pytest.skip("needs symbolic links")
+
+    os.symlink = skip

@@ -26,7 +26,6 @@ from uqff.sources.plain import decode_checkpoint
 from uqff.sources.samples import Matrix
 from uqff.sources.side_files import SideFiles
 
-_RULE = "original-matches"
 _UNDERFLOW_MARGIN = 1.5  # Another encoder may lose more of very small values than ours does.
 
 _Severity: TypeAlias = Literal["error", "warning"]
@@ -95,7 +94,9 @@ class Comparison:
                 severity, message = excess
                 faulty[subject].add(stored_name)  # Several experts share the name of one stack.
                 file, offset = view.locate_value(0) or (view.file, None)
-                found[subject].append(Finding(_RULE, severity, file, stored_name, message, offset))
+                found[subject].append(
+                    Finding("original-matches", severity, file, stored_name, message, offset)
+                )
         for subject, findings in found.items():
             for severity in ("error", "warning"):  # Only findings of one kind may be summed up.
                 subject.report([each for each in findings if each.severity == severity])
@@ -136,11 +137,11 @@ def _match_tensors(subject: Subject, source: Model, source_head: dict[str, View]
             f"it holds the text model alone, and so lacks {outside_count:,} "
             "of the original's tensors"
         )
-        subject.findings.warn(_RULE, message, file=model.name)
+        subject.findings.warn("original-matches", message, file=model.name)
 
     absent = [name for name in shapes if name not in views]
-    report_absent(subject, _RULE, absent, "the original has it")
-    report_misshapen(subject, _RULE, views, shapes, "the original's is")
+    report_absent(subject, "original-matches", absent, "the original has it")
+    report_misshapen(subject, "original-matches", views, shapes, "the original's is")
     return [
         _Match(subject, name, originals[name], views[name])
         for name, shape in shapes.items()
@@ -184,4 +185,4 @@ def _report_lost_templates(subject: Subject, model: Model, source: Model) -> Non
                 f"it lacks the original's chat templates {quote(lost)}; "
                 "uqff convert with --original restores them"
             )
-            subject.findings.warn(_RULE, message, file=model.name)
+            subject.findings.warn("original-matches", message, file=model.name)
