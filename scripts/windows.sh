@@ -31,7 +31,7 @@ in_wine() {
         status=$?
         wineserver --kill
         wineserver --wait
-        exit $status' sh "$@" 2>&1 | tr -d '\r'
+        exit $status' sh "$@" 2>&1 | sed -u 's/\r$//'
 }
 
 install_for_windows() {
@@ -53,12 +53,13 @@ else
     install_for_windows --no-deps "$wheel"
 fi
 
-# The copy has no package, so the tests can import only the wheel's.
+# In the copy, the package is the wheel's too. Some tests read its source.
 mkdir "$scratch/copy"
 cd "$project"
 tar -c --exclude=__pycache__ benchmarks docs fixtures fuzz scripts spec tests \
     ./*.md LICENSE pyproject.toml |
     tar -x -C "$scratch/copy"
+cp -r "$packages/uqff" "$scratch/copy"
 cd "$scratch/copy"
 
 # The wheel must run the same variants of the kernels as a build on this machine does.
