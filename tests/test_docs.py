@@ -21,9 +21,10 @@ BLOCK = re.compile(r"^```(python|console)\n(.*?)^```", re.M | re.S)
 HUB_SECTION = re.compile(r"^## From the Hub to a running model\n.*?(?=^## )", re.M | re.S)
 
 
-def provide_fixtures(folder):
+def provide_fixtures(folder, text):
     if sys.platform == "win32":  # Few users may make a symbolic link there.
-        shutil.copytree(FIXTURES, folder / "fixtures")
+        unused = [] if "fixtures/conformance/" in text else ["conformance"]
+        shutil.copytree(FIXTURES, folder / "fixtures", ignore=shutil.ignore_patterns(*unused))
     else:
         (folder / "fixtures").symlink_to(FIXTURES)
 
@@ -67,7 +68,7 @@ def run_examples(text, page, cli):
     ids=lambda page: page.name,
 )
 def test_the_examples_run(page, cli, tmp_path):
-    provide_fixtures(tmp_path)
+    provide_fixtures(tmp_path, page.read_text("utf-8"))
     with contextlib.chdir(tmp_path):
         run_examples(HUB_SECTION.sub("", page.read_text("utf-8")), page, cli)
 
@@ -93,7 +94,7 @@ def test_the_links_lead_somewhere(page):
 def test_the_readmes_first_command_can_run_twice(cli, tmp_path):
     line = next(line for line in README.read_text("utf-8").splitlines() if ".venv/bin/uqff" in line)
     commands = [shlex.split(part)[1:] for part in line.split("&&") if "bin/uqff" in part]
-    provide_fixtures(tmp_path)
+    provide_fixtures(tmp_path, "")
     with contextlib.chdir(tmp_path):
         assert [cli(*arguments).status for arguments in commands * 2] == [0] * 4
 

@@ -6,7 +6,17 @@ from pathlib import Path
 
 import pytest
 
-SKIPPED = {}
+_OPEN_FILE = "Windows lets nobody remove, replace or shorten a file that is open or mapped"
+
+SKIPPED = {
+    "test_a_source_whose_bytes_stay_is_no_error[rename]": _OPEN_FILE,
+    "test_a_source_whose_bytes_stay_is_no_error[removal]": _OPEN_FILE,
+    "was_removed_leaves_its_successor_alone": _OPEN_FILE,
+    "test_a_checkpoint_can_be_saved_over_itself": _OPEN_FILE,
+    "test_a_file_that_shrinks_is_an_error[True]": _OPEN_FILE,
+    "-c:m.safetensors-": "there the name means a drive",
+    "test_a_read_only_hub_cache_of_links": "needs symbolic links, and a ? in a name",
+}
 """The reason for each test that is skipped, by a part of its ID."""
 
 

@@ -39,8 +39,8 @@ def test_the_parts_of_a_real_model_open_as_one():
 
 
 def test_a_whole_file_and_parts_of_the_same_stem_are_two_models(tmp_path):
-    uqff.convert(PARTS[0], tmp_path / "m.gguf")
     uqff.convert(PARTS[0], tmp_path / "m.gguf", max_shard_size="200kB")
+    uqff.convert(tmp_path / "m.gguf", tmp_path / "m.gguf")
     first, *rest = sorted(path.name for path in tmp_path.glob("m-*.gguf"))
     with pytest.raises(uqff.InvalidError, match="several models") as caught:
         uqff.open(tmp_path)

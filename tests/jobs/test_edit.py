@@ -29,6 +29,7 @@ def roomy(full):
 
 def test_a_full_header_is_rewritten_once_and_then_has_room(full, cli):
     full.chmod(0o640)
+    mode = full.stat().st_mode & 0o777  # Windows keeps only whether a file may be written.
     status, out, _ = cli("edit", full, "--set", "note=" + "é=" * 50)
     assert (status, "no room" in out) == (0, True)
     before = full.stat()
@@ -36,7 +37,7 @@ def test_a_full_header_is_rewritten_once_and_then_has_room(full, cli):
     assert "already" in cli("edit", full, "--set", "format=pt").out
     assert unpack(full) == (ENTRIES, {"format": "pt", "note": "é=" * 50, "more": "x" * 3000})
     assert (full.stat().st_ino, full.stat().st_size) == (before.st_ino, before.st_size)
-    assert before.st_mode & 0o777 == 0o640
+    assert before.st_mode & 0o777 == mode
     assert os.listdir(full.parent) == [full.name]
 
 

@@ -17,7 +17,7 @@ import uqff
 from tests.support import TINY, hashes, unpack
 from uqff.errors import ArgumentError
 from uqff.formats.safetensors import streaming
-from uqff.storage import disk
+from uqff.storage import disk, system_calls
 
 
 def stream(path, tensors, **options):
@@ -196,10 +196,13 @@ def test_the_caller_may_reuse_a_buffer_and_no_chunk_is_kept(tight, tmp_path):
 
 
 def test_payloads_are_written_once(monkeypatch, tmp_path):
-    written, pwrite = [], os.pwrite
-    monkeypatch.setattr(
-        os, "pwrite", lambda fd, data, at: written.append(len(data)) or pwrite(fd, data, at)
-    )
+    written, real = [], system_calls.write_some
+
+    def write_some(fd, data, offset):
+        written.append(len(data))
+        return real(fd, data, offset)
+
+    monkeypatch.setattr(system_calls, "write_some", write_some)
     tensors = make_tensors(5 << 20, 3, 5 << 20, (1 << 20) + 1, 8)
     stream(tmp_path / "model.safetensors", tensors)
     assert sum(written) == (tmp_path / "model.safetensors").stat().st_size < 13 << 20
@@ -270,9 +273,10 @@ def test_an_exception_leaves_the_old_checkpoint_and_nothing_new(tight, tmp_path)
     assert len(os.listdir(tmp_path)) == len(before)
 
 
-@pytest.mark.parametrize("call", ["pwrite", "fsync", "replace"])
+@pytest.mark.parametrize("call", ["write_some", "fsync", "replace"])
 def test_any_failed_call_leaves_the_old_or_the_new(save, call, tight, monkeypatch, tmp_path):
-    old, new, real = make_tensors(8, 8, 8), make_tensors(64, 99), getattr(os, call)
+    owner = system_calls if call == "write_some" else os
+    old, new, real = make_tensors(8, 8, 8), make_tensors(64, 99), getattr(owner, call)
     for failing in itertools.count():
         folder, calls = tmp_path / str(failing), itertools.count()
         save(folder / "model.safetensors", old, max_shard_size=8)
@@ -283,7 +287,7 @@ def test_any_failed_call_leaves_the_old_or_the_new(save, call, tight, monkeypatc
             return real(*arguments)
 
         with monkeypatch.context() as patch:
-            patch.setattr(os, call, flaky)
+            patch.setattr(owner, call, flaky)
             try:
                 save(folder / "model.safetensors", new, max_shard_size=8)
                 break

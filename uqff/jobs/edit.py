@@ -203,7 +203,8 @@ def _resolve_file(path: str | os.PathLike[str]) -> Path:
     if os.path.isdir(path):
         message = "each file has metadata of its own; name one in this folder"
         raise IsADirectoryError(errno.EISDIR, message, str(path))
-    os.stat(path)  # Raise now, or taking the lock would make the folders of a mistyped path.
+    if not os.path.exists(path):  # Taking the lock would make the folders of a mistyped path.
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
     file = Path(path).resolve()
     if _CACHE_BLOB.search(file.as_posix()):
         message = (

@@ -88,7 +88,7 @@ def locate(url: str, mapped: bool) -> tuple[Folder, str | None]:
     address = _PIN.sub("", url).rstrip("/")
     if ownerless := _WITHOUT_OWNER.fullmatch(address):
         address = f"hf://{_NO_OWNER}{ownerless[1]}"
-    uri = _parse_address(address)
+    uri = _parse_address(address) if "://" in address else None
     if uri is None:
         raise ArgumentError(
             "an address on the Hub is hf://org/name, then @revision and /path if needed"
