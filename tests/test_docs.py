@@ -35,6 +35,7 @@ def check_printed(expected, printed):
         r"\s+".join(map(re.escape, piece.split()))
         for line in expected
         for piece in line.split("...")
+        if piece.strip()  # several wildcards in a row would take the search very long
     )
     assert re.search(pattern, printed, re.S), f"expected:\n{expected}\nprinted:\n{printed}"
 

@@ -105,6 +105,8 @@ def test_a_twin_says_that_it_is_not_quantized(tmp_path):
         ({"config": {"num_experts": 64}, "experts": 4}, "num_experts to 64"),
         ({"like": {"model_type": "bert"}}, "'bert' is not described"),
         ({"like": TINY, "architecture": "qwen2"}, "leave the architecture out"),
+        ({"like": TINY / "model.safetensors"}, "made from a config.json"),
+        ({"like": {"model_type": "gemma3n", "text_config": {}}}, "only the text model"),
         ({"like": TINY, "hidden_size": 100}, "multiple of 8"),
         ({"big_endian": True}, "choose the format gguf"),
         ({"format": "gguf", "misalign": True}, "misaligned-tensor"),

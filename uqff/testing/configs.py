@@ -66,7 +66,10 @@ def make_config(name: str, sizes: Dimensions, dtype: str, changes: Mapping[str, 
     architecture = ARCHITECTURES.get(name)
     if architecture is None or architecture.example is None:
         fault = "unknown architecture" if architecture is None else "there is no example of"
-        raise ArgumentError(f"{fault} {name!r}; choose from {', '.join(list_examples())}")
+        raise ArgumentError(
+            f"{fault} {name!r}; choose from {', '.join(list_examples())}, "
+            "or make a twin of a real config with --like (like=)"
+        )
     text_model = architecture.text_model or architecture
     text = _name_model(text_model, dtype) | _make_llama_keys(text_model, sizes)
     text |= architecture.example(sizes) | dict(changes)

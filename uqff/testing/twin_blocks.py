@@ -51,7 +51,7 @@ def _find_numbers(settings: Settings, keys: tuple[str, ...]) -> dict[str, int]:
 
 
 def _find_first_of_each_kind(settings: Settings, blueprint: Blueprint) -> list[int]:
-    keys_by_block = defaultdict(list)
+    keys_by_block: dict[int | None, list[str]] = defaultdict(list)
     for _, block, part in blueprint.body:
         keys_by_block[block] += [key for key, _ in part.list_roles()]
     lists = _find_block_lists(settings).values()

@@ -34,6 +34,7 @@ from uqff.testing.twin_sizes import restate_override, restate_sizes
 Original: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
 """A real config, or the path or URL of one or of its folder."""
 
+_TENSOR_SUFFIXES = (".safetensors", ".uqff", ".gguf")
 _TOKEN_IDS = {"bos_token_id": BEGIN_ID, "eos_token_id": END_ID, "pad_token_id": UNKNOWN_ID}
 _TOKEN_SUFFIXES = ("_token_id", "_token_index")
 # These tell of files that a twin does not have: quantized weights, and Python code.
@@ -47,6 +48,8 @@ def _read_original(like: Original) -> tuple[Config, str]:
         return json.loads(json.dumps(dict(like))), CONFIG
     folder, name = locate(like, mapped=False)
     with contextlib.closing(folder):
+        if name is not None and name.lower().endswith(_TENSOR_SUFFIXES):
+            raise ArgumentError(f"a twin is made from a {CONFIG}, not from {folder.path(name)}")
         source = folder.open(name or CONFIG)
         return read_object(source), source.name
 

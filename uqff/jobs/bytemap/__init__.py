@@ -17,6 +17,7 @@ from uqff.core.model import Model
 from uqff.core.view import Stored
 from uqff.errors import ArgumentError, Finding, Findings, UqffError, quote
 from uqff.formats.gguf.identity import is_gguf
+from uqff.formats.safetensors.index_file import INDEX
 from uqff.jobs.bytemap.claims import Claim, Contents, tile_file
 from uqff.jobs.bytemap.containers import list_container_claims
 from uqff.jobs.bytemap.explaining import explain_byte
@@ -78,7 +79,7 @@ def _survey_files(
     survey: _Survey, folder: Folder, given: str | None, reading: Reading
 ) -> list[str]:
     """Open the models that the files to map belong to, and return the names of those files."""
-    if given is not None and not given.endswith(".json"):
+    if given is not None and not INDEX.fullmatch(given):
         survey.add_model_if_possible(reading)
         return [given]
     names = [name for name in folder.names() if _is_tensor_file(name) and folder.has(name)]

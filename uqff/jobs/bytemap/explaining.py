@@ -3,8 +3,8 @@
 import contextlib
 import math
 import struct
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from uqff.errors import UnsupportedError
 from uqff.formats.gguf.payloads import GGUF_MXFP4
@@ -31,7 +31,7 @@ class _BlockField(NamedTuple):
 
 
 def _find_ggml_field(codec: Ggml, within: int) -> _BlockField:
-    fields = codec.block_dtype.fields or {}
+    fields: Mapping[str, Any] = codec.block_dtype.fields or {}
     name = [name for name in fields if fields[name][1] <= within][-1]
     numpy_dtype, start = fields[name][:2]
     dtype = find_dtype(numpy_dtype.base.name)

@@ -15,6 +15,7 @@ from types import MappingProxyType
 from uqff.core.model import Model
 from uqff.errors import ArgumentError, Findings, quote
 from uqff.opening.models import Reading, open_model
+from uqff.spelling import make_path
 from uqff.storage.buffers import allocate
 from uqff.storage.folder import is_url
 from uqff.storage.source import MemorySource
@@ -114,9 +115,10 @@ def damage(
         UqffError: The file is so damaged already that its header cannot be read.
         OSError: The file cannot be read or replaced.
     """
-    chosen, location = find_fault(fault), os.fsdecode(path)
-    if is_url(location):
+    chosen = find_fault(fault)
+    if is_url(os.fsdecode(path)):
         raise ArgumentError("only a local file or folder can be damaged")
+    location = str(make_path(path))
     given = None if os.path.isdir(location) else os.path.basename(location)
     findings = Findings(collect=True)
     with open_model(location, Reading(variant), findings) as model:

@@ -1,7 +1,6 @@
 """Faults in the header of a GGUF file, in either byte order."""
 
 import itertools
-import math
 
 from uqff.formats.gguf.header import TENSOR_COUNT_OFFSET, VERSION_OFFSET, TensorInfo
 from uqff.formats.gguf.schemas import ALIGNMENT, make_schemas
@@ -21,7 +20,7 @@ def _set_number(victim: Victim, offset: int, value_type: str, number: int) -> Ch
 
 def _list_infos(victim: Victim, least: int = 1) -> list[TensorInfo]:
     """Return the infos of the tensors that have an axis and are not empty."""
-    infos = [info for info in victim.gguf.tensors if info.shape and math.prod(info.shape)]
+    infos = [info for info in victim.gguf.tensors if info.shape and 0 not in info.shape]
     if len(infos) < least:
         raise NoPlaceError("a tensor" if least == 1 else f"{least} tensors")
     return infos
