@@ -30,6 +30,7 @@ def old(tmp_path):
     files = {
         "config.json": json.dumps(config),
         "chat_template.jinja": "old",
+        "additional_chat_templates/policy.jinja": "old",
         "modules.json": '[{"path": "1_Pooling"}]',
         "1_Pooling/config.json": "{}",
     }

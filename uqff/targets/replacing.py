@@ -17,7 +17,12 @@ from uqff.storage.folder import LocalFolder
 from uqff.targets.target import Request
 
 # A job copies these with a model, but no runtime loads them unless the model's config names them.
-_NOT_LOADED = re.compile(r"licen[cs]e|notice|copying|policy|readme|\.py$", re.I)
+_NOT_LOADED = re.compile(r"^(model[-_])?(licen[cs]e|notice|copying|use_policy|readme)|\.py$", re.I)
+
+
+def is_loaded(name: str) -> bool:
+    """Tell whether a runtime loads a side file merely because it lies beside the weights."""
+    return not _NOT_LOADED.search(name)
 
 
 def list_foreign_side_files(folder: Path, model: Model) -> list[str]:
@@ -30,8 +35,7 @@ def list_foreign_side_files(folder: Path, model: Model) -> list[str]:
         own = {*model.assets(), *([] if model.config is None else [CONFIG])}
         # A list of modules may spell one subfolder in several ways, as "a" and "./a/".
         lacking = set(map(posixpath.normpath, candidates)) - set(map(posixpath.normpath, own))
-        foreign = [name for name in lacking if not _NOT_LOADED.search(name)]
-        return sorted(filter(present.has, foreign))
+        return sorted(name for name in lacking if is_loaded(name) and present.has(name))
 
 
 def find_stale_side_files(

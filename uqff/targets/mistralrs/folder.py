@@ -44,7 +44,7 @@ from uqff.targets.files import (
     select_carried_metadata,
 )
 from uqff.targets.mistralrs.common import name_shard_set
-from uqff.targets.replacing import find_stale_side_files, list_foreign_side_files
+from uqff.targets.replacing import find_stale_side_files, is_loaded, list_foreign_side_files
 from uqff.targets.target import Request, Variant
 
 _TRACES_OF_SAVING = ("dtype", "torch_dtype", "transformers_version", "_name_or_path")
@@ -191,7 +191,7 @@ def _read_fingerprint_of_shard(folder: Folder, name: str) -> Fingerprint | None:
 
 
 def _differs(planned: OutputFile, path: Path, model: Model) -> bool:
-    if not path.is_file() or planned.is_at(path):
+    if not is_loaded(planned.name) or not path.is_file() or planned.is_at(path):
         return False
     if planned.name != CONFIG:
         return True
