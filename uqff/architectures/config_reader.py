@@ -4,7 +4,7 @@ mistral.rs has a config struct of its own for each loader. It knows fewer spelli
 transformers, has few defaults, and skips any key that the struct lacks.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeAlias
 
 from uqff.architectures.settings import Settings
@@ -32,6 +32,10 @@ def _state_nothing(settings: Settings) -> Config:
     return {}
 
 
+def _explain_nothing(settings: Settings) -> Iterable[str]:
+    return ()
+
+
 class ConfigReader(NamedTuple):
     """How one loader reads the text model's config. `uqff.targets.mistralrs.config` acts on it.
 
@@ -44,6 +48,7 @@ class ConfigReader(NamedTuple):
         restate: Gives further keys as it needs them to compute what transformers does.
         restate_towers: The same for the whole config, whose nested objects it may name.
         assume: Gives the settings that it does not read, with the values that it computes with.
+        explain: Says what else it gets wrong with these settings.
     """
 
     needed_keys: tuple[str, ...] = USUAL_KEYS
@@ -53,6 +58,7 @@ class ConfigReader(NamedTuple):
     restate: Statement = _state_nothing
     restate_towers: Statement = _state_nothing
     assume: Statement = _state_nothing
+    explain: Callable[[Settings], Iterable[str]] = _explain_nothing
 
 
 def list_needed_keys(*more: str, without: tuple[str, ...] = ()) -> tuple[str, ...]:

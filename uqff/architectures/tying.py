@@ -1,12 +1,15 @@
 """Tied weights: a model whose output head is its token embedding stores that matrix once."""
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from uqff.architectures.registry import find_architecture, get_text_config
+from uqff.architectures.registry import find_architecture, get_class_name, get_text_config
 from uqff.core.model import Config
+from uqff.errors import quote
 
 TIE_KEY = "tie_word_embeddings"
+_OTHER_TASK = re.compile(r"For(\w*Classification|QuestionAnswering|\w*Reward\w*)$")
 
 
 def is_tied(config: Mapping[str, Any]) -> bool:
@@ -17,6 +20,17 @@ def is_tied(config: Mapping[str, Any]) -> bool:
             return stated
     architecture = find_architecture(config)
     return architecture is not None and architecture.is_tied_by_default
+
+
+def explain_other_head(config: Mapping[str, Any] | None) -> str | None:
+    """Say so if a known model was trained with a head that does not predict tokens."""
+    name = get_class_name(config or {})
+    if find_architecture(config) is None or not _OTHER_TASK.search(name):
+        return None
+    return (
+        f"it is a {quote(name)}, and only its architecture's language model can be run, "
+        "so the output will be refused, or will write text and not do its task"
+    )
 
 
 def set_tied(config: Config, tied: bool) -> None:

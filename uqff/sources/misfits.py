@@ -25,6 +25,8 @@ def warn_of_misfits(model: Model) -> None:
 def _explain_misfits(model: Model) -> Iterator[str]:
     try:
         blueprint = draw_blueprint_of(model)
+        if blueprint is not None:  # this raises if the list has another length than the model
+            read_settings(model.config or {}).get_block_entry("layer_types", 0)
     except InvalidError as error:
         yield f"its config.json cannot be followed, so the output will not run: {error.message}"
         return
@@ -61,7 +63,7 @@ def _list_missing(
 def _explain_shape(names: Sequence[str], view: View, wanted: Shape) -> str:
     message = (
         f"config.json calls for another shape of {_name_some(names)} "
-        f"({list(wanted)}, not {list(view.shape)}), so the output will not run"
+        f"({list(wanted)}, not {list(view.shape)}), so the output may not run"
     )
     if not view.size or len(view.shape) < len(wanted):
         message += "; a sharded trainer saves such tensors unless it gathers them first"

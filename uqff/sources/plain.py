@@ -20,7 +20,7 @@ from uqff.opening.record_names import require_names
 from uqff.sources.naming import restore_published_names
 from uqff.sources.packed_experts import unpack_experts
 from uqff.sources.prequantized import apply_scales, drop_quantization_config
-from uqff.sources.stale_config import drop_stale_quantization, make_sizes_whole
+from uqff.sources.stale_config import drop_stale_quantization, fit_layer_types, make_sizes_whole
 from uqff.sources.tying import settle_tying
 from uqff.sources.uqff_export import show_export_as_checkpoint
 from uqff.sources.wrappers import add_body_prefix, remove_wrappers
@@ -47,7 +47,9 @@ def show_as_checkpoint(model: Model) -> Model:
 
 def mend_as_saved(model: Model) -> Model:
     """Undo what a trainer or a script has left in the names and the config. No value changes."""
-    return make_sizes_whole(drop_stale_quantization(remove_wrappers(model)))
+    for mend in (remove_wrappers, drop_stale_quantization, make_sizes_whole, fit_layer_types):
+        model = mend(model)
+    return model
 
 
 def decode_checkpoint(model: Model) -> Model:

@@ -98,7 +98,7 @@ def _name_templates(value: Any) -> dict[str, str]:
 def make_json_strict(files: SideFiles) -> None:
     """Write again the files of settings that hold what Python reads and other parsers refuse."""
     for name in SETTINGS_FILES:
-        if not files.read(name):
+        if name not in files or not files.read(name):
             continue
         try:
             parse_object(files.read_bytes(name), name, parse_constant=_refuse_constant)

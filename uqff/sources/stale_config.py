@@ -9,6 +9,7 @@ from uqff.core.model import Config, Layout, Model
 from uqff.core.view import View
 from uqff.errors import quote
 from uqff.formats.assets import CONFIG
+from uqff.limits import MAX_BLOCKS_OR_EXPERTS
 from uqff.sources.prequantized import drop_quantization_config
 
 # These store codes in place of weights. Some others, such as BitNet's, keep 16-bit weights and
@@ -66,3 +67,22 @@ def make_sizes_whole(model: Model) -> Model:
     if not keys:
         return model
     return replace(model, config=config).note_repair(CONFIG, f"put {quote(keys)} as whole numbers")
+
+
+def fit_layer_types(model: Model) -> Model:
+    """Pruning and merging change the number of blocks, and often leave their list of kinds.
+
+    If all blocks are of one kind, it is plain what the list should be.
+    """
+    if model.config is None:
+        return model
+    text = get_text_config(model.config)
+    kinds, blocks = text.get("layer_types"), text.get("num_hidden_layers")
+    if not isinstance(kinds, list) or type(blocks) is not int or len(kinds) in (0, blocks):
+        return model
+    if kinds.count(kinds[0]) < len(kinds) or not 0 < blocks <= MAX_BLOCKS_OR_EXPERTS:
+        return model
+    fitted = {**text, "layer_types": kinds[:1] * blocks}
+    config = fitted if text is model.config else model.config | {"text_config": fitted}
+    change = f"set layer_types to one entry for each of the {blocks} blocks, not {len(kinds)}"
+    return replace(model, config=config).note_repair(CONFIG, change)

@@ -116,12 +116,23 @@ def _restate_groups_and_yarn(settings: Settings) -> Config:
     return keys
 
 
+def explain_uneven_heads(settings: Settings) -> Iterator[str]:
+    """Tell of latent attention whose values have another size than its keys."""
+    key_dim = settings.get_size("qk_nope_head_dim") + settings.get_size("qk_rope_head_dim")
+    if settings.get_size("v_head_dim") != key_dim:
+        yield (
+            "on a CPU, mistral.rs fails at the first token unless v_head_dim is the sum of "
+            "qk_nope_head_dim and qk_rope_head_dim"
+        )
+
+
 _READER = ConfigReader(
     needed_keys=_NEEDED_KEYS,
     rope_scalings=("yarn",),
     rope_kind_key="type",
     restate=_restate_groups_and_yarn,
     assume=lambda _: {"rope_interleave": True},
+    explain=explain_uneven_heads,
 )
 
 DEEPSEEK_V2 = Architecture(

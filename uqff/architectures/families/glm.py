@@ -7,6 +7,7 @@ from uqff.architectures.description import TWO_NORMS, Architecture, MistralRsLoa
 from uqff.architectures.example import Dimensions
 from uqff.architectures.families.deepseek import (
     DeepseekMoe,
+    explain_uneven_heads,
     list_latent_attention,
     make_latent_example,
     make_moe_example,
@@ -118,6 +119,7 @@ GLM4_MOE_LITE = Architecture(
             rope_scalings=(),
             restate=_restate_dense_blocks,
             assume=_assume_dense_blocks_first,
+            explain=explain_uneven_heads,
         ),
         honours_adjacent_rope=False,
     ),

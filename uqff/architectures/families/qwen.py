@@ -55,18 +55,34 @@ def _state_heads(sizes: Dimensions) -> Config:
 
 
 def _restate_window(settings: Settings) -> Config:
-    """Qwen 2's loader has no default for the size of the window, and Qwen 3's has no list."""
+    """Qwen 2's loader has no default for the size of the window."""
     if not settings.get_flag("use_sliding_window"):
         return {}
-    keys = {"sliding_window": settings.get("sliding_window")}
+    return {"sliding_window": settings.get("sliding_window")}
+
+
+def _count_windowed_blocks(settings: Settings) -> int:
+    if not settings.get_flag("use_sliding_window") or settings.get("sliding_window") is None:
+        return 0
     if kinds := settings.get_list("layer_types"):
-        keys["max_window_layers"] = kinds.count("full_attention")
-    return keys
+        return kinds.count("sliding_attention")
+    return max(0, settings.blocks - settings.get_size("max_window_layers", least=0))
 
 
-def _assume_window_in_last_blocks(settings: Settings) -> Config:
-    kinds = settings.get_list("layer_types")
-    return {"layer_types": sorted(kinds, key=lambda kind: kind != "full_attention")}
+def _restate_shared_window(settings: Settings) -> Config:
+    """Qwen 3's loader masks every block by `sliding_window`, even where that is switched off."""
+    count = _count_windowed_blocks(settings)
+    if not count:
+        return {"sliding_window": None}
+    return _restate_window(settings) | {"max_window_layers": settings.blocks - count}
+
+
+def _explain_shared_window(settings: Settings) -> Iterator[str]:
+    if 0 < _count_windowed_blocks(settings) < settings.blocks:
+        yield (
+            "mistral.rs gives the sliding_window to all blocks and transformers to some, "
+            "so their results differ once a text is longer than that"
+        )
 
 
 _WINDOW_KEYS = ("max_window_layers", "use_sliding_window")
@@ -74,8 +90,8 @@ QWEN2_READER = ConfigReader(rope_scalings=(), restate=_restate_window, assume=as
 QWEN3_READER = ConfigReader(
     needed_keys=list_needed_keys("head_dim", *_WINDOW_KEYS),
     rope_scalings=(),
-    restate=_restate_window,
-    assume=_assume_window_in_last_blocks,
+    restate=_restate_shared_window,
+    explain=_explain_shared_window,
 )
 
 QWEN2 = Architecture(
@@ -164,7 +180,8 @@ def _restate_moe(settings: Settings) -> Config:
     keys: Config = {"mlp_only_layers": settings.get_list("mlp_only_layers")}
     if settings.get_flag("use_sliding_window"):
         return keys | {"sliding_window": settings.get("sliding_window"), "max_window_layers": 0}
-    return keys | {"max_window_layers": settings.get_size("max_window_layers", 0, least=0)}
+    full_blocks = settings.get_size("max_window_layers", 0, least=0)
+    return keys | {"sliding_window": None, "max_window_layers": full_blocks}
 
 
 QWEN3_MOE = Architecture(

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from uqff.architectures.tying import explain_other_head
 from uqff.core.model import Layout, Model
 from uqff.core.plan import Outputs
 from uqff.core.view import View
@@ -51,7 +52,7 @@ class LlamaCpp(Target[GgufArrangement]):
         faults = list(explain_rowless_tokens(files, add_declared_tokens(files)))
         arrangement = arrange_plain_model(files.finish())
         warn_of_misfits(model)  # it has refused all but those that can be left out
-        for fault in faults:
+        for fault in filter(None, [*faults, explain_other_head(model.config)]):
             warn_of_fault(fault)
         return arrangement
 

@@ -28,6 +28,17 @@ from uqff.formats.jsontext import list_non_finite_keys, tag_non_finite
 
 # This scaling starts past `max_position_embeddings`, which is where mistral.rs ends a text.
 _UNREACHED_SCALING = "dynamic"
+_ACTIVATIONS = (
+    "gelu",
+    "gelu_new",
+    "gelu_pytorch_tanh",
+    "relu",
+    "relu2",
+    "relu6",
+    "sigmoid",
+    "silu",
+    "swish",
+)
 
 
 def repair_config(model: Model) -> Model:
@@ -133,7 +144,7 @@ def _state_scaling(settings: Settings, reader: ConfigReader, scaling: Config | N
         return {}
     stated = settings.get("rope_scaling") or {}
     # Only a loader that is known to compute the scaling is known to need the name of its kind.
-    if stated and reader.rope_scalings is None:
+    if stated and (reader.rope_scalings is None or "mrope_section" in stated):
         return {}
     return {"rope_scaling": {**scaling, **stated, reader.rope_kind_key: kind}}
 
@@ -150,6 +161,10 @@ def explain_misreadings(config: Config, reader: ConfigReader) -> Iterator[str]:
                 f"mistral.rs has no rope scaling {quote(kind)} for this architecture, so it will "
                 "refuse the config, or run the model unscaled and give other results"
             )
+        activation = settings.get("hidden_act") if "hidden_act" in reader.needed_keys else None
+        if activation is not None and activation not in _ACTIVATIONS:
+            yield f"mistral.rs has no activation {quote(activation)}, and will refuse the config"
+        yield from reader.explain(settings)
         for key, assumed in reader.assume(settings).items():
             stated = rope.config.get(key, settings.get(key))
             if stated is not None and not _are_alike(stated, assumed):

@@ -20,7 +20,7 @@ from uqff.architectures.registry import (
     quote_architecture,
 )
 from uqff.architectures.roles import Role
-from uqff.architectures.tying import TIE_KEY, find_head_and_embedding
+from uqff.architectures.tying import TIE_KEY, explain_other_head, find_head_and_embedding
 from uqff.core.model import Config, Model
 from uqff.errors import InvalidError, quote
 from uqff.formats.assets import CONFIG
@@ -148,7 +148,7 @@ def explain_missing_loader(config: Config) -> str | None:
 
 def _explain_config(model: Model, config: Config) -> Iterator[str]:
     architecture, name = find_architecture(config), quote_architecture(config)
-    if cause := explain_missing_loader(config):
+    if cause := explain_missing_loader(config) or explain_other_head(config):
         yield cause
         return
     if architecture is None or architecture.mistralrs is None:

@@ -38,6 +38,7 @@ def review_side_files(model: Model) -> Review:
     _state_end_tokens(files)
     for name in SETTINGS_FILES:
         _retype_fields(files, name)
+    _drop_unknown_ids(files)
     make_json_strict(files)
 
     if (rows := tokenizer.count_embedding_rows(model)) is not None:
@@ -73,6 +74,18 @@ def _state_end_tokens(files: SideFiles) -> None:
     if set(ends) - {tokenizer.read_token_ids(files).get(own_end or "")}:
         change = "set eos_token_id from config.json, where mistral.rs does not look for it"
         files.update(GENERATION_CONFIG, {"eos_token_id": ends}, change)
+
+
+def _drop_unknown_ids(files: SideFiles) -> None:
+    """mistral.rs panics on an end token that the tokenizer cannot spell."""
+    stated = files.read(GENERATION_CONFIG).get("eos_token_id")
+    ends = [] if stated is None else stated if isinstance(stated, list) else [stated]
+    known = set(tokenizer.read_token_ids(files).values())
+    if known and (unknown := [id for id in ends if id not in known]):
+        change = f"cut {quote(unknown)} from eos_token_id, as the tokenizer has no such ids"
+        files.update(
+            GENERATION_CONFIG, {"eos_token_id": [id for id in ends if id in known]}, change
+        )
 
 
 def _is_count(value: Any) -> bool:
