@@ -14,12 +14,12 @@ from uqff.architectures.classifier import Classifier
 from uqff.architectures.experts import restack_experts
 from uqff.architectures.registry import find_architecture
 from uqff.architectures.roles import Role
-from uqff.architectures.tying import find_head_and_embedding, is_tied
+from uqff.architectures.tying import TIE_KEY, find_head_and_embedding, is_tied, set_tied
 from uqff.core.model import Layout, Model
 from uqff.core.recode import decode_view
 from uqff.core.view import ArrayView, View
 from uqff.errors import Findings, InvalidError, warn_of_fault
-from uqff.formats.assets import TOKENIZER_CONFIG
+from uqff.formats.assets import CONFIG, TOKENIZER_CONFIG
 from uqff.opening.record_names import is_unnamed, name_records, require_names
 from uqff.quant.codec import Shape
 from uqff.quant.dtypes import F32
@@ -28,6 +28,7 @@ from uqff.sources.packed_experts import unpack_experts
 from uqff.sources.plain import decode_checkpoint
 from uqff.sources.prequantized import drop_quantization_config
 from uqff.sources.side_files import SideFiles
+from uqff.sources.tying import find_trained_head
 from uqff.sources.uqff_export import join_gate_and_up, repair_export, restore_rope_order
 
 _SAMPLE_TENSORS, _SAMPLE_VALUES = 16, 1 << 14
@@ -115,6 +116,12 @@ def _restore_tensors(model: Model, original: Model, missing: Mapping[str, Shape]
             message = f"its shape is {list(view.shape)}, and {wanted}"
             raise InvalidError("original-matches", message, file=original.name, tensor=name)
     taken |= _take_lost_towers(model, theirs)
+    # mistral.rs believes a config that ties them, and so leaves a trained head out of its export.
+    if head := _find_lost_head(model, original):
+        taken[head], config = decode_view(theirs[head]), dict(model.config or {})
+        set_tied(config, False)
+        change = f"set {TIE_KEY} to false, as the original's head differs from its embedding"
+        model = replace(model, config=config).note_repair(CONFIG, change)
     if not taken:
         return model
 
@@ -124,6 +131,13 @@ def _restore_tensors(model: Model, original: Model, missing: Mapping[str, Shape]
     if any(classifier.find_place(name).role in (Role.QUERY, Role.KEY) for name in taken):
         model = reordered  # all of Q and K must be in one order
     return replace(model, views={**model.views, **taken}, restored=tuple(sorted(taken)))
+
+
+def _find_lost_head(model: Model, original: Model) -> str | None:
+    own_head, embedding = find_head_and_embedding(model.views, model.config)
+    if own_head is not None or embedding not in original.views:
+        return None
+    return find_trained_head(original)
 
 
 def _take_lost_towers(model: Model, theirs: Mapping[str, View]) -> dict[str, View]:

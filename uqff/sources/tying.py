@@ -59,6 +59,14 @@ def settle_tying(model: Model) -> Model:
     return replace(model, views=views, config=config, dropped=dropped)
 
 
+def find_trained_head(model: Model) -> str | None:
+    """Return the name of a head that differs from the embedding, although the config ties them."""
+    head, embedding = find_head_and_embedding(model.views, model.config)
+    if head is None or embedding is None or not is_tied(model.config or {}):
+        return None
+    return None if _have_same_values(model.views[head], model.views[embedding]) else head
+
+
 def _may_have_other_head(views: Mapping[str, View], embedding: str) -> bool:
     """An unknown architecture may call its head otherwise. If tied, that would be overwritten."""
     shape = views[embedding].shape

@@ -133,7 +133,8 @@ def _check_contents(
 ) -> None:
     """Run the checks that read more than headers, and which `quick` therefore leaves out."""
     if plan.subjects:
-        _check_side_files(plan.subjects[0])  # All shard sets share the same side files.
+        # All shard sets share the same side files, of which more is asked beside UQFF 1.x.
+        _check_side_files(min(plan.subjects, key=lambda subject: subject.model.has_records))
     total = plan.nbytes + comparison.nbytes
     check_payloads(plan, threads, lambda done: progress(done, total))
     comparison.check_values(
