@@ -53,7 +53,7 @@ def test_truncation_and_padding_are_switched_off_and_listed(tmp_path, cli):
 
 
 DECLARATIONS = {
-    "added_tokens.json": {"<|b|>": ROWS + 1, "<|a|>": ROWS},
+    "added_tokens.json": {"<|b|>": str(ROWS + 1), "<|a|>": float(ROWS)},
     "special_tokens_map.json": {"additional_special_tokens": ["<|a|>", "<|b|>"]},
     "tokenizer_config.json": {
         "added_tokens_decoder": {

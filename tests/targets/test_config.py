@@ -74,6 +74,8 @@ def test_a_nested_text_config_is_spelled_in_its_place(tmp_path):
     [
         ("qwen2", {"rope_scaling": YARN}, "no rope scaling 'yarn'"),
         ("llama", {"rope_parameters": YARN}, "no rope scaling 'yarn'"),
+        ("llama", {"rope_theta": None}, "rope_theta is None"),
+        ("llama", {"rms_norm_eps": "1e-5"}, "rms_norm_eps is '1e-5'"),
         ("llama", {"hidden_act": "gelu_fast"}, "no activation 'gelu_fast'"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "not do its task"),
         ("gemma2", {"layer_types": 2 * ["full_attention"]}, "ignores that layer_types"),

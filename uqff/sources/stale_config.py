@@ -25,7 +25,16 @@ _PACKING_METHODS = (
     "hqq",
     "mxfp4",
 )
-_SIZE_ENDINGS = ("_dim", "_embeddings", "_experts", "_heads", "_layers", "_size", "_window")
+_SIZE_ENDINGS = (
+    "_dim",
+    "_embeddings",
+    "_experts",
+    "_heads",
+    "_layers",
+    "_size",
+    "_token_id",
+    "_window",
+)
 
 
 def drop_stale_quantization(model: Model) -> Model:

@@ -76,19 +76,25 @@ def _list_numbered_tokens(files: SideFiles) -> list[Token]:
     """Return the tokens that side files give an id, in the order of those ids."""
     decoder = files.read(TOKENIZER_CONFIG).get(_DECODER)
     if isinstance(decoder, dict):
-        ids = sorted(decoder, key=lambda id: (len(id), id))
+        ids = sorted(decoder, key=_rank_id)
         tokens = [decoder[id] for id in ids if isinstance(decoder[id], dict)]
         return list(filter(get_token_text, tokens))
 
     special = {token["content"] for token in _list_named_tokens(files)}
     present = _list_added_tokens(files)
-    taken = {token[key] for token in present for key in ("id", "content")}
+    taken = {token["content"] for token in present} | {_rank_id(token["id"]) for token in present}
     listed = files.read("added_tokens.json").items()
     return [
         {"content": text, "special": text in special, "normalized": text not in special}
-        for id, text in sorted((id, text) for text, id in listed if type(id) is int and text)
+        for id, text in sorted((_rank_id(id), text) for text, id in listed if text)
         if taken.isdisjoint((id, text))
     ]
+
+
+def _rank_id(id: object) -> tuple[int, str]:
+    """Return a key that sorts ids by value, whether a file gives them as numbers or as text."""
+    digits = str(id).removesuffix(".0")
+    return len(digits), digits
 
 
 def _select_flags(token: Token) -> dict[str, bool]:

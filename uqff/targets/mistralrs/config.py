@@ -20,7 +20,7 @@ from uqff.architectures.registry import (
     read_settings,
 )
 from uqff.architectures.rope import LOCAL_THETA, is_rope_by_kind, read_rope, read_scaling
-from uqff.architectures.settings import Settings
+from uqff.architectures.settings import Settings, is_positive_float32
 from uqff.core.model import Config, Model
 from uqff.errors import InvalidError, quote
 from uqff.formats.assets import CONFIG
@@ -28,6 +28,13 @@ from uqff.formats.jsontext import list_non_finite_keys, tag_non_finite
 
 # This scaling starts past `max_position_embeddings`, which is where mistral.rs ends a text.
 _UNREACHED_SCALING = "dynamic"
+_POSITIVE_KEYS = (
+    "layer_norm_eps",
+    "max_position_embeddings",
+    "norm_epsilon",
+    "rms_norm_eps",
+    "rope_theta",
+)
 _ACTIVATIONS = (
     "gelu",
     "gelu_new",
@@ -161,6 +168,7 @@ def explain_misreadings(config: Config, reader: ConfigReader) -> Iterator[str]:
                 f"mistral.rs has no rope scaling {quote(kind)} for this architecture, so it will "
                 "refuse the config, or run the model unscaled and give other results"
             )
+        yield from _explain_unusable_numbers(settings, rope)
         activation = settings.get("hidden_act") if "hidden_act" in reader.needed_keys else None
         if activation is not None and activation not in _ACTIVATIONS:
             yield f"mistral.rs has no activation {quote(activation)}, and will refuse the config"
@@ -172,6 +180,14 @@ def explain_misreadings(config: Config, reader: ConfigReader) -> Iterator[str]:
                     f"mistral.rs ignores that {key} is {quote(stated, 60)} and takes "
                     f"{quote(assumed, 60)}, so it will fail or give other results than transformers"
                 )
+
+
+def _explain_unusable_numbers(settings: Settings, rope: Settings) -> Iterator[str]:
+    """No shape shows that one of these is wrong."""
+    stated = {key: value for key, value in settings.config.items() if key in _POSITIVE_KEYS}
+    for key, value in (stated | {"rope_theta": rope.get("rope_theta")}).items():
+        if (key in stated or value is not None) and not is_positive_float32(value):
+            yield f"{key} is {quote(value, 60)}, and mistral.rs needs a positive number"
 
 
 def _are_alike(stated: Any, assumed: Any) -> bool:
