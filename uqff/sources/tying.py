@@ -82,6 +82,8 @@ def _have_same_values(head: View, embedding: View) -> bool:
         return False
     dtype = head.dtype if head.is_dense and head.codec == embedding.codec else F32
     return all(
-        np.array_equal(*(view.read_values(start, stop, dtype) for view in (head, embedding)))
+        np.array_equal(
+            head.read_values(start, stop, dtype), embedding.read_values(start, stop, dtype)
+        )
         for start, stop in split_range(head.size, UNIT)
     )
