@@ -18,7 +18,7 @@ class Recipe(NamedTuple):
     config: dict
     kind: str = "Plain"  # the class of `mistralrs.Which` that loads it
     special_tokens: tuple = ()  # numbered from FIRST_SPECIAL_ID on
-    files: dict = {}  # JSON side files, by name
+    files: dict | None = None  # JSON side files, by name
 
 
 TEXT = {
@@ -180,6 +180,12 @@ GRANITE = {
     "mamba_d_state": 16,
     "mamba_chunk_size": 16,
 }
+SCALES = {
+    "attention_multiplier": 0.3,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 1.5,
+}
 NO_MOE = {"num_local_experts": 0, "num_experts_per_tok": 0}
 GEMMA3 = {"num_hidden_layers": 6, "sliding_window": 64, "query_pre_attn_scalar": 32}
 GEMMA3_ROPE = {
@@ -215,6 +221,17 @@ RECIPES = {
     "glm4_moe_lite": text("Glm4MoeLite", rope(), ROUTED_MOE, LATENT),
     "granitemoehybrid": text("GraniteMoeHybrid", GRANITE, LOCAL_MOE),
     "granitemoehybrid-dense": text("GraniteMoeHybrid", GRANITE, NO_MOE),
+    "granitemoehybrid-attention": text(
+        "GraniteMoeHybrid",
+        GRANITE | NO_MOE | SCALES | rope(),
+        layer_types=["attention"] * 2,
+        position_embedding_type="rope",
+        intermediate_size=64,
+        tie_word_embeddings=True,
+    ),
+    "granite": text("Granite", SCALES, rope(), attention_bias=True, mlp_bias=True),
+    "gemma4_text": text("Gemma4", WIDE_HEADS, SHARED_KEYS)._replace(kind="MultimodalPlain"),
+    "gemma4_unified_text": text("Gemma4Unified", WIDE_HEADS)._replace(kind="MultimodalPlain"),
     "gpt_oss": text("GptOss", LOCAL_MOE),
     "hunyuan_v1_dense": text("HunYuanDenseV1", rope(rope_type="dynamic", alpha=50.0, factor=1.0)),
     "hunyuan_v1_moe": text("HunYuanMoEV1", rope(), num_experts=4, moe_topk=2),
@@ -268,6 +285,7 @@ RECIPES = {
         "LlavaNext",
         rope() | {"model_type": "mistral"},
         "<image>",
+        {"size": {"shortest_edge": 56}, "crop_size": PICTURE["size"]},
         image_grid_pinpoints=[[56, 56]],
         **CLIP,
     ),
@@ -371,6 +389,9 @@ def build(recipe):
                 parameter.normal_(0, 0.07)
             elif not name.endswith(("A_log", "dt_bias")):
                 parameter.add_(torch.randn_like(parameter), alpha=0.1)
+        for buffer in model.buffers():
+            if buffer.is_floating_point():
+                buffer.nan_to_num_(posinf=30, neginf=-30)  # bounds, which training would have set
     return model.to(torch.bfloat16).eval()
 
 
@@ -385,7 +406,7 @@ def write_side_files(recipe, folder):
         )
     settings = json.loads((TINY / "tokenizer_config.json").read_text())
     settings["chat_template"] = _TEMPLATE
-    files = {"tokenizer.json": tokenizer, "tokenizer_config.json": settings, **recipe.files}
+    files = {"tokenizer.json": tokenizer, "tokenizer_config.json": settings, **(recipe.files or {})}
     for name, content in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(json.dumps(content))

@@ -11,6 +11,7 @@ from uqff.architectures.modules import Switch
 from uqff.architectures.parts import ExpertForm, Module, ModulePart
 from uqff.architectures.roles import Role, Tower
 from uqff.architectures.settings import Settings
+from uqff.architectures.stand_in import StandIn
 from uqff.core.model import Config
 from uqff.core.view import View
 
@@ -29,6 +30,10 @@ FOUR_NORMS = {
     "pre_feedforward_layernorm": Role.MLP_NORM,
     "post_feedforward_layernorm": Role.POST_MLP_NORM,
 }
+
+
+def _need_no_stand_in(settings: Settings) -> None:
+    return None
 
 
 class MistralRsLoader(NamedTuple):
@@ -51,6 +56,7 @@ class MistralRsLoader(NamedTuple):
     runs_mxfp4_experts: bool = False
     needs_recurrent_block: bool = False  # it fails on a model whose every block is attention
     honours_adjacent_rope: bool = True  # it heeds the config's `_mistralrs_qk_rope_layout`
+    deviation: str | None = None  # what it computes otherwise than transformers, from any file
     export_repairs: tuple[Edit, ...] = ()  # undo mistakes in the exports that mistral.rs writes
 
 
@@ -60,6 +66,7 @@ class Architecture:
 
     name: str  # the config's `model_type`
     class_name: str  # the entry in the config's `architectures`
+    own_config: str | None = None  # the file that a form unknown to transformers has for a config
 
     # Each block holds attention (or what takes its place), an MLP (or experts), and these norms.
     attention: Module
@@ -96,6 +103,7 @@ class Architecture:
     takes_any_text_model: bool = False  # its `text_config` may name another than `text_model`
 
     mistralrs: MistralRsLoader | None  # None if mistral.rs cannot load the architecture
+    stand_in: Callable[[Settings], StandIn | None] = _need_no_stand_in  # what it gets instead
     gguf: GgufForm | None = None  # None if it is not written as GGUF
     simplify_for_gguf: Edit | None = None  # turns a model into another architecture that has a form
 
@@ -131,8 +139,8 @@ def add_towers(text_model: Architecture, **changes: Any) -> Architecture:
     It has no form in GGUF, which holds the text model only, and by default no example.
     """
     defaults = {**text_model.usual_sizes, **text_model.defaults}
-    whole = replace(text_model, text_model=text_model, defaults=defaults, gguf=None, example=None)
-    return replace(whole, **changes)
+    whole = replace(text_model, text_model=text_model, defaults=defaults)
+    return replace(replace(whole, stand_in=_need_no_stand_in, gguf=None, example=None), **changes)
 
 
 def swap_text_model(whole: Architecture, text_model: Architecture) -> Architecture:

@@ -2,7 +2,7 @@
 
 import importlib
 import pkgutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from uqff.architectures import families
@@ -72,6 +72,14 @@ def find_architecture_of_class(config: Mapping[str, Any]) -> Architecture | None
     name = get_class_name(config).lower()
     matches = (known for known in ARCHITECTURES.values() if known.class_name.lower() == name)
     return next(matches, None) if name else None
+
+
+def find_own_form(names: Collection[str]) -> Architecture | None:
+    """Return the description of tensors that are not in transformers' form, by their embedding."""
+    if not any(name.endswith(".tok_embeddings.weight") for name in names):
+        return None  # which spares importing every family
+    own_forms = (known for known in ARCHITECTURES.values() if known.own_config is not None)
+    return next((known for known in own_forms if f"{known.embedding}.weight" in names), None)
 
 
 def list_examples() -> list[str]:

@@ -13,7 +13,13 @@ from uqff.cli.options import (
     resolve_source,
 )
 from uqff.cli.output import print_json, say, show_progress
-from uqff.cli.written import describe_written, print_dropped, print_groups, print_repairs
+from uqff.cli.written import (
+    describe_written,
+    print_commands,
+    print_dropped,
+    print_groups,
+    print_repairs,
+)
 
 if TYPE_CHECKING:
     from uqff.jobs.convert import ConvertResult
@@ -41,6 +47,8 @@ def _print_result(result: "ConvertResult", dry_run: bool) -> None:
     print_dropped(result.dropped)
     print_repairs(result.repairs)
     say(f"{describe_written(result.files, result.output, dry_run)}.")
+    if not dry_run:
+        print_commands(result.commands)
 
 
 @click.command("convert", short_help="Move a model between UQFF, safetensors and GGUF.")

@@ -21,6 +21,7 @@ from uqff.cli.variants import print_variants
 from uqff.cli.written import (
     abbreviate_names,
     describe_written,
+    print_commands,
     print_dropped,
     print_groups,
     print_repairs,
@@ -125,6 +126,8 @@ def _print_result(result: "QuantizeResult", dry_run: bool, seconds: float) -> No
         kernels = "numpy" if result.kernels == "numpy" else f"the C kernels ({result.kernels})"
         written += f" in {seconds:.1f} s on {kernels}"
     say(f"{written}; the source has {format_size(result.source_nbytes)}.")
+    if not dry_run:
+        print_commands(result.commands)
 
 
 @click.command("quantize", short_help="Quantize a checkpoint to UQFF or GGUF.")

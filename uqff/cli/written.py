@@ -59,3 +59,11 @@ def describe_written(files: tuple["WrittenFile", ...], output: str, dry_run: boo
     if dry_run:
         return f"Would write {amount} ({nbytes:,} bytes), to {output}"
     return f"Wrote {amount}, to {output}"
+
+
+def print_commands(commands: tuple[str, ...]) -> None:
+    """Print the commands that run what a job wrote, each on a line of its own."""
+    if commands:
+        say("To run it, use either of:" if len(commands) > 1 else "To run it:")
+    for command in commands:
+        say(f"  {command}")

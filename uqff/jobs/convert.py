@@ -38,6 +38,7 @@ class ConvertResult:
         dropped: The source's tensors that the output does not hold, with the reason.
         restored: The names of the tensors that were taken from the original checkpoint.
         repairs: What was changed so that the runtime reads the model as its source means it.
+        commands: Shell commands, any one of which runs the output. Empty if no runtime does.
     """
 
     output: str
@@ -48,6 +49,7 @@ class ConvertResult:
     dropped: tuple[Dropped, ...]
     restored: tuple[str, ...]
     repairs: tuple[Repair, ...] = ()
+    commands: tuple[str, ...] = ()
 
     __repr__ = format_briefly
 
@@ -81,6 +83,7 @@ class ConvertRecipe(Recipe[ConvertResult]):
             recoded=tuple(job.variants[0].recoded),
             dropped=job.dropped,
             repairs=job.repairs,
+            commands=job.commands,
             restored=job.restored,
         )
 

@@ -71,6 +71,7 @@ class PlannedJob(NamedTuple):
     dropped: tuple[Dropped, ...]
     restored: tuple[str, ...]
     repairs: tuple[Repair, ...]
+    commands: tuple[str, ...]
 
 
 def plan_job(stored: Model, target: Target[Any], assignments: Sequence[Assignment]) -> PlannedJob:
@@ -114,7 +115,8 @@ def plan_job(stored: Model, target: Target[Any], assignments: Sequence[Assignmen
 
     model = arrangement.model
     dropped = tuple(Dropped(name, reason) for name, reason in sorted(model.dropped.items()))
-    return PlannedJob(outputs, planned, dropped, model.restored, model.repairs)
+    commands = target.list_commands(arrangement, outputs)
+    return PlannedJob(outputs, planned, dropped, model.restored, model.repairs, commands)
 
 
 def _arrange(stored: Model, target: Target[Any]) -> tuple[Arrangement, Model | None]:

@@ -77,6 +77,7 @@ class QuantizeResult:
         kernels: What did the encoding: `avx2` or `baseline` for the C kernels, or `numpy`.
         repairs: What was changed so that the runtime reads the model as its source means it.
         variants: The size, the bits for each weight and the types of each variant.
+        commands: Shell commands, any one of which runs the output. Empty if no runtime does.
     """
 
     output: str
@@ -88,6 +89,7 @@ class QuantizeResult:
     kernels: str
     repairs: tuple[Repair, ...] = ()
     variants: tuple[VariantSummary, ...] = ()
+    commands: tuple[str, ...] = field(default=(), repr=False)
 
     __repr__ = format_briefly
 
@@ -126,6 +128,7 @@ class QuantizeRecipe(Recipe[QuantizeResult]):
             layers=layers,
             dropped=job.dropped,
             repairs=job.repairs,
+            commands=job.commands,
             kernels=kernels.choose_variant(),
             variants=tuple(map(_summarize_variant, variants, job.outputs.variants)),
         )

@@ -18,6 +18,7 @@ from uqff.architectures.experts import stack_experts
 from uqff.core.model import Layout, Model
 from uqff.opening.record_names import require_names
 from uqff.sources.naming import restore_published_names
+from uqff.sources.own_form import adopt_own_config
 from uqff.sources.packed_experts import unpack_experts
 from uqff.sources.prequantized import apply_scales, drop_quantization_config
 from uqff.sources.stale_config import drop_stale_quantization, fit_layer_types, make_sizes_whole
@@ -47,6 +48,7 @@ def show_as_checkpoint(model: Model) -> Model:
 
 def mend_as_saved(model: Model) -> Model:
     """Undo what a trainer or a script has left in the names and the config. No value changes."""
+    model = adopt_own_config(model)
     for mend in (remove_wrappers, drop_stale_quantization, make_sizes_whole, fit_layer_types):
         model = mend(model)
     return model

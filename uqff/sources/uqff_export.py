@@ -17,6 +17,7 @@ from uqff.formats.jsontext import format_json, parse_object
 from uqff.gguf_mapping.rope_config import fold_rope_tensors
 from uqff.sources.editing import apply_edits
 from uqff.sources.naming import restore_published_names
+from uqff.sources.stand_ins import undo_stand_in
 
 ROPE_LAYOUT = "_mistralrs_qk_rope_layout"
 """mistral.rs's key for an export of a GGUF. It is `adjacent` if Q and K keep that file's order."""
@@ -34,7 +35,7 @@ def show_export_as_checkpoint(export: Model) -> Model:
     views = unstack_experts(export.views, export.config)
     assets = partial(_repair_side_files, export)
     model = repair_export(replace(export, views=views, assets=assets))
-    model = undo_gguf_traces(apply_edits(model, _state_no_padding))
+    model = undo_stand_in(undo_gguf_traces(apply_edits(model, _state_no_padding)))
     architecture = find_architecture(model.config)
     repairs = () if architecture is None else architecture.config_repairs
     return apply_edits(model, _drop_tied_head, join_gate_and_up, *repairs)

@@ -9,6 +9,7 @@ A job asks its target, in this order:
 4. `choose_bias_type` and `choose_residual_type`: which type do the other tensors need?
 5. `plan_files`: which files hold it all?
 6. `find_obstacles`: what will keep the runtime from running the result?
+7. `list_commands`: how is the result run?
 """
 
 from abc import ABC, abstractmethod
@@ -160,6 +161,10 @@ class Target(ABC, Generic[ArrangementT]):
 
     def find_obstacles(self, arrangement: ArrangementT, variant: Variant) -> Iterable[Obstacle]:
         """List what `verify` will find in the way of running the variant."""
+        return ()
+
+    def list_commands(self, arrangement: ArrangementT, outputs: Outputs) -> tuple[str, ...]:
+        """Return shell commands, any one of which runs the first variant."""
         return ()
 
 

@@ -32,6 +32,7 @@ from uqff.architectures.gguf_keys import GgufKeys
 from uqff.architectures.modules import Attention, GatedMlp
 from uqff.architectures.rope import LOCAL_THETA, read_rope
 from uqff.architectures.settings import Settings
+from uqff.architectures.stand_in import StandIn
 from uqff.architectures.towers import CLIP_RENAMES, LLAVA_RENAMES, LLAVA_TOWERS
 from uqff.core.arrange import Transposed
 from uqff.core.model import Config
@@ -260,6 +261,19 @@ GEMMA3_READER = ConfigReader(
     assume=_assume_regular_windows,
 )
 
+
+def _stand_in_for_encoder(settings: Settings) -> StandIn | None:
+    """In EmbeddingGemma, half of the window lies on each side of a token."""
+    if not settings.get_flag("use_bidirectional_attention"):
+        return None
+    reach = settings.get_size("sliding_window") // 2 + 1
+    return StandIn(
+        cause="mistral.rs gives the whole sliding_window to each side, and transformers half",
+        change=f"with a sliding_window of {reach}",
+        config={"sliding_window": reach},
+    )
+
+
 GEMMA3_TEXT = replace(
     GEMMA2,
     name="gemma3_text",
@@ -285,6 +299,7 @@ GEMMA3_TEXT = replace(
         embedding_class="Gemma3TextModel",
         assumes_tied=True,
     ),
+    stand_in=_stand_in_for_encoder,
     gguf=_GEMMA2_GGUF._replace(
         name="gemma3",
         writers=(_write_attention_keys, _write_gemma3_keys),

@@ -22,6 +22,8 @@ from uqff.architectures.parts import (
 from uqff.architectures.roles import Role, Tower
 from uqff.architectures.rope import LOCAL_THETA, read_rope
 from uqff.architectures.settings import Settings
+from uqff.architectures.stand_in import StandIn
+from uqff.core.arrange import Rows
 from uqff.core.model import Config
 from uqff.core.view import View
 from uqff.limits import MAX_BLOCKS_OR_EXPERTS
@@ -226,6 +228,24 @@ GEMMA4 = Architecture(
     example=None,
 )
 
+_POSITIONS = "model.vision_embedder.pos_embedding"
+
+
+def _repair_positions(views: dict[str, View], config: Config) -> None:
+    """mistral.rs saves the table by axis, and not by position. It loads it in either order."""
+    view = views.get(_POSITIONS)
+    if (
+        view is not None
+        and view.size
+        and len(view.shape) == 3
+        and view.shape[0] == 2 != view.shape[1]
+    ):
+        _, positions, width = view.shape
+        views[_POSITIONS] = Rows(
+            view, (positions, 2, width), width, lambda rows: rows % 2 * positions + rows // 2
+        )
+
+
 GEMMA4_UNIFIED = replace(
     GEMMA4,
     name="gemma4_unified",
@@ -236,7 +256,42 @@ GEMMA4_UNIFIED = replace(
     },
     defaults=_GEMMA4_DEFAULTS
     | {_BLOCK_INPUT_WIDTH: 0, "max_position_embeddings": 262144, "sliding_window": 1024},
+    mistralrs=_GEMMA4_LOADER._replace(export_repairs=(_rename_expert_scales, _repair_positions)),
 )
+
+
+def _remove_towers(whole: Architecture, class_name: str) -> Architecture:
+    """Describe a text model alone, which mistral.rs gets as a whole one that has no towers."""
+
+    def stand_in(settings: Settings) -> StandIn:
+        return StandIn(
+            cause="mistral.rs looks for the tensors of Gemma 4 under the names of a whole model",
+            change=f"as a {whole.name} without other towers",
+            config={
+                "model_type": whole.name,
+                "architectures": [whole.class_name],
+                "text_config": dict(settings.config),
+            },
+            renames={
+                f"model.{key}": f"{whole.body}{key}"
+                for key in ("embed_tokens", "layers.", "norm.", "per_layer_")
+            },
+        )
+
+    return replace(
+        whole,
+        name=f"{whole.name}_text",
+        class_name=class_name,
+        body="model.",
+        renames={},
+        towers={},
+        mistralrs=None,
+        stand_in=stand_in,
+    )
+
+
+GEMMA4_TEXT = _remove_towers(GEMMA4, "Gemma4ForCausalLM")
+GEMMA4_UNIFIED_TEXT = _remove_towers(GEMMA4_UNIFIED, "Gemma4UnifiedForCausalLM")
 
 
 def _list_self_conditioning(settings: Settings) -> Iterator[ModulePart]:
@@ -262,4 +317,4 @@ DIFFUSION_GEMMA = replace(
     mistralrs=_GEMMA4_LOADER._replace(plain_keys=r"\.embed_tokens$"),
 )
 
-ARCHITECTURES = (GEMMA3N, GEMMA4, GEMMA4_UNIFIED, DIFFUSION_GEMMA)
+ARCHITECTURES = (GEMMA3N, GEMMA4, GEMMA4_TEXT, GEMMA4_UNIFIED, GEMMA4_UNIFIED_TEXT, DIFFUSION_GEMMA)

@@ -1,9 +1,11 @@
 """Granite 3 (`granite`), a Llama with four scale factors, and Granite 4 (`granitemoehybrid`).
 
 A block of Granite 4 may hold a Mamba module in place of attention, and experts beside its MLP. Its
-smallest models, such as granite-4.0-350m, have neither.
+smallest models, such as granite-4.0-350m, have neither. mistral.rs runs only models with Mamba
+blocks, so the others are written for it as Llamas.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,16 +21,44 @@ from uqff.architectures.gguf_form import (
     read_mlp_bias,
 )
 from uqff.architectures.gguf_keys import GgufKeys
+from uqff.architectures.families.llama import LLAMA
 from uqff.architectures.modules import Attention, GatedMlp
 from uqff.architectures.parts import Linear, ModulePart, Parameter, list_norm
 from uqff.architectures.roles import Role
 from uqff.architectures.settings import Settings
 from uqff.core.arrange import take_half
+from uqff.architectures.stand_in import StandIn
 from uqff.core.model import Config
 from uqff.core.view import View
 from uqff.errors import UnsupportedError
 
 _ATTENTION = Attention(bias="attention_bias")
+_ATTENTION_KINDS = ("attention", "full_attention")
+_SCALE_DEFAULTS = dict.fromkeys(
+    ("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling"), 1.0
+)
+
+
+def _stand_in_as_llama(settings: Settings) -> StandIn:
+    """Fold the four factors into the weights. All that lies between the blocks stays the same."""
+    embedding = settings.get_real("embedding_multiplier")
+    residual = settings.get_real("residual_multiplier")
+    # The final norm takes the head's factor. A tied head has the embedding's too, unwanted.
+    head = settings.get_real("logits_scaling")
+    head *= embedding if settings.get_flag("tie_word_embeddings") else 1
+    return StandIn(
+        cause="mistral.rs has no loader for a Granite without Mamba blocks",
+        change="as a Llama with the scale factors folded into its weights",
+        config={"model_type": LLAMA.name, "architectures": [LLAMA.class_name]},
+        factors={
+            Role.EMBEDDING: embedding,
+            Role.QUERY: settings.get_real("attention_multiplier") * math.sqrt(settings.head_dim),
+            Role.ATTENTION_OUTPUT: residual,
+            Role.DOWN: residual,
+            Role.FINAL_NORM: 1 / head,
+        },
+    )
+
 
 # From GGUF's keys to the config's.
 _SCALES = {
@@ -77,6 +107,7 @@ GRANITE = Architecture(
         has_adjacent_rope=True,
         rope_scalings=("linear", "yarn", "llama3"),
     ),
+    stand_in=_stand_in_as_llama,
     example=lambda _: {
         "attention_multiplier": 0.125,
         "embedding_multiplier": 2.0,
@@ -102,7 +133,7 @@ def _list_mamba(settings: Settings) -> Iterator[ModulePart]:
 
 
 def _list_attention_or_mamba(settings: Settings, block: int) -> Iterator[ModulePart]:
-    if settings.get_block_entry("layer_types", block) in ("attention", "full_attention"):
+    if settings.get_block_entry("layer_types", block) in _ATTENTION_KINDS:
         return _ATTENTION(settings, block)
     return _list_mamba(settings)
 
@@ -180,6 +211,24 @@ def _make_dense_granite(views: dict[str, View], config: Config) -> None:
     config["intermediate_size"] = settings.get_size("shared_intermediate_size")
 
 
+def _stand_in_for_hybrid(settings: Settings) -> StandIn | None:
+    kinds = settings.get_list("layer_types")
+    is_llama = (
+        kinds
+        and all(kind in _ATTENTION_KINDS for kind in kinds)
+        and settings.get("position_embedding_type") == "rope"
+        and not settings.get_count("num_local_experts")
+    )
+    if not is_llama:
+        return None
+    llama = _stand_in_as_llama(settings)
+    return llama._replace(
+        config=llama.config | {"intermediate_size": settings.get_size("shared_intermediate_size")},
+        renames={".shared_mlp.output_linear.": ".mlp.down_proj."},
+        splits={".shared_mlp.input_linear.": (".mlp.gate_proj.", ".mlp.up_proj.")},
+    )
+
+
 GRANITE_MOE_HYBRID = Architecture(
     name="granitemoehybrid",
     class_name="GraniteMoeHybridForCausalLM",
@@ -190,7 +239,8 @@ GRANITE_MOE_HYBRID = Architecture(
         r"(?<=block_sparse_moe\.)experts\.down_proj$": "output_linear.weight",
         r"(?<=block_sparse_moe\.)router\.weight$": "router.layer.weight",
     },
-    defaults={"mamba_conv_bias": True, "max_position_embeddings": 2048, "rms_norm_eps": 1e-6},
+    defaults=_SCALE_DEFAULTS
+    | {"mamba_conv_bias": True, "max_position_embeddings": 2048, "rms_norm_eps": 1e-6},
     aliases={"layer_types": "layers_block_type"},
     mistralrs=MistralRsLoader(
         config=ConfigReader(
@@ -203,6 +253,7 @@ GRANITE_MOE_HYBRID = Architecture(
         needs_recurrent_block=True,
     ),
     simplify_for_gguf=_make_dense_granite,
+    stand_in=_stand_in_for_hybrid,
     example=_make_hybrid_example,
 )
 

@@ -74,7 +74,9 @@ HUNYUAN_MOE = replace(
     class_name="HunYuanMoEV1ForCausalLM",
     mlp=_list_moe,
     mistralrs=MistralRsLoader(
-        config=_READER._replace(restate=_restate_moe), quantizes_routers=True
+        config=_READER._replace(restate=_restate_moe),
+        quantizes_routers=True,
+        deviation="routes as Tencent's own code does, which limits the tokens that an expert takes",
     ),
     example=_make_moe_example,
 )

@@ -91,6 +91,7 @@ LLAMA4 = Architecture(
         is_multimodal=True,
         plain_keys=r"^multi_modal_projector\.|^vision_model\.patch_embedding\.",
         quantizes_routers=True,
+        deviation="weighs the output of an expert, where transformers weighs its input",
     ),
     example=None,
 )

@@ -15,7 +15,7 @@ from uqff.architectures.families.qwen import (
 )
 from uqff.architectures.families.qwen_vl import QWEN3_LOADER, QWEN3_TOWERS
 from uqff.architectures.modules import GatedMlp
-from uqff.architectures.parts import Linear, ModulePart, list_norm
+from uqff.architectures.parts import Linear, ModulePart, Parameter, list_norm
 from uqff.architectures.roles import Role
 from uqff.architectures.rope import read_rope
 from uqff.architectures.settings import Settings
@@ -111,7 +111,20 @@ def _list_stream_mixer(key: str, settings: Settings, injects: bool = True) -> It
         yield Linear(f"{key}.block_inject_weight", Role.OTHER, streams, width)
 
 
+def _list_ngram_input(settings: Settings) -> Iterator[ModulePart]:
+    """List what adds embeddings of n-grams to a block. Their table has a size of its own."""
+    width, embedded = settings.get_size("hc_count") * settings.hidden, settings.get_size("ple_embed_dim")
+    kernel = settings.get_size("ple_conv_kernel_size", 4)
+    yield Linear("ple.key_proj", Role.OTHER, width, embedded)
+    yield Linear("ple.value_proj", Role.OTHER, settings.hidden, embedded)
+    yield Parameter("ple.conv1d.weight", Role.OTHER, (width, 1, kernel))
+    for name in ("key", "query", "conv"):
+        yield from list_norm(f"ple.norm_{name}", Role.OTHER_NORM, width)
+
+
 def _list_qwen4_attention(settings: Settings, block: int) -> Iterator[ModulePart]:
+    if block + 1 in settings.get_list("ple_layer_ids"):
+        yield from _list_ngram_input(settings)
     yield from _list_stream_mixer("attn_hyper_connection", settings)
     yield from _ATTENTION(settings, block)
     if has_full_attention(settings, block):  # an indexer picks the tokens to attend to
@@ -129,7 +142,6 @@ def _list_qwen4_moe(settings: Settings, block: int) -> Iterator[ModulePart]:
     yield from list_next_moe(settings, block)
 
 
-# The n-gram embeddings that some blocks hold under `ple.` are not listed.
 QWEN4_EXP = replace(
     QWEN3_5_MOE,
     name="qwen4_exp",
@@ -141,6 +153,9 @@ QWEN4_EXP = replace(
     final_norm=None,
     defaults={**QWEN3_5_TEXT.defaults, "hc_count": 4, "hc_lowrank": 320},
     text_model=None,
+    mistralrs=QWEN3_LOADER._replace(
+        config=_READER, plain_keys=r"^model\.visual\.|\.ngram_embedding\."
+    ),
 )
 
 ARCHITECTURES = (QWEN3_5_TEXT, QWEN3_5_MOE_TEXT, QWEN3_5, QWEN3_5_MOE, QWEN4_EXP)

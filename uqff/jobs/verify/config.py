@@ -17,6 +17,7 @@ from uqff.formats.uqff1.writing import RESIDUAL
 from uqff.jobs.verify.subject import Subject
 from uqff.quant.codec import Shape
 from uqff.sources.gguf import list_misfit_tensors
+from uqff.sources.stand_ins import REPLACED
 
 _NUMBER = re.compile(r"\.\d+\.")
 
@@ -166,7 +167,7 @@ def _report_misnamed(
     subject: Subject, views: Mapping[str, View], roles: Mapping[str, Role]
 ) -> None:
     """We repair the name that mistral.rs gives Phi's final norm, but it cannot load that itself."""
-    if subject.model.layout != Layout.UQFF:
+    if subject.model.layout != Layout.UQFF or REPLACED in (subject.model.config or {}):
         return
     for name in views:
         if roles.get(name) == Role.FINAL_NORM and name not in subject.model.views:

@@ -1,6 +1,7 @@
 """The target that writes GGUF: one file for each variant, which may be split into parts."""
 
 import os
+import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -126,6 +127,11 @@ class LlamaCpp(Target[GgufArrangement]):
 
     def find_obstacles(self, arrangement: GgufArrangement, variant: Variant) -> Iterable[Obstacle]:
         return find_gguf_obstacles(arrangement.metadata, arrangement.list_views(variant))
+
+    def list_commands(self, arrangement: GgufArrangement, outputs: Outputs) -> tuple[str, ...]:
+        output = self.request.output
+        path = (output.parent if self.request.file else output) / outputs.files[0].name
+        return (shlex.join(["llama-cli", "-m", str(path)]),)
 
 
 def _is_source(names: Sequence[str], folder: Path, model: Model) -> bool:

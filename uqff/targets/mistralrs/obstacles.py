@@ -28,6 +28,7 @@ from uqff.formats.uqff1.writing import RESIDUAL
 from uqff.quant.codec import Family
 from uqff.quant.dtypes import F32
 from uqff.quant.hqq import Hqq
+from uqff.sources.stand_ins import find_stand_in
 from uqff.targets.mistralrs.arranging import is_misplaced
 from uqff.targets.mistralrs.config import explain_misreadings
 from uqff.targets.mistralrs.types import UNLOADABLE, explain_layer_misfit
@@ -136,6 +137,11 @@ def explain_missing_loader(config: Config) -> str | None:
     architecture, name = find_architecture(config), quote_architecture(config)
     if architecture is None:
         namesake = find_architecture_of_class(config)
+        if namesake is not None and namesake.own_config is not None:
+            return (
+                f"mistral.rs has no loader for a {name} in transformers' form; "
+                f"start from the weights that go with {namesake.own_config}"
+            )
         if namesake is not None and namesake.mistralrs is not None:
             return None
         return f"the architecture {name} is unknown, and mistral.rs 0.9.5 has no loader for it"
@@ -148,6 +154,10 @@ def explain_missing_loader(config: Config) -> str | None:
 
 def _explain_config(model: Model, config: Config) -> Iterator[str]:
     architecture, name = find_architecture(config), quote_architecture(config)
+    if stand_in := find_stand_in(config):
+        job = "quantize, given the original," if stand_in.changes_values else "convert --to uqff"
+        yield f"{stand_in.cause}; uqff {job} writes it {stand_in.change}"
+        return
     if cause := explain_missing_loader(config) or explain_other_head(config):
         yield cause
         return
@@ -165,6 +175,8 @@ def _explain_config(model: Model, config: Config) -> Iterator[str]:
             f"mistral.rs takes the text model of a {name} for {' or '.join(loader.text_models)}, "
             f"so it will refuse this {text_model.name} or give other results than transformers"
         )
+    if loader.deviation is not None:
+        yield f"in any {name} mistral.rs {loader.deviation}, so it will give other results"
     yield from explain_misreadings(config, loader.config)
     head, embedding = find_head_and_embedding(model.views, config)
     is_tying_stated = TIE_KEY in config or TIE_KEY in get_text_config(config)

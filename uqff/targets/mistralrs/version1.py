@@ -13,8 +13,10 @@ from uqff.quant.codec import Codec, Family
 from uqff.quant.dense import Dense
 from uqff.quant.dtypes import F32
 from uqff.sources.misfits import warn_of_misfits
+from uqff.sources.stand_ins import make_stand_in
 from uqff.targets.files import list_present_files
 from uqff.targets.mistralrs import arranging, types
+from uqff.targets.mistralrs.commands import list_commands
 from uqff.targets.mistralrs.common import MistralRs
 from uqff.targets.mistralrs.folder import plan_export
 from uqff.targets.mistralrs.obstacles import find_export_obstacles
@@ -30,13 +32,14 @@ class MistralRs1(MistralRs):
     def arrange(self, model: Model) -> Arrangement:
         if self.request.original is None:  # or what it lacks has been named already
             warn_of_misfits(model)
-        arrangement = arranging.arrange_plain_model(model)
+        arrangement = arranging.arrange_plain_model(make_stand_in(model))
         if self.request.keeps_types and self.request.dtype in (None, F32):
             return arranging.move_f32_layers_to_residual(arrangement)
         return arrangement
 
     def repack(self, stored: Model) -> Arrangement:
-        return arranging.arrange_export(self._complete_export(stored))
+        model = make_stand_in(self._complete_export(stored), may_change_values=False)
+        return arranging.arrange_export(model)
 
     def find_nearest_type(
         self, arrangement: Arrangement, layer: Layer, codec: Codec, *, is_pinned: bool = False
@@ -81,3 +84,6 @@ class MistralRs1(MistralRs):
             file_names.add(CONFIG)
         export = replace(model, views={**variant.residual, **weights})
         return find_export_obstacles(export, variant.layers, file_names)
+
+    def list_commands(self, arrangement: Arrangement, outputs: Outputs) -> tuple[str, ...]:
+        return list_commands(arrangement.model, self.request.output, outputs.files[0].name)
