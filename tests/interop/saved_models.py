@@ -104,6 +104,8 @@ LINEAR = {
 QWEN3_5 = LINEAR | rope(mrope_section=[2, 1, 1], partial_rotary_factor=0.25, mrope_interleaved=True)
 SHARED_MOE = MOE | {"shared_expert_intermediate_size": 64}
 QWEN4 = {
+    "head_dim": 64,
+    **rope(mrope_section=[4, 2, 2], partial_rotary_factor=0.25, mrope_interleaved=True),
     "hc_lowrank": 32,
     "indexer_n_heads": 2,
     "indexer_kv_heads": 1,
