@@ -48,17 +48,25 @@ def unshare(flag):
 
 
 @functools.cache
-def smollm2():
-    """The folder of a real model: the one that the variable SMOLLM2 names, else the Hub's copy."""
-    if folder := os.environ.get("SMOLLM2"):
+def _find_model(variable, name):
+    """The folder of a real model: the one that the variable names, else the Hub's copy."""
+    if folder := os.environ.get(variable):
         return Path(folder)
     hub = need("huggingface_hub")
     try:
         return Path(
-            hub.snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+            hub.snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
         )
     except OSError:
-        return _missing(f"the model {SMOLLM2}")
+        return _missing(f"the model {name}")
+
+
+def smollm2():
+    return _find_model("SMOLLM2", SMOLLM2)
+
+
+def smolvlm():
+    return _find_model("SMOLVLM", "HuggingFaceTB/SmolVLM-256M-Instruct")
 
 
 @functools.cache

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
+from uqff.architectures.registry import ARCHITECTURES
+
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "fixtures"
 TINY = FIXTURES / "tiny-llama"
@@ -109,3 +111,9 @@ def checkpoint(folder, entries, **config):
         json.dumps(json.loads((TINY / "config.json").read_text()) | config)
     )
     return folder
+
+
+def is_run_faithfully(name):
+    """Whether mistral.rs loads an architecture as it is, and computes what transformers does."""
+    loader = ARCHITECTURES[name].mistralrs
+    return loader is not None and loader.deviation is None

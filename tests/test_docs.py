@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from tests.interop import llama_cpp
+from tests.interop import llama_cpp, support_table
 from tests.peers import need
 from tests.support import FIXTURES, ROOT
 
@@ -105,3 +105,11 @@ def test_the_table_of_limits_is_fresh():
     assert runpy.run_path(str(ROOT / "spec/tables.py"))["refresh_page"](text) == text, (
         "run python spec/tables.py"
     )
+
+
+def test_the_table_of_architectures_is_fresh_and_every_loader_is_run():
+    table = support_table.make_table()
+    assert table in support_table.PAGE.read_text("utf-8"), (
+        "run python -m tests.interop.support_table"
+    )
+    assert "not run" not in [row.split(" | ")[2] for row in table.splitlines()]

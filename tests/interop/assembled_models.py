@@ -5,6 +5,7 @@ that mistral.rs asks for. A tower of a fixed, large size holds zeros.
 """
 
 import json
+from unittest import mock
 
 from tests.interop import saved_models
 from tests.interop.saved_models import RECIPES, TEXT, VISION, VOCABULARY
@@ -69,14 +70,22 @@ def save_phi3_v(folder):
     def change(tensors, config):
         transformers, width = need("transformers"), 1024
         sizes = {"num_hidden_layers": 24, "num_attention_heads": 16, "intermediate_size": 4 * width}
-        clip = transformers.CLIPVisionConfig(hidden_size=width, image_size=336, patch_size=14, **sizes)
+        clip = transformers.CLIPVisionConfig(
+            hidden_size=width, image_size=336, patch_size=14, **sizes
+        )
         with need("torch").device("meta"):
             shapes = transformers.CLIPVisionModel(clip).state_dict()
         tower = {name: _zeros(*tensor.shape) for name, tensor in shapes.items()}
         config |= {"model_type": "phi3_v", "architectures": ["Phi3VForCausalLM"]}
         config["embd_layer"] = {"projection_cls": "mlp"}
-        config["img_processor"] = {"name": "clip_vision_model", "image_dim_out": width, "num_img_tokens": 144}
-        rest = _linear("img_projection.0", HIDDEN, width) | _linear("img_projection.2", HIDDEN, HIDDEN)
+        config["img_processor"] = {
+            "name": "clip_vision_model",
+            "image_dim_out": width,
+            "num_img_tokens": 144,
+        }
+        rest = _linear("img_projection.0", HIDDEN, width) | _linear(
+            "img_projection.2", HIDDEN, HIDDEN
+        )
         rest |= _under("img_processor.vision_model.", tower)
         return tensors | _under("model.vision_embed_tokens.", rest)
 
@@ -88,7 +97,11 @@ def save_phi4mm(folder):
     def change(tensors, config):
         config |= {"model_type": "phi4mm", "architectures": ["Phi4MMForCausalLM"], "embd_layer": {}}
         config["partial_rotary_factor"] = 1.0
-        config["vision_lora"] = config["speech_lora"] = {"layer": "layers", "r": 32, "lora_alpha": 1}
+        config["vision_lora"] = config["speech_lora"] = {
+            "layer": "layers",
+            "r": 32,
+            "lora_alpha": 1,
+        }
         for name in [name for name in tensors if name.endswith("_proj.weight")]:
             key, (rows, columns) = name.removesuffix(".weight"), tensors[name].shape
             tensors[f"{key}.base_layer.weight"] = tensors.pop(name)
@@ -96,7 +109,13 @@ def save_phi4mm(folder):
             tensors[f"{key}.lora_B.vision.weight"] = _zeros(rows, 32)
         return tensors
 
-    files = {"preprocessor_config.json": {"audio_compression_rate": 8, "audio_downsample_rate": 1, "audio_feat_stride": 1}}
+    files = {
+        "preprocessor_config.json": {
+            "audio_compression_rate": 8,
+            "audio_downsample_rate": 1,
+            "audio_feat_stride": 1,
+        }
+    }
     return _assemble(folder, RECIPES["phi3"], change, files)
 
 
@@ -152,7 +171,7 @@ def _list_mobilenet():
     yield from (("conv_stem.conv.bias", (64,)), ("msfa.norm.weight", (2048,)))
 
 
-def save_gemma3n(folder, monkeypatch):
+def save_gemma3n(folder):
     """transformers needs timm for the vision tower, so it is given an empty one."""
     modeling = need("transformers.models.gemma3n.modeling_gemma3n")
     make, empty = modeling.AutoModel.from_config, need("torch").nn.Identity
@@ -164,7 +183,6 @@ def save_gemma3n(folder, monkeypatch):
         tower = {name: _zeros(*shape) for name, shape in _list_mobilenet()}
         return tensors | _under("model.vision_tower.timm_model.", tower)
 
-    monkeypatch.setattr(modeling.AutoModel, "from_config", make_without_vision)
     recipe = saved_models.multimodal(
         "Gemma3n",
         saved_models.SHARED_KEYS | {"activation_sparsity_pattern": [0.0] * 4, "laurel_rank": 32},
@@ -172,7 +190,8 @@ def save_gemma3n(folder, monkeypatch):
         processor={},
         audio_config={"hidden_size": 64, "conf_num_hidden_layers": 1},
     )
-    return _assemble(folder, recipe, change)
+    with mock.patch.object(modeling.AutoModel, "from_config", make_without_vision):
+        return _assemble(folder, recipe, change)
 
 
 def save_voxtral(folder):
@@ -208,4 +227,6 @@ def save_voxtral(folder):
     folder.mkdir()
     tensors = decoder | _under("mm_streams_embeddings.embedding_module.", inputs)
     need("safetensors.torch").save_file(tensors, folder / "consolidated.safetensors")
-    saved_models.write_side_files(RECIPES["llama"]._replace(files={"params.json": settings}), folder)
+    saved_models.write_side_files(
+        RECIPES["llama"]._replace(files={"params.json": settings}), folder
+    )

@@ -7,9 +7,9 @@ import uqff
 from tests.interop import mistral_rs
 from tests.interop.closeness import NOISE, usual_distance
 from tests.peers import need
-from tests.support import REAL, unpack
+from tests.support import REAL, is_run_faithfully, unpack
 from uqff.architectures.record_order import HISTORIES
-from uqff.architectures.registry import ARCHITECTURES, list_examples
+from uqff.architectures.registry import list_examples
 from uqff.quant.types import TYPES
 from uqff.targets.mistralrs.types import UNLOADABLE
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.peer
 
 SMALL = {"hidden_size": 128, "intermediate_size": 192, "heads": 2}
 # mistral.rs cannot load a dense checkpoint of GPT-OSS to compare with. See test_loaders.py.
-RUNNABLE = [name for name in list_examples() if ARCHITECTURES[name].mistralrs and name != "gpt_oss"]
+RUNNABLE = [name for name in list_examples() if is_run_faithfully(name) and name != "gpt_oss"]
 BROKEN_EXPORTS = ("glm4", "phi")
 
 
@@ -138,7 +138,7 @@ def test_a_generated_export_of_each_type_runs_as_its_own_values(name, type, tmp_
     )
 
 
-@pytest.mark.filterwarnings("ignore:mistral.rs has no loader")
+@pytest.mark.filterwarnings("ignore:mistral.rs has no loader", "ignore:in any .* mistral.rs")
 @pytest.mark.parametrize(
     ("name", "format"),
     [(name, "uqff") for name in list_examples()] + [(name, "uqff-0") for name in HISTORIES],

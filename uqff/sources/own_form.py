@@ -17,6 +17,8 @@ def adopt_own_config(model: Model) -> Model:
     if architecture is None or name is None or not model.folder.has(name):
         return model
     settings, list_assets = read_object(model.folder.open(name)), model.assets
-    config = settings | {"model_type": architecture.name, "architectures": [architecture.class_name]}
+    aliased = {key: settings[own] for key, own in architecture.aliases.items() if own in settings}
+    names = {"model_type": architecture.name, "architectures": [architecture.class_name]}
+    config = settings | aliased | names
     own_file = {name: lambda: format_json(settings)}
     return replace(model, config=config, assets=lambda: {**list_assets(), **own_file})

@@ -16,12 +16,12 @@ from tests.jobs.verify.damage import (
     take,
     zero,
 )
-from tests.support import REAL, TINY, checkpoint, f32, floats, pack, unpack
-from uqff.architectures.registry import ARCHITECTURES, list_examples
+from tests.support import REAL, TINY, checkpoint, f32, floats, is_run_faithfully, pack, unpack
+from uqff.architectures.registry import list_examples
 
 
 @pytest.mark.parametrize(
-    "architecture", [name for name in list_examples() if ARCHITECTURES[name].mistralrs]
+    "architecture", [name for name in list_examples() if is_run_faithfully(name)]
 )
 def test_every_architecture_is_sound_as_a_checkpoint_and_as_an_export(tmp_path, architecture):
     uqff.make_model(source := tmp_path / "source", architecture=architecture, hidden_size=64)

@@ -12,6 +12,7 @@ from typing import Any
 from uqff.architectures.config_reader import ConfigReader, assume_even_heads, list_needed_keys
 from uqff.architectures.description import Architecture, MistralRsLoader
 from uqff.architectures.example import Dimensions
+from uqff.architectures.families.llama import LLAMA
 from uqff.architectures.gguf_form import (
     QKV,
     GgufForm,
@@ -21,22 +22,18 @@ from uqff.architectures.gguf_form import (
     read_mlp_bias,
 )
 from uqff.architectures.gguf_keys import GgufKeys
-from uqff.architectures.families.llama import LLAMA
 from uqff.architectures.modules import Attention, GatedMlp
 from uqff.architectures.parts import Linear, ModulePart, Parameter, list_norm
 from uqff.architectures.roles import Role
 from uqff.architectures.settings import Settings
-from uqff.core.arrange import take_half
 from uqff.architectures.stand_in import StandIn
+from uqff.core.arrange import take_half
 from uqff.core.model import Config
 from uqff.core.view import View
 from uqff.errors import UnsupportedError
 
 _ATTENTION = Attention(bias="attention_bias")
 _ATTENTION_KINDS = ("attention", "full_attention")
-_SCALE_DEFAULTS = dict.fromkeys(
-    ("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling"), 1.0
-)
 
 
 def _stand_in_as_llama(settings: Settings) -> StandIn:
@@ -239,7 +236,7 @@ GRANITE_MOE_HYBRID = Architecture(
         r"(?<=block_sparse_moe\.)experts\.down_proj$": "output_linear.weight",
         r"(?<=block_sparse_moe\.)router\.weight$": "router.layer.weight",
     },
-    defaults=_SCALE_DEFAULTS
+    defaults=_DEFAULTS
     | {"mamba_conv_bias": True, "max_position_embeddings": 2048, "rms_norm_eps": 1e-6},
     aliases={"layer_types": "layers_block_type"},
     mistralrs=MistralRsLoader(

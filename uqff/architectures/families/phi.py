@@ -208,11 +208,11 @@ PHI4MM = replace(
         "model.embed_tokens_extend.image_embed.": Tower.VISION,
         "model.embed_tokens_extend.audio_embed.": Tower.AUDIO,
     },
-    # It adds the adapter for images to each matrix as it loads it, and so needs both dense.
     mistralrs=MistralRsLoader(
         config=PHI3_READER,
         is_multimodal=True,
         plain_keys=r"\.(base_layer$|lora_[AB]\.|audio_embed\.)",
+        deviation="needs the blocks unquantized, and applies their adapter for images to all text",
     ),
 )
 

@@ -113,7 +113,10 @@ def _list_stream_mixer(key: str, settings: Settings, injects: bool = True) -> It
 
 def _list_ngram_input(settings: Settings) -> Iterator[ModulePart]:
     """List what adds embeddings of n-grams to a block. Their table has a size of its own."""
-    width, embedded = settings.get_size("hc_count") * settings.hidden, settings.get_size("ple_embed_dim")
+    width, embedded = (
+        settings.get_size("hc_count") * settings.hidden,
+        settings.get_size("ple_embed_dim"),
+    )
     kernel = settings.get_size("ple_conv_kernel_size", 4)
     yield Linear("ple.key_proj", Role.OTHER, width, embedded)
     yield Linear("ple.value_proj", Role.OTHER, settings.hidden, embedded)

@@ -46,7 +46,9 @@ VOXTRAL = Architecture(
     body="",
     embedding=f"{_INPUTS}tok_embeddings",
     head="output",
+    is_tied_by_default=True,
     aliases={
+        "tie_word_embeddings": "tied_embeddings",
         "hidden_size": "dim",
         "num_hidden_layers": "n_layers",
         "num_attention_heads": "n_heads",
@@ -56,7 +58,9 @@ VOXTRAL = Architecture(
         f"{_INPUTS}whisper_encoder.": Tower.AUDIO,
         f"{_INPUTS}audio_language_projection.": Tower.PROJECTOR,
     },
-    mistralrs=MistralRsLoader(config=ConfigReader(needed_keys=()), is_multimodal=True),
+    mistralrs=MistralRsLoader(
+        config=ConfigReader(needed_keys=()), is_multimodal=True, assumes_tied=True
+    ),
     example=None,
 )
 

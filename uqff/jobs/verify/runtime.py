@@ -79,7 +79,7 @@ def _check_export(subject: Subject) -> None:
     if subject.is_whole and not model.layers:
         subject.findings.warn("engine-runs", "the shards hold no layer", file=model.name)
     # A folder on the web cannot always be listed, so the files that matter are asked for by name.
-    names = set(filter(folder.has, (CONFIG, RESIDUAL, "tokenizer.json")))
+    names = set(filter(folder.has, (CONFIG, RESIDUAL, "tokenizer.json", "tekken.json")))
     obstacles = find_export_obstacles(
         model, layers, None if isinstance(folder, LoneFolder) else names
     )

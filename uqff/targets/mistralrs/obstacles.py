@@ -125,6 +125,8 @@ def _explain_layer(loader: MistralRsLoader, key: str, layer: Layer) -> Iterator[
 def _explain_folder(file_names: Collection[str]) -> Iterator[str]:
     # Beside a config, a missing residual is an error that opening reports.
     needed = ["tokenizer.json"] if CONFIG in file_names else [CONFIG, RESIDUAL, "tokenizer.json"]
+    if "tekken.json" in file_names:  # Mistral's own tokenizer, which mistral.rs reads in its place
+        needed.remove("tokenizer.json")
     if absent := [name for name in needed if name not in file_names]:
         yield (
             f"the export has no {' and no '.join(absent)}; "
