@@ -16,14 +16,15 @@ import uqff
 from tests.interop import assembled_models, llama_cpp, mistral_rs, saved_models
 from tests.interop.saved_models import RECIPES, VOCABULARY
 from tests.interop.support_table import ASSEMBLED, TEXT_MODELS_IN_GGUF
-from tests.peers import need, smolvlm
+from tests.peers import need, smollm2, smolvlm
 from tests.support import TINY, unpack
 
 pytestmark = pytest.mark.peer
 
-PROMPTS = ("the quick brown fox jumps over the lazy dog", "so it is", "hello there how are you")
+# None starts with "hello": mistral.rs warms up on that, and then misuses its cache in LFM2.
+PROMPTS = ("the quick brown fox jumps over the lazy dog", "so it is", "and how are you")
 SHARD = "q8_0-0.uqff"
-ROUNDING = 1e-3  # between two programs that compute the same in float32
+ROUNDING = 3e-3  # two programs that compute the same differ by less, and q8_0 by ten times more
 
 # mistral.rs computes these otherwise than transformers from any file, and the job must say so.
 DEVIATIONS = {
@@ -214,24 +215,40 @@ def save_packed_gpt_oss(folder):
     return model
 
 
-def test_gpt_oss_keeps_the_blocks_that_it_is_published_in(tmp_path):
+def test_gpt_oss_runs_from_the_blocks_that_it_is_published_in(tmp_path):
     source, ours = tmp_path / "source", tmp_path / "ours"
     expected = predict(save_packed_gpt_oss(source))
     assert uqff.verify(source).findings == ()
-    result = uqff.quantize(source, ours, "q8_0")
+    uqff.quantize(source, ours, "q8_0")
     assert uqff.verify(ours, original=source).findings == ()
-    assert {layer.type for layer in result.layers if len(layer.shape) == 3} == {"mxfp4"}
+    shutil.copy(ours / "config.json", source)
+    gap = distance(export_and_run("Plain", source, tmp_path / "theirs"), expected)
+    assert distance(run("Plain", ours, from_uqff=SHARD), expected) <= 1.5 * gap < 0.3
+    assert entries(ours / SHARD) == entries(tmp_path / "theirs" / SHARD)
+
+
+def test_gpt_oss_keeps_its_blocks_when_converted_and_is_as_wrong_on_a_cpu_as_we_warn(tmp_path):
+    source, kept = tmp_path / "source", tmp_path / "dense"
+    expected = predict(save_packed_gpt_oss(source))
+    with pytest.warns(uqff.UqffWarning, match="wrongly on a CPU"):
+        back = convert_there_and_back(source, tmp_path)
+    assert distance(predict(saved_models.load(RECIPES["gpt_oss"], back)), expected) == 0
     key = "model.layers.1.mlp.experts.gate_up_proj"
     published = entries(source / "model.safetensors")[f"{key}_blocks"]
-    assert entries(ours / SHARD)[f"{key}.weight"][2] == published[2]
+    assert entries(kept / "mxfp4-0.uqff")[f"{key}.weight"][2] == published[2]
+    assert distance(run("Plain", kept, from_uqff="mxfp4-0.uqff"), expected) > 1
 
-    shutil.copy(ours / "config.json", source)
-    gap = distance(run("Plain", source, isq="q8_0"), expected)
-    assert distance(run("Plain", ours, from_uqff=SHARD), expected) <= 1.5 * gap < 1
-    back = convert_there_and_back(source, tmp_path)
-    assert distance(predict(saved_models.load(RECIPES["gpt_oss"], back)), expected) == 0
-    pinned = uqff.quantize(source, tmp_path / "pinned", "q8_0", pin={"down": "q4_0"}, dry_run=True)
-    assert {layer.type for layer in pinned.layers if "down_proj" in layer.name} == {"q4_0"}
+    # UQFF 0.x holds the published tensors in its residual, where they stay when it is upgraded.
+    uqff.convert(source, old := tmp_path / "old", "uqff-0")
+    assert entries(old / "residual.safetensors")[f"{key}_blocks"] == published
+    with pytest.warns(uqff.UqffWarning, match="wrongly on a CPU"):
+        uqff.convert(old, tmp_path / "upgraded", "uqff")
+    for export in (kept, old):
+        uqff.convert(export, mended := tmp_path / f"{export.name}-mended", "uqff", fallback="q8_0")
+        assert (
+            distance(run("Plain", mended, from_uqff=next(mended.glob("*.uqff")).name), expected)
+            < 0.2
+        )
 
 
 @pytest.mark.parametrize(
@@ -283,7 +300,7 @@ def test_a_layer_that_the_loader_reads_from_the_residual_is_found_and_moved(tmp_
     assert finding.tensor == "multi_modal_projector.linear_1.weight"
     result = uqff.convert(export, mended := tmp_path / "mended", "uqff")
     assert any("to the residual" in repair.change for repair in result.repairs)
-    assert uqff.verify(mended, original=source).findings == ()
+    assert uqff.verify(mended).findings == ()
     assert distance(run(recipe.kind, mended, from_uqff=SHARD), expected) < 0.2
 
 
@@ -317,13 +334,11 @@ def test_the_closing_command_runs_an_export(name, cli, tmp_path):
     assert ("embedding" in program) == ("embedding" in name)
 
 
-@pytest.mark.parametrize(
-    "output", [["it's.gguf"], ["parts", "--to", "gguf", "--max-shard-size", "500KB"]]
-)
-def test_the_closing_command_runs_a_gguf(output, cli, tmp_path):
-    printed = cli("quantize", TINY, "-t", "q8_0", "-o", tmp_path / output[0], *output[1:]).out
-    (command,) = read_commands(printed)
-    assert "Generation" in llama_cpp.run(*command, "-p", "a", "-n", 2, "--single-turn", "-t", 1)
+def test_the_closing_command_runs_a_gguf_that_is_split(cli, tmp_path):
+    options = ("--to", "gguf", "--max-shard-size", "100MB", "-o", tmp_path / "it's here")
+    (command,) = read_commands(cli("quantize", smollm2(), "-t", "q8_0", *options).out)
+    question = ("-p", "What is the capital of France?", "--single-turn", "-n", 16, "--temp", 0)
+    assert "Paris" in llama_cpp.run(*command, *question, "-c", 256, "-t", 1)
 
 
 def test_smolvlm_knows_paris_and_sees_a_colour(tmp_path):

@@ -53,7 +53,7 @@ class MistralRsLoader(NamedTuple):
     assumes_tied: bool = False  # where the config has no `tie_word_embeddings`
     quantizes_routers: bool = False  # it reads routers from the shards, not from the residual
     cuts_gate_up: bool = False  # it cuts a fused gate and up projection in two as it loads it
-    runs_mxfp4_experts: bool = False
+    runs_mxfp4_experts: bool = False  # it loads them, though a CPU computes them wrongly
     needs_recurrent_block: bool = False  # it fails on a model whose every block is attention
     honours_adjacent_rope: bool = True  # it heeds the config's `_mistralrs_qk_rope_layout`
     deviation: str | None = None  # what it computes otherwise than transformers, from any file

@@ -28,12 +28,14 @@ from uqff.formats.uqff1.writing import RESIDUAL
 from uqff.quant.codec import Family
 from uqff.quant.dtypes import F32
 from uqff.quant.hqq import Hqq
+from uqff.sources.packed_experts import has_packed_experts
 from uqff.sources.stand_ins import find_stand_in
 from uqff.targets.mistralrs.arranging import is_misplaced
 from uqff.targets.mistralrs.config import explain_misreadings
-from uqff.targets.mistralrs.types import UNLOADABLE, explain_layer_misfit
+from uqff.targets.mistralrs.types import UNLOADABLE, WRONG_ON_CPU, explain_layer_misfit
 from uqff.targets.target import Layer, Obstacle, group_obstacles
 
+_REENCODE = "uqff convert --to uqff --fallback q4k re-encodes such layers"
 _DISPLACING = re.compile(
     r"model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json|consolidated\.safetensors"
     r"|pytorch_model-.*"
@@ -73,6 +75,8 @@ def find_export_obstacles(
         for cause in _explain_layer(loader, key, layers[key])
     )
     yield from group_obstacles(_explain_unfound(model, layers))
+    if has_packed_experts(model.views):
+        yield Obstacle(f"{WRONG_ON_CPU}; {_REENCODE}")
     if file_names is not None:
         yield from map(Obstacle, _explain_folder(file_names))
     if model.config is not None:
@@ -105,7 +109,7 @@ def _explain_layer(loader: MistralRsLoader, key: str, layer: Layer) -> Iterator[
     if misfit := explain_layer_misfit(loader, layer, codec):
         if codec.family == Family.AFQ:
             misfit += ", only on Metal"
-        yield f"{misfit}; uqff convert --to uqff --fallback q4k re-encodes such layers"
+        yield f"{misfit}; {_REENCODE}"
     if is_single_expert(key):
         yield (
             "mistral.rs runs experts from a shard only as stacks; "

@@ -2,7 +2,6 @@
 
 from uqff.architectures.description import MistralRsLoader
 from uqff.architectures.roles import Role
-from uqff.core.view import Outline
 from uqff.quant.codec import Codec, Family
 from uqff.quant.types import TYPES
 from uqff.records.families import is_storable
@@ -11,6 +10,8 @@ from uqff.targets.types import fit_shape, list_quantized_types
 
 UNLOADABLE = frozenset({"q8_1", "q8k"})
 """Types that mistral.rs writes and then refuses to load."""
+
+WRONG_ON_CPU = "mistral.rs computes mxfp4 experts wrongly on a CPU, without a word"
 
 _FAILING_AS_EXPERTS = (Family.HQQ, Family.FP8, Family.F8Q8, Family.MXFP4)
 
@@ -29,8 +30,9 @@ def explain_layer_misfit(loader: MistralRsLoader, layer: Layer, codec: Codec) ->
     if len(layer.weight.shape) == 3:
         if codec.family == Family.AFQ:
             return f"mistral.rs cannot run {codec.name} experts on a CPU"
-        is_native = codec.family == Family.MXFP4 and loader.runs_mxfp4_experts
-        if codec.family in _FAILING_AS_EXPERTS and not is_native:
+        if codec.family == Family.MXFP4 and loader.runs_mxfp4_experts:
+            return WRONG_ON_CPU
+        if codec.family in _FAILING_AS_EXPERTS:
             return f"mistral.rs cannot run {codec.name} experts"
     elif loader.cuts_gate_up and layer.place.role == Role.GATE_UP and not _can_cut(layer, codec):
         return f"mistral.rs cuts this layer in two, which it cannot do in {codec.name}"
@@ -43,32 +45,21 @@ def _can_cut(layer: Layer, codec: Codec) -> bool:
     return codec.family not in (Family.HQQ, Family.FP8)
 
 
-def runs_on_metal_only(layer: Layer, codec: Codec) -> bool:
-    """Tell whether the layer is AFQ experts, which whoever asks for them by name should get."""
-    return len(layer.weight.shape) == 3 and codec.family == Family.AFQ
-
-
-def _is_best_kept(loader: MistralRsLoader, layer: Layer, codec: Codec) -> bool:
-    """Tell whether the layer is a stack that is published in MXFP4, which `codec` cannot shrink."""
-    weight = layer.weight
-    is_packed = len(weight.shape) == 3 and weight.codec.family == Family.MXFP4
-    if not (is_packed and loader.runs_mxfp4_experts):
-        return False
-    return Outline(weight.shape, fit_shape(weight, codec).codec).nbytes >= weight.nbytes
+def runs_on_gpu_only(loader: MistralRsLoader, layer: Layer, codec: Codec) -> bool:
+    """Tell whether the layer is experts in a type that only those who ask by name should get."""
+    is_native = codec.family == Family.MXFP4 and loader.runs_mxfp4_experts
+    return len(layer.weight.shape) == 3 and (codec.family == Family.AFQ or is_native)
 
 
 def find_nearest_type(
     loader: MistralRsLoader, layer: Layer, codec: Codec, *, is_pinned: bool
 ) -> TypeChoice:
     """Return the type nearest to `codec` that holds the layer and that mistral.rs runs it in."""
-    if not is_pinned and _is_best_kept(loader, layer, codec):
-        reason = f"they are mxfp4 already, and {codec.name} would be no smaller"
-        return TypeChoice(layer.weight.codec, None if codec == layer.weight.codec else reason)
     if not is_storable(codec):  # IQ4_NL or IQ4_XS, whose bits q4k and q4_0 both come nearest to
         nearest = TYPES["q4_0" if TYPES["q4k"].find_misfit(layer.weight.shape) else "q4k"]
         return TypeChoice(fit_shape(layer.weight, nearest).codec, f"UQFF has no type {codec.name}")
     misfit = None
-    if not (is_pinned and runs_on_metal_only(layer, codec)):
+    if not (is_pinned and runs_on_gpu_only(loader, layer, codec)):
         misfit = explain_layer_misfit(loader, layer, codec)
     choice = fit_shape(layer.weight, TYPES[_NEAREST_GGML[codec.name]] if misfit else codec)
     return TypeChoice(choice.codec, ", and ".join(filter(None, (misfit, choice.reason))) or None)

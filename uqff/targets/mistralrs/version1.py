@@ -13,6 +13,7 @@ from uqff.quant.codec import Codec, Family
 from uqff.quant.dense import Dense
 from uqff.quant.dtypes import F32
 from uqff.sources.misfits import warn_of_misfits
+from uqff.sources.packed_experts import unpack_experts
 from uqff.sources.stand_ins import make_stand_in
 from uqff.targets.files import list_present_files
 from uqff.targets.mistralrs import arranging, types
@@ -39,6 +40,8 @@ class MistralRs1(MistralRs):
 
     def repack(self, stored: Model) -> Arrangement:
         model = make_stand_in(self._complete_export(stored), may_change_values=False)
+        if self.request.fallback is not None:  # which can be applied to layers only
+            model = unpack_experts(model)
         return arranging.arrange_export(model)
 
     def find_nearest_type(
@@ -51,9 +54,9 @@ class MistralRs1(MistralRs):
         if cause := types.explain_unstorable(layer):
             return cause
         codec = layer.weight.codec
-        if self.request.fallback is None and types.runs_on_metal_only(layer, codec):
-            return None
         loader = find_mistralrs_loader(arrangement.model.config)
+        if self.request.fallback is None and types.runs_on_gpu_only(loader, layer, codec):
+            return None
         return types.explain_layer_misfit(loader, layer, codec)
 
     def choose_dense_type(self, arrangement: Arrangement, weight: View) -> TypeChoice:
