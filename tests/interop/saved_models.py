@@ -287,7 +287,6 @@ RECIPES = {
         "LlavaNext",
         rope() | {"model_type": "mistral"},
         "<image>",
-        {"size": {"shortest_edge": 56}, "crop_size": PICTURE["size"]},
         image_grid_pinpoints=[[56, 56]],
         **CLIP,
     ),

@@ -56,6 +56,7 @@ class MistralRsLoader(NamedTuple):
     runs_mxfp4_experts: bool = False  # it loads them, though a CPU computes them wrongly
     needs_recurrent_block: bool = False  # it fails on a model whose every block is attention
     honours_adjacent_rope: bool = True  # it heeds the config's `_mistralrs_qk_rope_layout`
+    picture_defaults: Mapping[str, Any] = {}  # what it needs in preprocessor_config.json
     deviation: str | None = None  # what it computes otherwise than transformers, from any file
     export_repairs: tuple[Edit, ...] = ()  # undo mistakes in the exports that mistral.rs writes
 

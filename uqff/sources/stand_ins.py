@@ -56,7 +56,7 @@ def make_stand_in(model: Model, *, may_change_values: bool = True) -> Model:
         return model
     if stand_in.changes_values and not may_change_values:
         return model
-    views = {}
+    views: dict[str, View] = {}
     for name, view in _multiply(model, stand_in.factors).items():
         views |= _rename_and_split(stand_in, name, view)
     weights = (name for key in model.layers for name in _list_new_names(stand_in, f"{key}.weight"))

@@ -30,6 +30,12 @@ _READER = ConfigReader(
     restate_towers=_restate_projector,
     assume=_assume_plain_text_model,
 )
+_LOADER = MistralRsLoader(
+    config=_READER,
+    is_multimodal=True,
+    plain_keys=r"^multi_modal_projector\.",
+    text_models=("llama", "mistral"),
+)
 
 LLAVA = add_towers(
     LLAMA,
@@ -39,12 +45,7 @@ LLAVA = add_towers(
     renames=LLAVA_RENAMES | CLIP_RENAMES,
     towers=LLAVA_TOWERS,
     takes_any_text_model=True,
-    mistralrs=MistralRsLoader(
-        config=_READER,
-        is_multimodal=True,
-        plain_keys=r"^multi_modal_projector\.",
-        text_models=("llama", "mistral"),
-    ),
+    mistralrs=_LOADER,
 )
 
 LLAVA_NEXT = replace(
@@ -52,6 +53,7 @@ LLAVA_NEXT = replace(
     name="llava_next",
     class_name="LlavaNextForConditionalGeneration",
     towers=LLAVA_TOWERS | {"image_newline": Tower.PROJECTOR},
+    mistralrs=_LOADER._replace(picture_defaults={"crop_size": {"height": 224, "width": 224}}),
 )
 
 ARCHITECTURES = (LLAVA, LLAVA_NEXT)

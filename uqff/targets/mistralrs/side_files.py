@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from uqff.architectures.registry import get_text_config
+from uqff.architectures.registry import find_mistralrs_loader, get_text_config
 from uqff.core.model import Model
 from uqff.errors import quote
 from uqff.formats.assets import TOKENIZER, TOKENIZER_CONFIG
@@ -39,6 +39,7 @@ def review_side_files(model: Model) -> Review:
     for name in SETTINGS_FILES:
         _retype_fields(files, name)
     _drop_unknown_ids(files)
+    _state_picture_defaults(files)
     make_json_strict(files)
 
     if (rows := tokenizer.count_embedding_rows(model)) is not None:
@@ -86,6 +87,18 @@ def _drop_unknown_ids(files: SideFiles) -> None:
         files.update(
             GENERATION_CONFIG, {"eos_token_id": [id for id in ends if id in known]}, change
         )
+
+
+def _state_picture_defaults(files: SideFiles) -> None:
+    """Without them, a loader panics even on a prompt that has no picture."""
+    name, defaults = (
+        "preprocessor_config.json",
+        find_mistralrs_loader(files.model.config).picture_defaults,
+    )
+    if name in files and (
+        keys := {key: defaults[key] for key in defaults if files.read(name).get(key) is None}
+    ):
+        files.update(name, keys, f"set {', '.join(keys)} to what transformers assumes")
 
 
 def _is_count(value: Any) -> bool:
