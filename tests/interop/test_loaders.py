@@ -181,8 +181,9 @@ def test_an_assembled_checkpoint_runs_as_its_text_model(name, tmp_path):
     gap = distance(export_and_run("MultimodalPlain", source, tmp_path / "theirs"), expected)
     assert gap < 0.5
     assert distance(run("MultimodalPlain", ours, from_uqff=SHARD), expected) <= 1.5 * gap
-    if name != "phi4mm":  # of which mistral.rs cannot load its own export
-        assert entries(ours / SHARD) == entries(tmp_path / "theirs" / SHARD)
+    layers, theirs = entries(ours / SHARD), entries(tmp_path / "theirs" / SHARD)
+    # For both Phis, mistral.rs makes layers that it then cannot load.
+    assert layers.items() <= theirs.items() if "phi" in name else layers == theirs
     shutil.rmtree(tmp_path)  # two of the towers have 600 MB
 
 

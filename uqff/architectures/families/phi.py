@@ -186,7 +186,9 @@ PHI3_V = replace(
         "model.vision_embed_tokens.img_processor.": Tower.VISION,
         "model.vision_embed_tokens.": Tower.PROJECTOR,
     },
-    mistralrs=MistralRsLoader(config=PHI3_READER, is_multimodal=True),
+    mistralrs=MistralRsLoader(
+        config=PHI3_READER, is_multimodal=True, plain_keys=r"\.img_projection"
+    ),
     gguf=None,
     example=None,
 )
@@ -211,7 +213,7 @@ PHI4MM = replace(
     mistralrs=MistralRsLoader(
         config=PHI3_READER,
         is_multimodal=True,
-        plain_keys=r"\.(base_layer$|lora_[AB]\.|audio_embed\.)",
+        plain_keys=r"\.(base_layer$|lora_[AB]\.|audio_embed\.|img_projection)",
         deviation="needs the blocks unquantized, and applies their adapter for images to all text",
     ),
 )
