@@ -177,6 +177,8 @@ def test_an_assembled_checkpoint_runs_as_its_text_model(name, tmp_path):
     with expect_deviation(name):
         uqff.quantize(source, ours, "q8_0")
     assert len(uqff.verify(ours, quick=True).findings) == (name in DEVIATIONS)
+    if name == "gemma3n":  # mistral.rs needs unused tensors that transformers does not save
+        source = convert_there_and_back(source, tmp_path)
     shutil.copy(ours / "config.json", source)
     gap = distance(export_and_run("MultimodalPlain", source, tmp_path / "theirs"), expected)
     assert gap < 0.5

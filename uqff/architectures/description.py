@@ -54,6 +54,7 @@ class MistralRsLoader(NamedTuple):
     quantizes_routers: bool = False  # it reads routers from the shards, not from the residual
     cuts_gate_up: bool = False  # it cuts a fused gate and up projection in two as it loads it
     runs_mxfp4_experts: bool = False  # it loads them, though a CPU computes them wrongly
+    needs_spares: bool = False  # it loads the weights that a blueprint lists as `Spare`
     needs_recurrent_block: bool = False  # it fails on a model whose every block is attention
     honours_adjacent_rope: bool = True  # it heeds the config's `_mistralrs_qk_rope_layout`
     picture_defaults: Mapping[str, Any] = {}  # what it needs in preprocessor_config.json

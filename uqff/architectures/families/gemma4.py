@@ -129,6 +129,7 @@ GEMMA3N = Architecture(
         ),
         is_multimodal=True,
         plain_keys=r"\.(altup|laurel)\.|\.per_layer_(input_gate|projection)$|\.embedding$",
+        needs_spares=True,
         assumes_tied=True,
     ),
     example=None,

@@ -32,6 +32,7 @@ from uqff.sources.packed_experts import has_packed_experts
 from uqff.sources.stand_ins import find_stand_in
 from uqff.targets.mistralrs.arranging import is_misplaced
 from uqff.targets.mistralrs.config import explain_misreadings
+from uqff.targets.mistralrs.spares import find_absent_spares
 from uqff.targets.mistralrs.types import UNLOADABLE, WRONG_ON_CPU, explain_layer_misfit
 from uqff.targets.target import Layer, Obstacle, group_obstacles
 
@@ -75,6 +76,9 @@ def find_export_obstacles(
         for cause in _explain_layer(loader, key, layers[key])
     )
     yield from group_obstacles(_explain_unfound(model, layers))
+    if absent := find_absent_spares(model):
+        cause = f"mistral.rs will not load it without {quote(min(absent))}, which it never uses"
+        yield Obstacle(f"{cause}; uqff convert --to uqff adds such tensors")
     if has_packed_experts(model.views):
         yield Obstacle(f"{WRONG_ON_CPU}; {_REENCODE}")
     if file_names is not None:

@@ -21,6 +21,7 @@ from uqff.targets.mistralrs.commands import list_commands
 from uqff.targets.mistralrs.common import MistralRs
 from uqff.targets.mistralrs.folder import plan_export
 from uqff.targets.mistralrs.obstacles import find_export_obstacles
+from uqff.targets.mistralrs.spares import add_spares
 from uqff.targets.target import Arrangement, Layer, Obstacle, TypeChoice, Variant
 from uqff.targets.types import choose_portable_dtype
 
@@ -33,7 +34,7 @@ class MistralRs1(MistralRs):
     def arrange(self, model: Model) -> Arrangement:
         if self.request.original is None:  # or what it lacks has been named already
             warn_of_misfits(model)
-        arrangement = arranging.arrange_plain_model(make_stand_in(model))
+        arrangement = arranging.arrange_plain_model(add_spares(make_stand_in(model)))
         if self.request.keeps_types and self.request.dtype in (None, F32):
             return arranging.move_f32_layers_to_residual(arrangement)
         return arrangement
@@ -42,7 +43,7 @@ class MistralRs1(MistralRs):
         model = make_stand_in(self._complete_export(stored), may_change_values=False)
         if self.request.fallback is not None:  # which can be applied to layers only
             model = unpack_experts(model)
-        return arranging.arrange_export(model)
+        return arranging.arrange_export(add_spares(model))
 
     def find_nearest_type(
         self, arrangement: Arrangement, layer: Layer, codec: Codec, *, is_pinned: bool = False
