@@ -84,6 +84,7 @@ def test_experts_that_fall_back_run(type, tmp_path):
 def test_the_dtype_option_lets_biases_run_in_16_bits(tmp_path):
     uqff.make_model(tmp_path / "old", "qwen2", "uqff-0", **SMALL)
     uqff.convert(tmp_path / "old", tmp_path / "wide", "uqff")
-    uqff.convert(tmp_path / "old", tmp_path / "narrow", "uqff", dtype="f16")
+    with pytest.warns(uqff.UqffWarning, match="does not cast its f16 bias"):
+        uqff.convert(tmp_path / "old", tmp_path / "narrow", "uqff", dtype="f16")
     found = run(tmp_path / "narrow", dtype=need("mistralrs").ModelDType.F16)
     assert np.abs(found - run(tmp_path / "wide")).max() < 0.1
