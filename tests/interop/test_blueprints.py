@@ -66,7 +66,7 @@ def test_tensors_are_those_of_transformers(name, switches):
         text |= LATENT | ({} if switches else {"q_lora_rank": None})
     elif switches and name != "granitemoehybrid":
         text["head_dim"] = 24
-    else:
+    elif not name.startswith("hunyuan"):  # which transformers cannot build without it
         text.pop("head_dim", None)
     for level in (config, text):
         level |= dict.fromkeys(SWITCHES, switches)

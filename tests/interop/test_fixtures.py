@@ -23,7 +23,8 @@ NEEDED = {
     "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
 }
 WITHOUT_TWIN = {
-    *("diffusion_gemma", "gemma3n", "minicpmo", "muse_glimmer", "phi3_v", "phi4mm", "qwen4_exp")
+    "voxtral_consolidated",
+    *("diffusion_gemma", "gemma3n", "minicpmo", "muse_glimmer", "phi3_v", "phi4mm", "qwen4_exp"),
 }
 
 

@@ -80,6 +80,7 @@ def _make_example(sizes: Dimensions) -> dict[str, Any]:
         "conv_L_cache": 3,
         "conv_bias": False,
         "block_auto_adjust_ff_dim": False,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0},
     }
 
 
