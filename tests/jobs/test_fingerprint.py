@@ -188,3 +188,18 @@ def test_an_export_of_mistralrs_takes_variants(tmp_path):
     report = json.loads((export / "uqff_report.json").read_text())
     assert [output["quant"] for output in report["outputs"]] == ["q4k", "q8_0"]
     assert list_errors(export, TINY) == []
+
+
+@pytest.mark.filterwarnings("ignore::uqff.errors.UqffWarning")
+@pytest.mark.parametrize(
+    ("type", "formats"), [("q8_0", ["uqff-0", "uqff"]), ("hqq4", ["gguf", "uqff"])]
+)
+def test_the_error_of_an_earlier_type_is_not_called_damage(tmp_path, type, formats):
+    other = save(tmp_path / "other", weights() | {DOWN: -weights()[DOWN]})
+    uqff.quantize(TINY, source := tmp_path / "export", type)
+    for format in formats:
+        uqff.convert(source, source := tmp_path / format, format, fallback="q8_0")
+        findings = uqff.verify(source, original=TINY).findings
+        assert [finding for finding in findings if finding.severity == "error"] == []
+        assert any(f"converted from {type}" in finding.message for finding in findings)
+        assert [error.rule for error in list_errors(source, other)] == ["original-matches"]

@@ -197,3 +197,17 @@ def test_an_earlier_gguf_that_arrives_meanwhile_is_replaced_too(tmp_path):
 
     quantize(TINY, tmp_path / "m.gguf", once(arrive), force=True)
     assert [(tmp_path / name).exists() for name in ("m.gguf", "notes.txt")] == [False, True]
+
+
+@pytest.mark.filterwarnings("ignore::uqff.errors.UqffWarning")
+def test_a_small_edit_to_the_file_behind_a_file_object_is_noticed(tmp_path):
+    path = copy(TINY, tmp_path / "source") / "model.safetensors"
+    os.utime(path, (1, 1))
+
+    def edit(done, total):
+        with path.open("r+b") as file:
+            file.seek(-2, os.SEEK_END)
+            file.write(bytes(2))
+
+    with path.open("rb") as file, pytest.raises(uqff.InvalidError, match="changed"):
+        uqff.quantize(file, tmp_path / "out", "q8_0", progress=edit)

@@ -144,3 +144,30 @@ def test_a_file_is_converted_in_place(tmp_path, name):
     uqff.convert(tmp_path / "new" / name, tmp_path / "copy" / name, dtype="f16")
     assert hashes(tmp_path / "out") == hashes(tmp_path / "copy")
     assert os.listdir(tmp_path / "out") == [name]
+
+
+def test_force_keeps_the_parts_of_a_source_unless_the_output_holds_all_of_them(tmp_path):
+    uqff.convert(TINY, tmp_path / "m.gguf", max_shard_size="1MB")
+    parts = sorted(tmp_path.iterdir())
+    for type in ("q8_0", "q4_0"):
+        uqff.quantize(parts[0], tmp_path / "m.gguf", type, force=True)
+        assert sorted(tmp_path.iterdir()) == [*parts, tmp_path / "m.gguf"]
+    uqff.convert(parts[0], tmp_path / "m.gguf", force=True)
+    assert os.listdir(tmp_path) == ["m.gguf"]
+
+
+@pytest.mark.filterwarnings("ignore::uqff.errors.UqffWarning")
+def test_another_programs_config_is_not_removed_and_makes_no_model_of_a_folder(tmp_path):
+    out = write(copy(TINY, tmp_path / "out"), {"config.json": "[1]"})
+    uqff.convert(out / "model.safetensors", out, "safetensors", dtype="f16", force=True)
+    assert (out / "config.json").read_text() == "[1]"
+    project = write(tmp_path / "project", {"config.json": '{"port": 80}', "vocab.txt": "mine"})
+    uqff.quantize(TINY, project, "q8_0", force=True)
+    assert (project / "vocab.txt").read_text() == "mine"
+
+
+def test_an_adapter_in_the_folder_is_named_and_kept(tmp_path):
+    write(tmp_path, {"adapter_config.json": "{}"})
+    with pytest.warns(uqff.UqffWarning, match="adapter_config.json.*would load that adapter"):
+        uqff.convert(TINY, tmp_path, "safetensors", force=True)
+    assert (tmp_path / "adapter_config.json").exists()

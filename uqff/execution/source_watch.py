@@ -1,7 +1,7 @@
 """Notices a source that changes while a job reads it, which would make a mix of two models.
 
 Each source checks what it can by itself: a file its size and its times, and a remote one its
-version. That misses a file object, a file on a file system without a time of change, and a file
+version. That misses a stream, a file on a file system without a time of change, and a file
 whose time of change has a harmless explanation too, such as a new mode. So a sample of each local
 source's bytes is also compared before and after the job.
 """

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
-from uqff.core.model import Model, Repair
+from uqff.core.model import Layout, Model, Repair
 from uqff.core.plan import Dropped, Outputs
 from uqff.core.recode import Finite
 from uqff.core.tensor import encode_view
@@ -26,6 +26,7 @@ from uqff.jobs.underflow import Encoding, describe_wiped
 from uqff.quant.codec import Codec, Importance
 from uqff.sources.adapters import explain_ignored_adapter, refuse_adapter
 from uqff.sources.completing import complete_source
+from uqff.sources.earlier_types import read_earlier_types
 from uqff.sources.fingerprint import Fingerprint, find_fingerprint
 from uqff.sources.plain import decode_checkpoint, make_plain, mend_as_saved
 from uqff.sources.samples import Sampler
@@ -95,6 +96,7 @@ def plan_job(stored: Model, target: Target[Any], assignments: Sequence[Assignmen
         _plan_variant(arrangement, target, assignment, fingerprint, stored_views)
         for assignment in assignments
     ]
+    planned = [_note_earlier_types(entry, stored) for entry in planned]
     variants = [entry.variant for entry in planned]
     outputs = target.plan_files(arrangement, variants)
     _warn_of(found for variant in variants for found in target.find_obstacles(arrangement, variant))
@@ -170,6 +172,15 @@ def _plan_variant(
     }
     variant = Variant(assignment.name, layers, residual, requested, assignment.mix, fingerprint)
     return PlannedVariant(variant, types, recoded, encodings)
+
+
+def _note_earlier_types(planned: PlannedVariant, stored: Model) -> PlannedVariant:
+    if stored.layout == Layout.CHECKPOINT:  # It is the original, even if it is quantized.
+        return planned
+    names = read_earlier_types(stored)
+    for _, view, codec in planned.encodings:
+        names |= set(list_quantized_types(view)) - {codec.name}
+    return planned._replace(variant=replace(planned.variant, earlier_types=frozenset(names)))
 
 
 def _is_dense_parameter(name: str, view: View) -> bool:

@@ -135,6 +135,7 @@ class StreamSource(Source):
         # A fork shares a descriptor's position with its parent, so their seeks would cross.
         self._reads_descriptor = hasattr(os, "fork") and _is_plain_file(stream)
         self._is_shared_with_parent = False
+        self._state = _FileState(stream.fileno()) if _is_plain_file(stream) else None
         process.call_after_fork(self, StreamSource._note_fork)
 
     def _note_fork(self) -> None:
@@ -160,6 +161,10 @@ class StreamSource(Source):
                     raise self.changed()
                 out[done : done + len(data)] = as_bytes(data)
                 done += len(data)
+
+    def check_unchanged(self) -> None:
+        if self._state and self._state.has_changed(self._stream.fileno(), self.name):
+            raise self.changed()
 
 
 def _is_plain_file(stream: object) -> bool:
@@ -192,6 +197,27 @@ def _list_attributes(status: os.stat_result) -> tuple[int, ...]:
     return status.st_mode, status.st_uid, status.st_gid, status.st_nlink
 
 
+class _FileState:
+    """What the file system tells of an open file, at the moment when this is made."""
+
+    def __init__(self, fd: int) -> None:
+        self._status = os.fstat(fd)
+        self.version = _describe_version(fd)
+
+    def has_changed(self, fd: int, path: str) -> bool:
+        """Tell whether the file's content seems to have changed since then."""
+        now = os.fstat(fd)
+        if now.st_size != self._status.st_size or now.st_mtime_ns != self._status.st_mtime_ns:
+            return True
+        # `cp -p` sets the time of modification back, but not that of the last change. That also
+        # moves for harmless reasons: a new name, mode, owner or link.
+        return (
+            _describe_version(fd) != self.version
+            and disk.is_at(fd, Path(path))
+            and _list_attributes(now) == _list_attributes(self._status)
+        )
+
+
 class FileSource(Source):
     """A local file. It is held open, so replacing it on the disk does not disturb its readers.
 
@@ -208,7 +234,7 @@ class FileSource(Source):
             self._close_fd()
             raise OSError(errno.EINVAL, "not a regular file", path)
         self.size = self._status.st_size
-        self._version = _describe_version(self._fd)
+        self._state = _FileState(self._fd)
         self._is_held_open = process.is_spare_descriptor(self._fd)
         if not self._is_held_open:
             self._close_fd()
@@ -231,7 +257,7 @@ class FileSource(Source):
 
     def _reopen(self) -> None:
         self._open(self._full_path)
-        if _describe_version(self._fd) != self._version:
+        if _describe_version(self._fd) != self._state.version:
             self._close_fd()
             raise self.changed()
 
@@ -281,7 +307,7 @@ class FileSource(Source):
 
     @property
     def identity(self) -> str:
-        return self._version
+        return self._state.version
 
     @property
     def shared_identity(self) -> str:
@@ -290,16 +316,8 @@ class FileSource(Source):
 
     def check_unchanged(self) -> None:
         with self as fd:
-            now = os.fstat(fd)
-            was_touched = _describe_version(fd) != self._version
-            was_moved = was_touched and not disk.is_at(fd, Path(self.name))
-        if now.st_size != self.size or now.st_mtime_ns != self._status.st_mtime_ns:
-            raise self.changed()
-        # `cp -p` sets the time of modification back, but not that of the last change. That also
-        # moves for harmless reasons: a new name, mode, owner or link.
-        is_explained = was_moved or _list_attributes(now) != _list_attributes(self._status)
-        if was_touched and not is_explained:
-            raise self.changed()
+            if self._state.has_changed(fd, self.name):
+                raise self.changed()
 
     def close(self) -> None:
         with self._lock:

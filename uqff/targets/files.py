@@ -7,6 +7,7 @@ from uqff.core.plan import OutputFile
 from uqff.formats.assets import CONFIG
 from uqff.formats.jsontext import format_json
 from uqff.formats.safetensors.writing import drop_own_keys
+from uqff.sources.earlier_types import EARLIER_TYPES
 from uqff.sources.fingerprint import FINGERPRINT
 from uqff.storage.folder import LocalFolder
 from uqff.targets.target import Variant
@@ -19,9 +20,15 @@ def plan_side_files(model: Model) -> list[OutputFile]:
     return files + [OutputFile.of_bytes(name, read()) for name, read in assets]
 
 
-def make_fingerprint_metadata(variant: Variant) -> dict[str, str]:
-    """Return the key that records a variant's source, if that has a fingerprint."""
-    return {} if variant.fingerprint is None else {FINGERPRINT: variant.fingerprint.draft}
+def make_source_metadata(variant: Variant) -> dict[str, str]:
+    """Return the keys that record what a variant was made from, as far as that is known."""
+    keys = {} if variant.fingerprint is None else {FINGERPRINT: variant.fingerprint.draft}
+    return keys | make_earlier_types_metadata(variant)
+
+
+def make_earlier_types_metadata(variant: Variant) -> dict[str, str]:
+    """Return the key that lists a variant's earlier types, if it has any."""
+    return {EARLIER_TYPES: ",".join(sorted(variant.earlier_types))} if variant.earlier_types else {}
 
 
 def list_present_files(folder: Path) -> list[str]:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from uqff.core.model import Model
 from uqff.errors import UqffError, quote, warn_of_fault
-from uqff.formats.assets import CONFIG, NAMES, make_asset_lister
+from uqff.formats.assets import CONFIG, NAMES, make_asset_lister, mentions_model
 from uqff.storage.folder import LocalFolder
 from uqff.targets.target import Request
 
@@ -25,10 +25,16 @@ def is_loaded(name: str) -> bool:
     return not _NOT_LOADED.search(name)
 
 
+def _has_model_config(folder: Path) -> bool:
+    """Other programs call their settings config.json too."""
+    with contextlib.closing(LocalFolder(str(folder), mapped=False)) as present:
+        return present.has(CONFIG) and mentions_model(present)
+
+
 def list_foreign_side_files(folder: Path, model: Model) -> list[str]:
     """List the files in a folder that a model lacks, and that a runtime would load with it."""
     with contextlib.closing(LocalFolder(str(folder), mapped=False)) as present:
-        candidates = {CONFIG, *NAMES}
+        candidates = {CONFIG, *NAMES} if _has_model_config(folder) else set(NAMES)
         if folder.is_dir():
             with contextlib.suppress(UqffError):  # A damaged list of modules names no more.
                 candidates.update(make_asset_lister(present)())
@@ -46,7 +52,7 @@ def find_stale_side_files(
     If no model is replaced they may be the user's own, so they stay, and draw a warning.
     """
     foreign = list_foreign_side_files(request.output, model)
-    replaces_config = model.config is not None and (request.output / CONFIG).is_file()
+    replaces_config = model.config is not None and _has_model_config(request.output)
     if old_weights or (request.force and replaces_config):
         return foreign
     if foreign:

@@ -86,6 +86,7 @@ class Variant:
     requested: Mapping[str, TypeChoice] = field(default_factory=dict)
     mix: str | None = None  # llama.cpp's name for the mix that its types follow, if any
     fingerprint: Fingerprint | None = None  # of the source; a target records its draft
+    earlier_types: frozenset[str] = frozenset()  # quantized ones that some tensors have left
 
 
 class Obstacle(NamedTuple):

@@ -16,7 +16,7 @@ from pathlib import Path
 from uqff.core.model import Config, Layout, Model
 from uqff.core.plan import OutputFile, Outputs
 from uqff.core.view import View
-from uqff.errors import ArgumentError, UqffError
+from uqff.errors import ArgumentError, UqffError, warn_of_fault
 from uqff.formats.safetensors import index_file
 from uqff.formats.safetensors.writing import Entry, drop_own_keys, lay_out, sort_like_safetensors
 from uqff.formats.shard_sizes import make_natural_key, split_by_size
@@ -35,6 +35,7 @@ from uqff.targets.replacing import find_stale_side_files
 from uqff.targets.target import Arrangement, Target, TypeChoice, Variant
 
 _USUAL_NAME = "model.safetensors"
+_ADAPTER_CONFIG = "adapter_config.json"
 _SHARD = re.compile(r"[0-9]-of-[0-9]+\.safetensors$")
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _UNUSED_OPTION = (
@@ -120,6 +121,11 @@ class Transformers(Target[DenseArrangement]):
         earlier = self._find_earlier_weights()
         if self.request.file is None:
             earlier += find_stale_side_files(self.request, model, earlier)
+            if _ADAPTER_CONFIG in self._list_present_files() and not is_adapter(model):
+                warn_of_fault(
+                    f"{self._folder} holds {_ADAPTER_CONFIG}, so transformers would load that "
+                    "adapter with these weights or in their place; move it elsewhere"
+                )
         return Outputs(files, sorted(set(earlier) - {file.name for file in files}))
 
     @property

@@ -22,6 +22,8 @@ from uqff.jobs.verify.subject import Subject
 from uqff.quant.codec import Codec
 from uqff.quant.dense import Dense
 from uqff.quant.dtypes import BF16
+from uqff.quant.types import TYPES
+from uqff.sources.earlier_types import read_earlier_types
 from uqff.sources.plain import decode_checkpoint
 from uqff.sources.samples import Matrix
 from uqff.sources.side_files import SideFiles
@@ -156,13 +158,17 @@ def _explain_excess(match: _Match, distance: Distance) -> tuple[_Severity, str] 
     if error <= bound:  # an error is never NaN: values that are not finite make it infinite
         return None
     measured = f"its relative RMSE from the original is {error:.3g}"
+    earlier = sorted(read_earlier_types(match.subject.model))
+    earlier_bound = sum(TYPES[name].max_relative_error for name in earlier)
+    if len(match.view.shape) > 1 and error <= bound + earlier_bound:
+        return "warning", f"{measured}, because it was converted from {' or '.join(earlier)}"
     underflow = measure_underflow(Matrix(match.original, 0, match.original.size), codec)
     if error <= _UNDERFLOW_MARGIN * underflow:
         return "warning", f"{measured}, because its values are too small for {codec.name}"
     return "error", (
         f"{measured}, and {codec.name} explains at most {bound:.3g}; "
-        "it is damaged, or was made from other weights, unless the original has since been "
-        "narrowed to a smaller dtype or merged with an adapter"
+        "it is damaged, or was made from other weights or a quantized copy, unless the original "
+        "has since been narrowed to a smaller dtype or merged with an adapter"
     )
 
 

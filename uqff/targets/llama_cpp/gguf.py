@@ -18,7 +18,7 @@ from uqff.quant.types import ENCODED_TYPES
 from uqff.sources.misfits import warn_of_misfits
 from uqff.sources.side_files import SideFiles, make_json_strict
 from uqff.sources.tokenizer import add_declared_tokens, explain_rowless_tokens
-from uqff.targets.files import list_present_files, make_fingerprint_metadata
+from uqff.targets.files import list_present_files, make_source_metadata
 from uqff.targets.llama_cpp.arranging import (
     GgufArrangement,
     arrange_plain_model,
@@ -96,24 +96,23 @@ class LlamaCpp(Target[GgufArrangement]):
         for variant in variants:
             views = arrangement.list_views(variant)
             name = request.file or f"{self._name_stem(variant)}.gguf"
+            is_retyped = variant.name is not None or views != arrangement.model.views
             parts = plan_gguf_files(
                 name,
                 arrangement.metadata,
                 views,
                 request.max_shard_size,
-                retyped=variant.name is not None or views != arrangement.model.views,
+                retyped=is_retyped,
                 mix=variant.mix,
-                own_keys=make_fingerprint_metadata(variant),
+                own_keys=make_source_metadata(variant),
             )
             files_by_variant.append(parts)
-            # Merging a split model beside its own parts needs no force, and then keeps them.
-            earlier = find_earlier_save(name, present)
-            if (
-                request.force
-                or len(parts) > 1
-                or not _is_source(earlier, folder, arrangement.model)
-            ):
-                stale.update(earlier)
+            earlier = set(find_earlier_save(name, present))
+            # One file beside the parts of its own source keeps them. Only with force does it take
+            # their place, and only if it holds all that they do.
+            if len(parts) == 1 and (is_retyped or not request.force):
+                earlier -= _select_sources(earlier, folder, arrangement.model)
+            stale |= earlier
         files = [file for parts in files_by_variant for file in parts]
         stale -= {file.name for file in files}
         return Outputs(files, sorted(stale), variants=files_by_variant)
@@ -134,9 +133,9 @@ class LlamaCpp(Target[GgufArrangement]):
         return (shlex.join(["llama-cli", "-m", str(path)]),)
 
 
-def _is_source(names: Sequence[str], folder: Path, model: Model) -> bool:
+def _select_sources(names: Iterable[str], folder: Path, model: Model) -> set[str]:
     sources = {os.path.realpath(file.path) for file in model.files}
-    return all(os.path.realpath(folder / name) in sources for name in names)
+    return {name for name in names if os.path.realpath(folder / name) in sources}
 
 
 def _check_requested_type(codec: Codec) -> None:

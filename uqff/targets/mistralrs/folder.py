@@ -39,7 +39,7 @@ from uqff.sources.uqff_export import ROPE_LAYOUT
 from uqff.storage.folder import Folder, LocalFolder
 from uqff.targets.files import (
     list_present_files,
-    make_fingerprint_metadata,
+    make_source_metadata,
     plan_side_files,
     select_carried_metadata,
 )
@@ -61,8 +61,8 @@ def plan_export(request: Request, model: Model, variants: Sequence[Variant]) -> 
         layers = {
             key: LayerViews(layer.weight, layer.bias) for key, layer in variant.layers.items()
         }
-        fingerprint = make_fingerprint_metadata(variant)
-        shards = plan_shard_files(stem, layers, metadata, request.max_shard_size, fingerprint)
+        source_keys = make_source_metadata(variant)
+        shards = plan_shard_files(stem, layers, metadata, request.max_shard_size, source_keys)
         descriptions.append(_describe_variant(stem, shards, variant))
         needed.append([*shards, residual_file])
         files += shards

@@ -27,7 +27,7 @@ from uqff.quant.dense import Dense
 from uqff.quant.dtypes import F16
 from uqff.sources.packed_experts import pack_experts
 from uqff.sources.uqff_export import undo_gguf_traces
-from uqff.targets.files import list_present_files, plan_side_files
+from uqff.targets.files import list_present_files, make_earlier_types_metadata, plan_side_files
 from uqff.targets.mistralrs import types
 from uqff.targets.mistralrs.common import MistralRs, name_shard_set
 from uqff.targets.mistralrs.obstacles import find_record_obstacles
@@ -92,7 +92,8 @@ class MistralRs0(MistralRs):
         version = model.version if model.has_records else None
         shards = plan_record_files(stem, records, version, self.request.max_shard_size)
         entries = (Entry.of_view(name, view) for name, view in variant.residual.items())
-        residual = lay_out(RESIDUAL, sort_like_safetensors(entries))
+        metadata = make_earlier_types_metadata(variant) or None
+        residual = lay_out(RESIDUAL, sort_like_safetensors(entries), metadata)
         stale = sorted(set(present) - {shard.name for shard in shards})
         stale += find_stale_side_files(self.request, model, present)
         return Outputs([*shards, residual, *plan_side_files(model)], stale)
