@@ -56,9 +56,8 @@ fi
 # In the copy, the package is the wheel's too. Some tests read its source.
 mkdir "$scratch/copy"
 cd "$project"
-tar -c --exclude=__pycache__ benchmarks docs fixtures fuzz scripts spec tests \
-    ./*.md LICENSE pyproject.toml |
-    tar -x -C "$scratch/copy"
+tar -c --exclude=__pycache__ --exclude='./.*' --exclude=./uqff --exclude='./*.egg-info' \
+    --exclude=./build --exclude=./dist --exclude=./out . | tar -x -C "$scratch/copy"
 cp -r "$packages/uqff" "$scratch/copy"
 cd "$scratch/copy"
 

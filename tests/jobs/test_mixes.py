@@ -195,7 +195,8 @@ def test_results_are_short_and_of_exported_classes_and_a_failed_verify_is_false(
     ]
     for result in results:
         assert type(result) is getattr(uqff, type(result).__name__)
-        assert len(repr(result).replace(str(tmp_path), "").replace(str(TINY), "")) < 300
+        text = repr(result).replace("\\\\", "\\")  # A repr doubles the separators of Windows.
+        assert len(text.replace(str(tmp_path), "").replace(str(TINY), "")) < 300
     assert "layers=<16>" in repr(results[0])
     assert results[-1]
     (out / "q4k-0.uqff").write_bytes(b"cut")

@@ -19,7 +19,7 @@ from uqff.core.view import View
 from uqff.execution import fill, workers
 from uqff.storage import disk
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
+sends_signals = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
 
 STAGING = ".uqff-staging"
 UNITS = 27  # the embedding and the head have 4 each, and 14 layers and 5 norms one
@@ -117,6 +117,7 @@ MOMENTS = [
 
 
 @pytest.mark.parametrize(("name", "nth"), MOMENTS)
+@sends_signals
 def test_a_killed_job_resumes_to_the_same_bytes(source, expected, tmp_path, cli, name, nth):
     arguments = make_command(source, tmp_path / "out")
     assert run_and_signal(signal.SIGKILL, name, nth, arguments).returncode == -signal.SIGKILL
@@ -125,6 +126,7 @@ def test_a_killed_job_resumes_to_the_same_bytes(source, expected, tmp_path, cli,
     assert not (tmp_path / "out" / STAGING).exists()
 
 
+@sends_signals
 def test_a_kill_within_a_shard_loses_only_its_last_moments(
     source, expected, tmp_path, cli, units, monkeypatch
 ):
@@ -146,6 +148,7 @@ def test_a_kill_within_a_shard_loses_only_its_last_moments(
     "job",
     [["convert", "--dtype", "f16", "-o", "a.safetensors"], ["quantize", "-t4", "-o", "a.gguf"]],
 )
+@sends_signals
 def test_an_output_file_resumes_too(source, tmp_path, monkeypatch, cli, units, job):
     def run_in(name):
         monkeypatch.chdir(tmp_path / name)
@@ -164,6 +167,7 @@ def test_an_output_file_resumes_too(source, tmp_path, monkeypatch, cli, units, j
     assert (redone, found) == (count - 19, whole)
 
 
+@sends_signals
 def test_ctrl_c_ends_by_the_signal_even_from_a_stuck_read_and_says_how_to_go_on(
     source, expected, tmp_path, cli, units
 ):
@@ -203,7 +207,7 @@ def test_only_synced_work_counts(source, expected, tmp_path, monkeypatch, units,
                 kept.append(kept[-1] if kept else bytes(os.fstat(fd).st_size))
                 # A later sync would succeed, and prove nothing.
                 raise OSError(errno.EIO, "the disk failed")
-            kept.append(os.pread(fd, os.fstat(fd).st_size, 0))
+            kept.append(next(stage.glob("*.part")).read_bytes())
         real(fd)
 
     with monkeypatch.context() as patch:

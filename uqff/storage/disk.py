@@ -135,12 +135,13 @@ def write_runs(path: Path, base: int, runs: Iterable[tuple[int, Bytes]]) -> None
 
 def read_runs(path: Path, base: int, nbytes: int) -> Iterator[tuple[int, Bytes]]:
     """Read a range of a file that we are writing, as runs of bytes with offsets from `base`."""
-    with path.open("rb", buffering=0) as file:
-        for offset in range(0, nbytes, _RUN_NBYTES):
-            data = allocate(min(_RUN_NBYTES, nbytes - offset))
+    for offset in range(0, nbytes, _RUN_NBYTES):
+        data = allocate(min(_RUN_NBYTES, nbytes - offset))
+        # If the caller fails while the file is open, Windows could not remove it afterwards.
+        with path.open("rb", buffering=0) as file:
             if read_at(file.fileno(), data, base + offset) < data.size:
                 raise OSError(errno.EIO, "it was cut short while it was being written", str(path))
-            yield offset, data
+        yield offset, data
 
 
 def _fallocate(path: Path, mode: int, nbytes: int) -> bool:
