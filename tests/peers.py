@@ -65,6 +65,10 @@ def smollm2():
     return _find_model("SMOLLM2", SMOLLM2)
 
 
+def granite():
+    return _find_model("GRANITE", "ibm-granite/granite-4.0-350m")
+
+
 def smolvlm():
     return _find_model("SMOLVLM", "HuggingFaceTB/SmolVLM-256M-Instruct")
 

@@ -117,3 +117,15 @@ def is_run_faithfully(name):
     """Whether mistral.rs loads an architecture as it is, and computes what transformers does."""
     loader = ARCHITECTURES[name].mistralrs
     return loader is not None and loader.deviation is None
+
+
+def tiny_with_tokens(folder, *texts):
+    """Copy tiny-llama, with special tokens of these texts in its spare rows, from the id 259 on."""
+    tokenizer = json.loads((copy(TINY, folder) / "tokenizer.json").read_text("utf-8"))
+    vocab = tokenizer["model"]["vocab"]
+    for number, text in enumerate(texts):
+        vocab[text] = vocab.pop(f"<x{number}>")
+        token = {"id": vocab[text], "content": text, "special": True}
+        tokenizer["added_tokens"].append(tokenizer["added_tokens"][0] | token)
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    return folder

@@ -1,12 +1,13 @@
-"""The one place that knows how people spell a path or the name of a format.
+"""The one place that knows how people spell a path, a size or the name of a format.
 
-Every argument of either kind passes through here, in the library and on the command line. The
-names of types are the matter of `quant.names`.
+Every path and format in an argument passes through here, in the library and on the command line.
+The names of types are the matter of `quant.names`.
 """
 
 import os
 from pathlib import Path
 
+_SIZE_UNITS = (("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10))
 _FORMAT_ALIASES = {"uqff0": "uqff-0", "uqff_0": "uqff-0"}
 
 
@@ -28,3 +29,11 @@ def make_path(path: str | os.PathLike[str]) -> Path:
     # `Path` drops the dot from "./~", which is how a folder that is really named so is given.
     is_ambiguous = expand_home(expanded) != str(expanded)
     return expanded.absolute() if is_ambiguous else expanded
+
+
+def format_size(nbytes: int) -> str:
+    """Write a number of bytes in the largest binary unit that fits, such as "1.5 MiB"."""
+    for unit, unit_nbytes in _SIZE_UNITS:
+        if nbytes >= unit_nbytes:
+            return f"{nbytes / unit_nbytes:.1f} {unit}"
+    return f"{nbytes} B"

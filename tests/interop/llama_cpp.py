@@ -44,3 +44,35 @@ def token_ids(model, text):
 def complete(model, prompt):
     greedy = ("-n", 8, "--temp", 0, "-no-cnv", "--no-display-prompt", "-c", 256, "-t", 1)
     return run("llama-completion", "-m", model, "-p", prompt, *greedy)
+
+
+def find_failure(model, *command):
+    """What llama.cpp says as it fails to generate from a file, or None if it does generate."""
+    name, *arguments = command or ("llama-completion", "-no-cnv")
+    usual = ("-m", model, "-p", "hello", "-n", 2, "-c", 256, "-t", 1, "-fit", "off")
+    call = [program(name), *map(str, (*usual, *arguments))]
+    done = subprocess.run(call, stdin=subprocess.DEVNULL, capture_output=True)
+    return done.stderr.decode(errors="replace") if done.returncode else None
+
+
+def rewrite(source, target, change):
+    """Copy a GGUF with gguf-py. `change` edits its keys, as (value, *types), and its tensors."""
+    gguf = need("gguf")
+    reader = gguf.GGUFReader(source)
+    keys = {
+        name: (field.contents(), *field.types[:2])
+        for name, field in reader.fields.items()
+        if not name.startswith("GGUF.")
+    }
+    tensors = {tensor.name: np.array(tensor.data) for tensor in reader.tensors}
+    change(keys, tensors)
+    writer = gguf.GGUFWriter(target, keys.pop("general.architecture")[0])
+    for name, typed_value in keys.items():
+        writer.add_key_value(name, *typed_value)
+    for name, values in tensors.items():
+        writer.add_tensor(name, values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return target

@@ -57,6 +57,13 @@ VARIANTS = {
             "residual_multiplier": 0.3,
         },
     ),
+    "hunyuan-alpha": (
+        "hunyuan_v1_dense",
+        {"rope_scaling": {"rope_type": "dynamic", "alpha": 1000.0, "factor": 1.0}, "head_dim": 32},
+    ),
+    "gemma-head": ("gemma", {"head_dim": 32}),
+    "glm4-whole-rope": ("glm4", {"partial_rotary_factor": 1.0, "attention_bias": False}),
+    "phi-whole-rope": ("phi", {"partial_rotary_factor": 1.0}),
     "llama-head": ("llama", {"head_dim": 32, "rope_theta": 500.0}),
     "llama-llama3": ("llama", {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 256}}),
     "mistral-wide-window": ("mistral", {"sliding_window": 4096, "head_dim": 32}),
@@ -100,8 +107,9 @@ def test_llama_cpp_gives_the_logits_of_transformers_and_so_does_the_way_back(var
     assert uqff.verify(tmp_path / "model.gguf", original=tmp_path / "source").findings == ()
     ids, found = llama_cpp.logits(tmp_path / "model.gguf", TEXT)
     expected = transformers_logits(tmp_path / "source", ids)
-    # llama.cpp takes Gemma's GELU from a table of 16-bit floats.
-    assert relative_rmse(found, expected) < (2e-3 if name.startswith("gemma") else 2e-5)
+    # llama.cpp takes GELU from a table of 16-bit floats.
+    has_gelu = name.startswith("gemma") or name in ("phi", "starcoder2")
+    assert relative_rmse(found, expected) < (2e-3 if has_gelu else 2e-5)
     uqff.convert(tmp_path / "model.gguf", tmp_path / "back", "safetensors", dtype="f32")
     assert relative_rmse(transformers_logits(tmp_path / "back", ids), expected) < 2e-5
     assert (

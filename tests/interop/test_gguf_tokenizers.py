@@ -10,6 +10,7 @@ import pytest
 import uqff
 from tests.interop import llama_cpp
 from tests.peers import need
+from uqff.gguf_mapping.splitters import SPLITTERS
 
 pytestmark = pytest.mark.peer
 
@@ -31,6 +32,18 @@ PATTERNS = {
     "gpt-4o": TEKKEN.replace("M}]+|", f"M}}]+{SUFFIX}|").replace(
         r"]*|\p{N}|", rf"]*{SUFFIX}|\p{{N}}{{1,3}}|"
     ),
+}
+PATTERNS["qwen35"] = (
+    PATTERNS["qwen2"].replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
+)
+SEQUENCES = {
+    "deepseek-v3": [
+        r"\p{N}{1,3}",
+        "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+        "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+|"
+        " ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+    ],
+    "deepseek-coder": ["[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-퟿]+", r"\p{N}"],
 }
 PIECES = ("llama", "gemma", "phi3", "metaspace")
 SPECIAL = ["<unk>", "<s>", "</s>", "<|endoftext|>", "<|end|>"]
@@ -56,6 +69,8 @@ def byte_level(kind):
     if kind in PATTERNS:
         behaviour = ("removed", True) if kind == "gpt-4o" else ("isolated", False)
         steps = [pre.Split(t.Regex(PATTERNS[kind]), *behaviour), last]
+    elif kind in SEQUENCES:
+        steps = [*(pre.Split(t.Regex(pattern), "isolated") for pattern in SEQUENCES[kind]), last]
     else:
         steps = [pre.Digits(individual_digits=True)] * (kind == "smollm") + [
             pre.ByteLevel(add_prefix_space=False)
@@ -93,7 +108,7 @@ def pieces(kind):
     return t.Tokenizer.from_str(json.dumps(content))
 
 
-@pytest.mark.parametrize("kind", ["gpt-2", "smollm", *PATTERNS, *PIECES])
+@pytest.mark.parametrize("kind", ["gpt-2", "smollm", *PATTERNS, *SEQUENCES, *PIECES])
 def test_ids_are_the_same_there_and_back(kind, tmp_path):
     t, is_pieces = need("tokenizers"), kind in PIECES
     tokenizer = (pieces if is_pieces else byte_level)(kind)
@@ -113,3 +128,27 @@ def test_ids_are_the_same_there_and_back(kind, tmp_path):
     rebuilt = t.Tokenizer.from_file(str(tmp_path / "back" / "tokenizer.json"))
     assert rebuilt.encode(TEXT).ids == expected
     assert rebuilt.decode(rebuilt.encode(llama_cpp.MIXED_TEXT).ids) == llama_cpp.MIXED_TEXT
+
+
+@pytest.fixture(scope="module")
+def unnamed(tmp_path_factory):
+    """A GGUF that leaves it to the splitter whether a text starts with the BOS token.
+
+    One token is a word that no merge makes, so that ignoring the merges shows too.
+    """
+    folder = tmp_path_factory.mktemp("unnamed")
+    content = json.loads(byte_level("gpt-2").to_str())
+    content["model"]["vocab"]["Ġindented"] = len(content["model"]["vocab"])
+    uqff.make_model(folder / "source", hidden_size=32, layers=1, vocab_size=ROWS)
+    (folder / "source" / "tokenizer.json").write_text(json.dumps(content))
+    uqff.convert(folder / "source", folder / "model.gguf")
+    uqff.edit(folder / "model.gguf", unset="tokenizer.ggml.add_bos_token")
+    return folder / "model.gguf"
+
+
+@pytest.mark.parametrize("name", sorted({name for row in SPLITTERS for name in row.names}))
+def test_each_name_of_a_splitter_means_what_it_does_to_llama_cpp(name, unnamed, tmp_path):
+    uqff.convert(unnamed, model := tmp_path / "model.gguf", set={"tokenizer.ggml.pre": name})
+    uqff.convert(model, tmp_path / "back", "safetensors")
+    rebuilt = need("tokenizers").Tokenizer.from_file(str(tmp_path / "back" / "tokenizer.json"))
+    assert rebuilt.encode(TEXT).ids == llama_cpp.token_ids(model, TEXT)

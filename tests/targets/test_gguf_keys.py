@@ -8,6 +8,7 @@ import pytest
 
 import uqff
 from tests.support import REAL, TINY, checkpoint, copy, f32, pack, unpack
+from uqff.gguf_mapping.splitters import find_splitter_by_name
 from uqff.opening.models import open_model
 from uqff.sources.plain import show_as_checkpoint
 
@@ -212,3 +213,14 @@ def test_any_value_of_any_key_gives_a_model_or_our_error(name, tmp_path):
                 except uqff.UqffError:
                     refused += 1
     assert refused > 100
+
+
+def test_deepseeks_single_digits_are_written_unless_a_merge_would_join_them(tmp_path):
+    *steps, _, byte_level = find_splitter_by_name("deepseek-llm").steps
+    steps += [{"type": "Digits", "individual_digits": True}, byte_level]
+    tokenizer = TOKENIZER | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
+    keys = converted(tmp_path / "a", {"tokenizer.json": tokenizer}).metadata
+    assert keys["tokenizer.ggml.pre"] == "deepseek-llm"
+    tokenizer["model"] = TOKENIZER["model"] | {"merges": [["1", "2"]]}
+    with pytest.raises(uqff.UnsupportedError, match="would merge digits"):
+        converted(tmp_path / "b", {"tokenizer.json": tokenizer})

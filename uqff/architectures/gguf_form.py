@@ -17,6 +17,7 @@ from uqff.errors import UnsupportedError, quote
 from uqff.limits import MAX_BLOCKS_OR_EXPERTS
 
 WINDOW_KEY = "attention.sliding_window"
+LAYER_NORM_EPSILON_KEY = "attention.layer_norm_epsilon"
 
 TypedKey: TypeAlias = tuple[str, str, Any]
 """A GGUF key without the architecture's prefix, the name of its type, and its value."""
@@ -43,6 +44,10 @@ class GgufForm(NamedTuple):
     has_experts: bool = False  # tells apart two architectures that share a name
     activation: str = "silu"  # llama.cpp has one for each architecture, and no key for it
     activation_key: str = "hidden_act"  # where the config states it
+    activation_aliases: tuple[str, ...] = ()  # other names that configs have for it
+    epsilon_key: str = "attention.layer_norm_rms_epsilon"
+    config_epsilon_key: str = "rms_norm_eps"
+    optional_tensors: str | None = None  # a regular expression for others that llama.cpp takes
     biased_roles: frozenset[Role] = QKV  # llama.cpp refuses a file with any other bias
     is_always_tied: bool = False
     has_free_head_dim: bool = True  # it may differ from hidden_size / num_attention_heads
@@ -68,6 +73,22 @@ def check_window_unused(form: GgufForm, settings: Settings) -> list[TypedKey]:
         instead = f"ignores the window of a {form.name}; {remedy}"
         raise make_setting_error("sliding_window", window, instead)
     return []
+
+
+def require_flag(key: str, needed: bool, instead: str) -> KeyWriter:
+    """Return a writer of no keys, which refuses a switch that is not as llama.cpp needs it."""
+
+    def check(form: GgufForm, settings: Settings) -> list[TypedKey]:
+        if settings.get_flag(key) != needed:
+            raise make_setting_error(key, not needed, f"{instead} a {form.name}")
+        return []
+
+    return check
+
+
+def state_keys(**config: Any) -> KeyReader:
+    """Return a reader that gives these entries, which hold for every GGUF of an architecture."""
+    return lambda keys, settings, views: config
 
 
 def read_window(settings: Settings) -> int:
@@ -101,7 +122,7 @@ def read_expert_counts(keys: GgufKeys, views: GgufViews) -> tuple[int, int]:
 
 def read_attention_bias(keys: GgufKeys, settings: Settings, views: GgufViews) -> Config:
     """GGUF has no key for it: llama.cpp uses each bias that is there."""
-    return {"attention_bias": _has_tensor(views, r"blk\.\d+\.attn_(q|k|v|output)\.bias")}
+    return {"attention_bias": _has_tensor(views, r"blk\.\d+\.attn_(q|k|v|qkv|output)\.bias")}
 
 
 def read_mlp_bias(keys: GgufKeys, settings: Settings, views: GgufViews) -> Config:

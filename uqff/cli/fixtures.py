@@ -14,9 +14,9 @@ from uqff.cli.options import (
     add_threads_option,
     resolve_source,
 )
-from uqff.cli.output import format_count, format_size, print_json, print_table, say, show_progress
+from uqff.cli.output import format_count, print_json, print_table, say, show_progress
 from uqff.cli.written import describe_written
-from uqff.spelling import make_path
+from uqff.spelling import format_size, make_path
 
 _POSITIVE = click.IntRange(1)
 

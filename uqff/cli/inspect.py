@@ -11,8 +11,9 @@ from uqff.cli.options import (
     add_reading_options,
     resolve_source,
 )
-from uqff.cli.output import format_size, print_json, print_table, say
+from uqff.cli.output import print_json, print_table, say
 from uqff.cli.variants import print_variants
+from uqff.spelling import format_size
 
 if TYPE_CHECKING:
     from uqff.jobs.summary import Share, Summary

@@ -109,6 +109,13 @@ def add_writing_options(function: Function) -> Function:
             "--name", metavar="NAME", help="What to call the GGUF files, or the UQFF variant."
         ),
         click.option(
+            "--set",
+            multiple=True,
+            metavar="KEY=VALUE",
+            help="Add or change a key of the metadata. May be repeated.",
+        ),
+        click.option("--card", is_flag=True, help="Also write a README.md for the model's page."),
+        click.option(
             "--dry-run",
             is_flag=True,
             help="Show what would be written, with exact sizes, and write nothing.",

@@ -17,7 +17,6 @@ import click
 
 from uqff.errors import Finding, escape_unprintable
 
-_SIZE_UNITS = (("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10))
 _MAX_COLUMN_WIDTH = 100  # a longer cell sticks out, and does not widen the other rows
 
 
@@ -31,14 +30,6 @@ def say(line: object = "", *, err: bool = False) -> None:
         # Nobody reads stderr any more, as after `2>&1 | head`. That is no reason to stop a job.
         with open(os.devnull, "w") as null:
             os.dup2(null.fileno(), sys.stderr.fileno())
-
-
-def format_size(nbytes: int) -> str:
-    """Write a number of bytes in the largest binary unit that fits, such as "1.5 MiB"."""
-    for unit, unit_nbytes in _SIZE_UNITS:
-        if nbytes >= unit_nbytes:
-            return f"{nbytes / unit_nbytes:.1f} {unit}"
-    return f"{nbytes} B"
 
 
 def format_count(number: int, noun: str) -> str:

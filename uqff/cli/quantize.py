@@ -16,7 +16,7 @@ from uqff.cli.options import (
     add_writing_options,
     resolve_source,
 )
-from uqff.cli.output import format_size, print_json, print_table, say, show_progress
+from uqff.cli.output import print_json, print_table, say, show_progress
 from uqff.cli.variants import print_variants
 from uqff.cli.written import (
     abbreviate_names,
@@ -26,6 +26,7 @@ from uqff.cli.written import (
     print_groups,
     print_repairs,
 )
+from uqff.spelling import format_size
 
 if TYPE_CHECKING:
     from uqff.jobs.quantize import QuantizedLayer, QuantizeResult

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from uqff.cli.output import format_size, print_table
+from uqff.cli.output import print_table
+from uqff.spelling import format_size
 
 if TYPE_CHECKING:
     from uqff.jobs.summary import VariantSummary

@@ -10,14 +10,8 @@ from uqff.cli.options import (
     add_threads_option,
     resolve_source,
 )
-from uqff.cli.output import (
-    format_count,
-    format_finding,
-    format_size,
-    print_json,
-    say,
-    show_progress,
-)
+from uqff.cli.output import format_count, format_finding, print_json, say, show_progress
+from uqff.spelling import format_size
 
 if TYPE_CHECKING:
     from uqff.jobs.verify import VerifyResult

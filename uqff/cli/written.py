@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from uqff.cli.output import format_count, format_size, say
+from uqff.cli.output import format_count, say
+from uqff.spelling import format_size
 
 if TYPE_CHECKING:
     from uqff.core.model import Repair

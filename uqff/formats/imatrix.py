@@ -6,7 +6,9 @@ function that reads the mean square of the activations in each column.
 """
 
 import functools
+import re
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import construct as cs
@@ -15,7 +17,7 @@ import numpy as np
 from uqff import limits
 from uqff.core.view import View
 from uqff.errors import InvalidError, MalformedError, quote
-from uqff.formats.gguf.identity import MAGIC
+from uqff.formats.gguf.identity import MAGIC, is_gguf
 from uqff.formats.gguf.reading import read_gguf
 from uqff.formats.impostors import HEAD_NBYTES
 from uqff.formats.side_files import explain_failure
@@ -46,16 +48,26 @@ class _BinaryForm(NamedTuple):
 _LEGACY = _BinaryForm(cs.Int32ul, cs.Struct("calls" / cs.Int32ul, "length" / cs.Int32ul))
 _CIMATRIX = _BinaryForm(cs.Int64ul, cs.Struct("length" / cs.Int64ul))
 
+# The legacy form may end in this.
+_TRAILER = cs.Struct("chunks" / cs.Int32ul, "dataset" / cs.Prefixed(cs.Int32ul, cs.GreedyBytes))
+
 # In the GGUF form an entry is two tensors, whose names end in these.
 _SUMS = ".in_sum2"
 _COUNTS = ".counts"
 
 
-def _read_binary_means(span: Span, calls: int) -> Importance:
-    sums = span.source.read(span.offset, span.nbytes).view("<f4")
-    with np.errstate(all="ignore"):
-        means: Importance = sums / np.float32(calls or 1)
-    return means
+@dataclass(frozen=True, slots=True)
+class _BinaryReader:
+    """Reads the means of one entry of a binary form."""
+
+    sums: Span
+    calls: int
+
+    def __call__(self) -> Importance:
+        sums = self.sums.source.read(self.sums.offset, self.sums.nbytes).view("<f4")
+        with np.errstate(all="ignore"):
+            means: Importance = sums / np.float32(self.calls or 1)
+        return means
 
 
 def _list_binary_entries(source: Source, form: _BinaryForm) -> Iterator[tuple[str, _Reader]]:
@@ -86,7 +98,7 @@ def _list_binary_entries(source: Source, form: _BinaryForm) -> Iterator[tuple[st
         if not name.nbytes or not values.nbytes:
             message = "it is no importance matrix: an entry has no name or no values"
             raise MalformedError("imatrix-complete", message)
-        reader = functools.partial(_read_binary_means, values, fields.get("calls", 1))
+        reader = _BinaryReader(values, fields.get("calls", 1))
         yield name.read_bytes().decode(errors="replace"), reader
 
 
@@ -151,3 +163,36 @@ def read_imatrix(source: Source) -> Entries:
             message = "it is no importance matrix, or one without entries"
             raise MalformedError("imatrix-complete", message)
     return entries
+
+
+def label_imatrix(source: Source) -> dict[str, str]:
+    """Return the keys by which a GGUF says that this importance matrix has guided it.
+
+    Files are named without their folders, which are nobody else's business.
+    """
+    entries = read_imatrix(source)
+    labels = {"file": source.name, "entries_count": len(entries), **_read_origin(source, entries)}
+    return {
+        f"quantize.imatrix.{key}": re.split(r"[/\\]", str(value))[-1]
+        .encode(errors="replace")
+        .decode()
+        for key, value in labels.items()
+        if value
+    }
+
+
+def _read_origin(source: Source, entries: Entries) -> dict[str, Any]:
+    """Return the text that a matrix was measured on, and how many chunks of it, if it says so."""
+    if is_gguf(source):
+        metadata = read_gguf(source).metadata
+        datasets = metadata.get("imatrix.datasets")
+        dataset = datasets[0] if isinstance(datasets, list) and datasets else None
+        return {"dataset": dataset, "chunks_count": metadata.get("imatrix.chunk_count")}
+    last = next(reversed(entries.values()))
+    assert isinstance(last, _BinaryReader)
+    start = last.sums.offset + last.sums.nbytes
+    try:
+        trailer = _TRAILER.parse(source.read_bytes(start, min(source.size - start, 4096)))
+    except cs.ConstructError:
+        return {}
+    return {"dataset": trailer.dataset.decode(errors="replace"), "chunks_count": trailer.chunks}

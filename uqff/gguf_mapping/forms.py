@@ -1,6 +1,6 @@
 """Finding the architecture that a config is written as, or that a GGUF is read as."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from uqff.architectures.description import Architecture
@@ -38,6 +38,11 @@ def find_form_of_config(config: Config | None) -> GgufArchitecture:
         found = f"its architecture is {quote_architecture(config)}"
     message = f"{found}, and GGUF is written for {', '.join(GGUF_ARCHITECTURES)} only"
     raise UnsupportedError("gguf-architecture", message)
+
+
+def holds_model(metadata: Mapping[str, Any], tensors: Collection[str]) -> bool:
+    """Tell a model from the other things in GGUFs: a vocabulary alone, an adapter, and so on."""
+    return bool(tensors) and metadata.get("general.type", "model") == "model"
 
 
 def find_form_of_gguf(metadata: Mapping[str, Any]) -> GgufArchitecture | None:

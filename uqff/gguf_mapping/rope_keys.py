@@ -98,6 +98,17 @@ def _add_yarn(rope: Rope, parameters: Settings, pair_count: int, context: int) -
     rope.keys[ORIGINAL_CONTEXT_KEY] = "u32", parameters.get_size(ORIGINAL_CONTEXT)
 
 
+def _add_dynamic(rope: Rope, parameters: Settings, pair_count: int, context: int) -> None:
+    """Only the form with an `alpha` is fixed. It is a plain rope with a greater theta."""
+    if parameters.get("alpha") is None or pair_count < 2:
+        raise make_setting_error("rope_type", "dynamic", "cannot change theta as a text grows")
+    stretch = parameters.get_real("alpha") ** (pair_count / (pair_count - 1))
+    theta = parameters.get_real("rope_theta") * stretch
+    if not is_positive_float32(theta):
+        raise make_config_error(f"alpha makes rope_theta {theta:.3g}, beyond the range of float32")
+    rope.keys["rope.freq_base"] = "f32", theta
+
+
 def _add_llama3(rope: Rope, parameters: Settings, pair_count: int, context: int) -> None:
     factor = parameters.get_real("factor")
     low, high = parameters.get_real("low_freq_factor"), parameters.get_real("high_freq_factor")
@@ -133,6 +144,7 @@ def _add_longrope(rope: Rope, parameters: Settings, pair_count: int, context: in
 _SCALINGS: dict[str, Callable[[Rope, Settings, int, int], None]] = {
     "linear": _add_linear,
     "yarn": _add_yarn,
+    "dynamic": _add_dynamic,
     "llama3": _add_llama3,
     "longrope": _add_longrope,
 }

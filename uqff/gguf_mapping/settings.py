@@ -1,13 +1,17 @@
 """A model's sizes and switches, from a config.json to a GGUF's keys and back."""
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
 
+from uqff.architectures.blueprint import Blueprint, draw_blueprint
 from uqff.architectures.gguf_form import GgufForm, GgufViews, TypedKey, make_setting_error
 from uqff.architectures.gguf_keys import GgufKeys
 from uqff.architectures.settings import Settings
 from uqff.core.model import Config
+from uqff.errors import UqffError
 from uqff.formats.gguf.schemas import Metadata
-from uqff.gguf_mapping.forms import ARCHITECTURE_KEY, GgufArchitecture
+from uqff.gguf_mapping.forms import ARCHITECTURE_KEY, GgufArchitecture, find_form_of_gguf
 from uqff.gguf_mapping.rope_keys import Rope
 from uqff.limits import MAX_BLOCKS_OR_EXPERTS
 
@@ -19,7 +23,6 @@ _SIZES = {
     "feed_forward_length": "intermediate_size",
     "attention.head_count": "num_attention_heads",
 }
-_EPSILON = "attention.layer_norm_rms_epsilon"
 
 
 def write_model_keys(form: GgufForm, settings: Settings, rope: Rope) -> Metadata:
@@ -43,7 +46,7 @@ def write_model_keys(form: GgufForm, settings: Settings, rope: Rope) -> Metadata
 
 def _write_common_keys(form: GgufForm, settings: Settings) -> Iterator[TypedKey]:
     activation = settings.get(form.activation_key)
-    if activation not in (None, form.activation):
+    if activation not in (None, form.activation, *form.activation_aliases):
         instead = f"always uses {form.activation} in a {form.name}"
         raise make_setting_error(form.activation_key, activation, instead)
     if not form.has_free_head_dim and settings.head_dim * settings.heads != settings.hidden:
@@ -54,7 +57,7 @@ def _write_common_keys(form: GgufForm, settings: Settings) -> Iterator[TypedKey]
     yield "attention.head_count_kv", "u32", settings.kv_heads
     yield "attention.key_length", "u32", settings.head_dim
     yield "attention.value_length", "u32", settings.head_dim
-    yield _EPSILON, "f32", settings.get_real("rms_norm_eps")
+    yield form.epsilon_key, "f32", settings.get_real(form.config_epsilon_key)
     yield "vocab_size", "u32", settings.get_size("vocab_size")
 
 
@@ -75,7 +78,7 @@ def read_model_keys(known: GgufArchitecture, keys: GgufKeys, views: GgufViews) -
         "num_key_value_heads": keys.get_size("attention.head_count_kv", settings.heads),
         "head_dim": head_dim,
         "vocab_size": _count_embedding_rows(views),
-        "rms_norm_eps": keys.get_real(_EPSILON),
+        form.config_epsilon_key: keys.get_real(form.epsilon_key),
         "hidden_act": form.activation,
         "tie_word_embeddings": "output.weight" not in views,
     }
@@ -83,6 +86,16 @@ def read_model_keys(known: GgufArchitecture, keys: GgufKeys, views: GgufViews) -
     for read in form.readers:
         config |= read(keys, settings, views)
     return config
+
+
+def draw_gguf_blueprint(metadata: Mapping[str, Any], views: GgufViews) -> Blueprint | None:
+    """Return what a GGUF's keys call for, or None if no config that we know can express them."""
+    known = find_form_of_gguf(metadata)
+    if known is not None:
+        with contextlib.suppress(UqffError):
+            config = read_model_keys(known, GgufKeys(metadata, known.form.name), views)
+            return draw_blueprint(config, views)
+    return None
 
 
 def _count_embedding_rows(views: GgufViews) -> int:

@@ -8,6 +8,8 @@ goes back. Both handle two kinds of BPE:
   scores, and falls back to a token for each byte.
 """
 
+import re
+from collections.abc import Mapping
 from enum import IntEnum
 from typing import Any, TypeAlias
 
@@ -18,6 +20,7 @@ Json: TypeAlias = dict[str, Any]
 
 PREFIX = "tokenizer.ggml"
 TEMPLATE_KEY = "tokenizer.chat_template"
+TEMPLATE_NAMES_KEY = "tokenizer.chat_templates"
 
 SPECIAL_ROLES = {
     "bos": "bos",
@@ -36,8 +39,12 @@ SPACE_MARK = "\u2581"
 PREPEND_SPACE: Step = {"type": "Prepend", "prepend": SPACE_MARK}
 REPLACE_SPACES: Step = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}
 
+PHI3_NAME = re.compile("phi-?3", re.IGNORECASE | re.ASCII)
 PHI3_KEEPS_SPACE = ("<unk>", "<s>", "<|endoftext|>")
 """In a file named phi3, llama.cpp drops the white space after every special token but these."""
+
+PHI3_TOKENS = ("</s>", *PHI3_KEEPS_SPACE)
+"""Such a file must have all of these."""
 
 
 class TokenKind(IntEnum):
@@ -49,6 +56,11 @@ class TokenKind(IntEnum):
     USER_DEFINED = 4
     UNUSED = 5
     BYTE = 6
+
+
+def is_named_phi3(metadata: Mapping[str, Any]) -> bool:
+    """Tell whether llama.cpp takes a file for one of Phi-3, which it does by the model's name."""
+    return PHI3_NAME.search(str(metadata.get("general.name"))) is not None
 
 
 def make_tokenizer_error(cause: str) -> UnsupportedError:

@@ -2,14 +2,15 @@
 
 import json
 import math
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from uqff.architectures.gguf_keys import GgufKeys
 from uqff.core.model import Assets
 from uqff.errors import UqffError, quote, warn_of_fault
+from uqff.gguf_mapping.sampling import read_sampling
 from uqff.gguf_mapping.splitters import find_splitter_by_name, join_steps, make_byte_level_step
+from uqff.gguf_mapping.stop_tokens import UNSTATED_ENDS, list_known_stops
 from uqff.gguf_mapping.tokenizer import (
     END_ROLES,
     PHI3_KEEPS_SPACE,
@@ -21,6 +22,7 @@ from uqff.gguf_mapping.tokenizer import (
     TEMPLATE_KEY,
     Json,
     TokenKind,
+    is_named_phi3,
     make_tokenizer_error,
 )
 
@@ -78,7 +80,7 @@ def _list_files(keys: GgufKeys) -> Iterator[tuple[str, bytes]]:
     special_tokens = {
         f"{role}_token": tokens[number] for role, number in ids.items() if number is not None
     }
-    yield "generation_config.json", _encode_json(_make_generation_config(keys, len(tokens)))
+    yield "generation_config.json", _encode_json(_make_generation_config(keys, tokens))
 
     tokenizer_config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
@@ -90,14 +92,17 @@ def _list_files(keys: GgufKeys) -> Iterator[tuple[str, bytes]]:
     yield "tokenizer.json", _encode_json(_make_tokenizer(keys, tokens, special_tokens), indent=None)
 
 
-def _make_generation_config(keys: GgufKeys, vocab_size: int) -> Json:
-    ids = read_token_ids(keys.metadata, vocab_size)
+def _make_generation_config(keys: GgufKeys, tokens: list[str]) -> Json:
+    ids = read_token_ids(keys.metadata, len(tokens))
     config = {key: number for key, number in ids.items() if number is not None}
-    stated_ends = [_read_id(keys, role, vocab_size) for role in END_ROLES]
-    ends = [number for number in stated_ends if number is not None]
-    if len(set(ends)) > 1:
-        config["eos_token_id"] = ends
-    return config
+    by_role = [_read_id(keys, role, len(tokens)) for role in END_ROLES]
+    stated = list(dict.fromkeys(number for number in by_role if number is not None))
+    unstated = [number for number in list_known_stops(tokens) if number not in stated]
+    if unstated or len(stated) > 1:
+        config["eos_token_id"] = stated + unstated
+    if unstated:
+        config[UNSTATED_ENDS] = unstated
+    return config | read_sampling(keys.metadata)
 
 
 def _read_templates(metadata: Mapping[str, Any]) -> Json:
@@ -141,8 +146,7 @@ def _make_tokenizer(keys: GgufKeys, tokens: list[str], special_tokens: Mapping[s
 
 
 def _list_added_tokens(keys: GgufKeys, tokens: list[str], kinds: list[int]) -> Iterator[Json]:
-    model_name = str(keys.metadata.get("general.name"))
-    is_phi3 = re.search("phi-?3", model_name, re.IGNORECASE) is not None
+    is_phi3 = is_named_phi3(keys.metadata)
     for number, (text, kind) in enumerate(zip(tokens, kinds, strict=True)):
         if kind in _ADDED_KINDS:
             yield {

@@ -10,12 +10,13 @@ from typing import Any
 
 from uqff.architectures.settings import Settings
 from uqff.core.model import Assets
-from uqff.errors import locate_errors, quote
+from uqff.errors import locate_errors, quote, warn_of_fault
 from uqff.formats.gguf.schemas import Metadata
 from uqff.formats.jsontext import check_nesting, parse_object
+from uqff.gguf_mapping.sampling import put_sampling
 from uqff.gguf_mapping.splitters import list_steps
+from uqff.gguf_mapping.stop_tokens import UNSTATED_ENDS, put_stop_tokens
 from uqff.gguf_mapping.tokenizer import (
-    END_ROLES,
     PREFIX,
     SPECIAL_ROLES,
     TEMPLATE_KEY,
@@ -23,6 +24,7 @@ from uqff.gguf_mapping.tokenizer import (
     make_tokenizer_error,
 )
 from uqff.gguf_mapping.tokenizer_vocabulary import is_token_id, put_vocabulary
+from uqff.gguf_mapping.typed_keys import list_template_names
 
 _NESTING_COMPONENTS = ("normalizer", "pre_tokenizer", "post_processor")
 
@@ -30,7 +32,7 @@ _NESTING_COMPONENTS = ("normalizer", "pre_tokenizer", "post_processor")
 def put_tokenizer(
     metadata: Metadata, assets: Assets, settings: Settings, name_path: Callable[[str], str]
 ) -> None:
-    """Add all of a tokenizer's keys to the metadata of a GGUF.
+    """Add the keys of a tokenizer and of its generation config, but for the chat templates.
 
     Args:
         metadata: Receives the keys.
@@ -54,21 +56,13 @@ def put_tokenizer(
         )
     tokenizer = read("tokenizer.json")
     tokenizer_config = read("special_tokens_map.json") | read("tokenizer_config.json")
+    generation_config = read("generation_config.json")
     with locate_errors(name_path("tokenizer.json")):
         check_nesting([tokenizer.get(component) for component in _NESTING_COMPONENTS])
         ids = put_vocabulary(metadata, tokenizer, settings)
-        _put_special_ids(metadata, ids, tokenizer_config, settings, read("generation_config.json"))
+        _put_special_ids(metadata, ids, tokenizer_config, settings, generation_config)
         _put_added_ends(metadata, tokenizer, tokenizer_config)
-
-    # transformers prefers a template in a file of its own to the key in tokenizer_config.json.
-    templates = None
-    if "chat_template.jinja" in assets:
-        templates = assets["chat_template.jinja"]().decode()
-    if not templates:
-        templates = tokenizer_config.get("chat_template")
-    if not templates:
-        templates = read("chat_template.json").get("chat_template")
-    _put_templates(metadata, templates)
+    put_sampling(metadata, generation_config)
 
 
 def _put_special_ids(
@@ -78,10 +72,7 @@ def _put_special_ids(
     settings: Settings,
     generation_config: Json,
 ) -> None:
-    """Give each role the id from the first file that names one.
-
-    The files may name several tokens that end a text. Those fill GGUF's three roles for that.
-    """
+    """Give each role the id from the first file that names one. Several may end a text."""
     for role, gguf_role in SPECIAL_ROLES.items():
         token = tokenizer_config.get(f"{role}_token")
         text = token.get("content") if isinstance(token, dict) else token
@@ -91,9 +82,11 @@ def _put_special_ids(
             *_make_list(generation_config.get(f"{role}_token_id")),
         ]
         valid = [number for number in stated_ids if is_token_id(number) and number < len(ids)]
-        gguf_roles = END_ROLES if role == "eos" else (gguf_role,)
-        for name, number in zip(gguf_roles, dict.fromkeys(valid), strict=False):
-            metadata.put(f"{PREFIX}.{name}_token_id", "u32", number)
+        if role == "eos":
+            unstated = _make_list(generation_config.get(UNSTATED_ENDS))
+            put_stop_tokens(metadata, list(dict.fromkeys(valid)), unstated)
+        elif valid:
+            metadata.put(f"{PREFIX}.{gguf_role}_token_id", "u32", valid[0])
 
 
 def _make_list(value: Any) -> list[Any]:
@@ -131,21 +124,14 @@ def _get_special_text(piece: Any) -> Any:
     return special.get("id") if isinstance(special, dict) else None
 
 
-def _put_templates(metadata: Metadata, templates: Any) -> None:
-    """Write the chat templates, which are given as one text or as a list of named ones."""
-    if not isinstance(templates, list):
-        templates = [{"name": "default", "template": templates}]
-    texts = {}
-    for entry in templates:
-        if not isinstance(entry, dict):
-            continue
-        name, text = entry.get("name"), entry.get("template")
-        if isinstance(name, str) and isinstance(text, str):
-            texts[re.sub("[^A-Za-z0-9]", "_", name)] = text  # The name becomes a part of a key.
-
-    if "default" in texts:
-        metadata.put(TEMPLATE_KEY, "str", texts.pop("default"))
-    for name, text in texts.items():
-        metadata.put(f"{TEMPLATE_KEY}.{name}", "str", text)
-    if texts:
-        metadata.put_array("tokenizer.chat_templates", "str", texts)
+def put_templates(metadata: Metadata, templates: Mapping[str, str]) -> None:
+    """Add the chat templates, given by name. The one named `default` takes the plain key."""
+    if "default" in templates:
+        metadata.put(TEMPLATE_KEY, "str", templates["default"])
+    for name, text in templates.items():
+        key = f"{TEMPLATE_KEY}.{re.sub('[^A-Za-z0-9]', '_', name)}"
+        if key in metadata:
+            warn_of_fault(f"the chat template {quote(name)} is left out, as another has its key")
+        elif name != "default":
+            metadata.put(key, "str", text)
+    list_template_names(metadata)

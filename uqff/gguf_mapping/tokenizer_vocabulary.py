@@ -12,6 +12,7 @@ from uqff.formats.gguf.schemas import Metadata
 from uqff.gguf_mapping.splitters import find_splitter_by_steps, list_steps
 from uqff.gguf_mapping.tokenizer import (
     PHI3_KEEPS_SPACE,
+    PHI3_TOKENS,
     PREFIX,
     PREPEND_SPACE,
     REPLACE_SPACES,
@@ -139,6 +140,8 @@ def _put_byte_level(metadata: Metadata, tokenizer: Json, merges: list[list[str]]
     if splitter is None:
         message = f"llama.cpp's name for its pre_tokenizer is unknown: {quote(steps, 300)}"
         raise make_tokenizer_error(message)
+    if splitter.joins_digits and any(re.fullmatch("[0-9]+", "".join(pair)) for pair in merges):
+        raise make_tokenizer_error("llama.cpp would merge digits that its pre_tokenizer cuts apart")
     if any(" " in left or " " in right for left, right in merges):
         raise make_tokenizer_error("a merge holds a space, which GGUF puts between the two halves")
     metadata.put(f"{PREFIX}.model", "str", "gpt2")
@@ -218,7 +221,7 @@ def _put_stripping(metadata: Metadata, added_tokens: list[Json]) -> None:
         for token in added_tokens
         if token.get("lstrip") or token.get("rstrip") or token.get("single_word")
     }
-    has_phi3_tokens = {"</s>", *PHI3_KEEPS_SPACE} <= texts
+    has_phi3_tokens = texts.issuperset(PHI3_TOKENS)
     if has_phi3_tokens and flagged == texts.difference(PHI3_KEEPS_SPACE):
         metadata.put("general.name", "str", "phi3")
     elif flagged:

@@ -13,7 +13,8 @@ from uqff.execution.recipe import Inputs, Recipe
 from uqff.execution.workers import Progress
 from uqff.formats.shard_sizes import parse_size
 from uqff.jobs.assignment import KeepTypes
-from uqff.jobs.naming import check_name
+from uqff.jobs.keys import Keys, collect_job_keys
+from uqff.jobs.naming import check_name, derive_name, derive_repository
 from uqff.jobs.pins import find_layer_codec
 from uqff.jobs.pipeline import Recoded, plan_job
 from uqff.jobs.reprs import format_briefly
@@ -58,6 +59,10 @@ class ConvertResult:
 class ConvertRecipe(Recipe[ConvertResult]):
     to: str
     name: str | None
+    source_name: str
+    source_repository: str | None
+    keys: tuple[tuple[str, Any], ...]
+    card: bool
     dtype: DType | None
     fallback: str | None
     original: Location | None = field(repr=False)
@@ -73,6 +78,10 @@ class ConvertRecipe(Recipe[ConvertResult]):
             original=None if self.original is None else inputs.model(self.original),
             force=self.force,
             name=self.name,
+            source_name=self.source_name,
+            source_repository=self.source_repository,
+            keys=self.keys,
+            card=self.card,
         )
         job = plan_job(stored, make_target(self.to, request), [KeepTypes(request.fallback)])
         return job.outputs, ConvertResult(
@@ -97,6 +106,8 @@ def convert(
     dtype: Any = None,
     fallback: str | None = None,
     original: Location | None = None,
+    set: Keys = (),
+    card: bool = False,
     dry_run: bool = False,
     strict: bool = False,
     variant: str | None = None,
@@ -122,6 +133,8 @@ def convert(
         fallback: The type for layers whose blocks the format cannot hold. Without it, such a layer
             is an error.
         original: The checkpoint that the source was made from, to supply what the source lacks.
+        set: Keys to add to the metadata or to change, as for `edit`.
+        card: Also write a README.md for the model's page, or add rows to the table of one.
         dry_run: Plan the job and return its result, with exact sizes, but write nothing.
         strict: Raise an error, and write nothing, where the job would warn that the output will
             not run, or will compute something other than the source does.
@@ -153,6 +166,10 @@ def convert(
         max_shard_size=None if max_shard_size is None else parse_size(max_shard_size),
         to=format,
         name=check_name(name),
+        source_name=derive_name(source),
+        source_repository=derive_repository(source),
+        keys=collect_job_keys(set, format),
+        card=card,
         dtype=None if dtype is None else _find_float_dtype(dtype),
         fallback=None if fallback is None else find_layer_codec(fallback).name,
         original=original,

@@ -1,8 +1,8 @@
-"""`uqff.edit`, which changes the metadata of a .safetensors or .uqff file.
+"""`uqff.edit`, which changes the metadata of a file, or a model's chat template.
 
-A new header that fits in the old one's place is written over it, however large the file is. One
-that does not fit makes the file be copied, with room to spare for later edits. Either way the
-payloads stay as they are, and an interrupted edit loses nothing.
+In a .safetensors or .uqff file, a new header that fits in the old one's place is written over it,
+however large the file is. One that does not fit makes the file be copied, with room to spare for
+later edits. Either way the payloads stay as they are, and an interrupted edit loses nothing.
 """
 
 import contextlib
@@ -11,12 +11,13 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from uqff import limits
 from uqff.core.plan import OutputFile, PartOf
-from uqff.errors import ArgumentError, UnsupportedError, locate_errors
-from uqff.execution.arguments import check_metadata, check_text
+from uqff.errors import ArgumentError, locate_errors
 from uqff.execution.fill import fill
 from uqff.execution.source_watch import SourceWatch
 from uqff.execution.workers import Progress, choose_thread_count
@@ -25,7 +26,10 @@ from uqff.formats.safetensors.patching import find_torn_header, patch_header
 from uqff.formats.safetensors.reading import FRAME_NBYTES, parse_header, read_container
 from uqff.formats.safetensors.writing import SPARE_NBYTES, encode_header, frame_header
 from uqff.formats.uqff1.writing import RESIDUAL
+from uqff.jobs.edit_template import read_template, replace_template
+from uqff.jobs.keys import Keys, check_values_are_text, collect_changes
 from uqff.jobs.reprs import format_briefly
+from uqff.jobs.summary import abridge
 from uqff.opening.models import open_model
 from uqff.opening.siblings import resolve_sharded_name
 from uqff.quant.dense import DATA
@@ -52,15 +56,17 @@ class EditResult:
         file: The path that was given.
         changed: Whether the metadata now differs from what it was.
         in_place: False if the file was rewritten, as its header had no room or it had hard links.
+            A GGUF's header never has room.
         spare_nbytes: The room that the header has left for later edits.
-        metadata: All of the file's metadata after the edit, or the first shard's.
+        metadata: All of the file's metadata after the edit, or the first shard's. A GGUF's long
+            lists are given by their length.
     """
 
     file: str
     changed: bool
     in_place: bool
     spare_nbytes: int
-    metadata: dict[str, str]
+    metadata: dict[str, Any]
 
     __repr__ = format_briefly
 
@@ -68,46 +74,101 @@ class EditResult:
 def edit(
     path: str | os.PathLike[str],
     *,
-    set: Mapping[str, str] | Iterable[str] = (),
+    set: Keys = (),
     unset: Iterable[str] = (),
+    chat_template: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
 ) -> EditResult:
-    """Change the metadata of one .safetensors or .uqff file.
+    """Change the metadata of one .safetensors, .uqff or .gguf file, or a model's chat template.
 
     The header is overwritten in place if it has room. Otherwise the whole file is rewritten. If
     an earlier edit was interrupted while it wrote the header, the old header is put back first.
 
     Args:
         path: The file. Each shard of a model has metadata of its own. The name under which a
-            model was saved in shards stands for all of them, which are edited one by one.
-        set: The keys to add or change, as a mapping or as texts of the form "KEY=VALUE".
+            model was saved in shards stands for all of them, which are edited one by one. Any part
+            of a split GGUF stands for the first. For a chat template alone it may be a folder.
+        set: The keys to add or change, as a mapping or as texts of the form "KEY=VALUE". In a
+            GGUF a value gets the type that llama.cpp expects, or the one before it, as in "u32:7".
         unset: The keys to remove. One that is not there is ignored.
+        chat_template: A file of Jinja that becomes the model's default chat template.
         progress: Is told the bytes done and the bytes in all, if the file has to be rewritten.
 
     Returns:
         The new metadata, whether it has changed, and whether it was written in place.
 
     Raises:
-        ArgumentError: A text has no "=", a key is both set and unset, or a key starts with
-            "uqff.", which marks those that describe the file.
-        TypeError: A key or value is no string.
-        UqffError: The file is damaged or is a GGUF file, or the header would be too large.
+        ArgumentError: A text has no "=", a key is both set and unset, a key describes the file,
+            as those under "uqff." do, a value does not fit its type, or the template is broken.
+        TypeError: A key is no string, or a value is none outside a GGUF.
+        UqffError: The file is damaged, or the header would be too large.
         OSError: The path is no file or leads into the Hub's cache, another job is writing it,
             or writing failed.
     """
-    changes = _collect_changes(set, unset)
+    changes = collect_changes(set, unset)
+    template = None if chat_template is None else read_template(chat_template)
     paths = _list_files(path)
+    if template is not None and not changes and os.path.isdir(expand_home(path)):
+        paths = [_find_first_file(expand_home(path))]
+    if _holds_gguf(paths[0]):
+        return _edit_gguf(path, paths[0], changes, template, progress)
+
+    check_values_are_text(changes)
+    if template is not None and not changes:
+        with open_model(paths[0]) as model:
+            metadata = dict(model.files[0].metadata)
+        has_changed = replace_template(expand_home(paths[0]), template)
+        return EditResult(str(path), has_changed, True, 0, metadata)
     files = [_resolve_file(shard) for shard in paths]
+    has_new_template = template is not None and replace_template(expand_home(paths[0]), template)
     results = [
         _edit_file(shard, file, changes, progress) for shard, file in zip(paths, files, strict=True)
     ]
     return EditResult(
         file=str(path),
-        changed=any(result.changed for result in results),
+        changed=has_new_template or any(result.changed for result in results),
         in_place=all(result.in_place for result in results),
         spare_nbytes=min(result.spare_nbytes for result in results),
         metadata=results[0].metadata,
     )
+
+
+def _find_first_file(folder: str) -> str:
+    """Return a file of a folder's model. UQFF's variants share their side files, so any will do."""
+    shards = sorted(Path(folder).glob("*.uqff"))
+    with open_model(shards[0] if shards else folder) as model:
+        return model.files[0].path
+
+
+def _holds_gguf(path: str | os.PathLike[str]) -> bool:
+    with contextlib.closing(FileSource(str(_resolve_file(path)), mapped=False)) as source:
+        return is_gguf(source)
+
+
+def _edit_gguf(
+    given: str | os.PathLike[str],
+    part: str | os.PathLike[str],
+    changes: Mapping[str, Any],
+    template: str | None,
+    progress: Progress | None,
+) -> EditResult:
+    # GGUF's tables take long to import.
+    from uqff.gguf_mapping.tokenizer import TEMPLATE_KEY
+    from uqff.jobs.edit_gguf import edit_gguf, warn_of_obstacles
+
+    if template is not None:
+        if TEMPLATE_KEY in changes:
+            raise ArgumentError(
+                f"the chat template is given twice: as a file and as {TEMPLATE_KEY}"
+            )
+        changes = {**changes, TEMPLATE_KEY: f"str:{template}"}
+    with open_model(part) as model:
+        first_part = model.files[0].path
+    copy = partial(_copy_payloads, progress=progress)
+    metadata, changed = edit_gguf(_resolve_file(first_part), changes, copy)
+    warn_of_obstacles(Path(first_part))
+    shown = {key: abridge(value) for key, value in metadata.items()}
+    return EditResult(str(given), changed, not changed, 0, shown)
 
 
 def _edit_file(
@@ -132,9 +193,6 @@ def _edit_file(
         stage.keep = False
 
         source = stack.enter_context(contextlib.closing(FileSource(str(file), mapped=False)))
-        if is_gguf(source):
-            message = "it is a GGUF file; only safetensors and UQFF files can be edited"
-            raise UnsupportedError("format-known", message)
         payload_offset = read_container(source).payload_offset
         old_front = source.read(0, payload_offset)  # The length field, the header and its padding.
         old_header = old_front[FRAME_NBYTES:].tobytes().decode()
@@ -152,39 +210,6 @@ def _edit_file(
             patch_header(fd, old_front, frame_header(header, payload_offset), stage)
         spare_nbytes = payload_offset - FRAME_NBYTES - len(header)
         return EditResult(str(path), changed, in_place, spare_nbytes, metadata)
-
-
-def _collect_changes(
-    to_set: Mapping[str, str] | Iterable[str], to_unset: Iterable[str]
-) -> dict[str, str | None]:
-    """Check the caller's changes, and return each key's new value, or None to remove the key."""
-    if not isinstance(to_set, Mapping):
-        to_set = dict(_parse_setting(text) for text in _wrap_lone_text(to_set))
-    changes: dict[str, str | None] = dict(check_metadata(to_set) or {})
-    for key in _wrap_lone_text(to_unset):
-        check_text(key, f"the metadata key {key!r}")
-        if changes.get(key) is not None:
-            raise ArgumentError(f"the key {key!r} cannot be both set and unset")
-        changes[key] = None
-    for key in changes:
-        if key.startswith("uqff."):
-            raise ArgumentError(
-                f"{key!r} cannot be edited: uqff.* keys describe the file, "
-                "and are computed when it is written"
-            )
-    return changes
-
-
-def _wrap_lone_text(texts: Iterable[str]) -> Iterable[str]:
-    """Take one string for a list of one, and not for a list of its characters."""
-    return [texts] if isinstance(texts, str) else texts
-
-
-def _parse_setting(text: str) -> tuple[str, str]:
-    key, equals, value = text.partition("=")
-    if not equals:
-        raise ArgumentError(f"a setting is KEY=VALUE, not {text!r}")
-    return key, value
 
 
 def _list_files(path: str | os.PathLike[str]) -> list[str | os.PathLike[str]]:
@@ -247,16 +272,20 @@ def _copy_file(
     payload_offset = padded(FRAME_NBYTES + len(header) + spare_nbytes, _PAYLOAD_ALIGNMENT)
     front = frame_header(header, payload_offset)
 
-    # All payloads are copied together, as if they were one tensor of bytes.
     payloads = Span(source, old_payload_offset, source.size - old_payload_offset)
-    output = OutputFile(target.name, payload_offset, header=lambda _: front)
+    _copy_payloads(front, payloads, target, progress)
+    return payload_offset
+
+
+def _copy_payloads(front: bytes, payloads: Span, target: Path, progress: Progress | None) -> None:
+    """Write a header, and all payloads after it, as if they were one tensor of bytes."""
+    output = OutputFile(target.name, len(front), header=lambda _: front)
     output.append(PartOf(Slot(U8, (payloads.nbytes,), payloads).view(), DATA))
 
     def report(done_nbytes: int) -> None:
         if progress:
             progress(done_nbytes, output.nbytes)
 
-    watch = SourceWatch([source])
+    watch = SourceWatch([payloads.source])
     fill(output, target, threads=choose_thread_count(None), report=report)
     watch.check()
-    return payload_offset

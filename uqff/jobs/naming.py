@@ -14,6 +14,11 @@ _NOT_IN_FILE_NAME = re.compile('[<>:"/\\\\|?*\x00-\x1f\x7f-\x9f\ud800-\udfff]') 
 
 _HUB_REPOSITORY = re.compile(r"hf://(?:datasets/|spaces/)?(?:[^/@#]+/)?(?P<name>[^/@#]+)")
 _HUB_CACHE = re.compile(r"models--(?:.+?--)?(?P<name>.+)")
+_REPOSITORY = re.compile(
+    r"""^hf://(?!datasets/|spaces/)(\w[\w.-]*)/(\w[\w.-]*)(?=[/@\#]|$)
+    | /models--(\w[\w.-]*?)--(\w[\w.-]*)/snapshots/""",
+    re.ASCII | re.X,
+)
 _WEIGHT_FILE = re.compile(r".*\.(safetensors|uqff|gguf|json)", re.I | re.S)
 _GGUF_FILE = re.compile(
     r"""(?P<name>.*?)
@@ -54,6 +59,17 @@ def derive_name(source: Location) -> str:
         if name and name != _USUAL_NAME and len(name.encode()) <= _MAX_NAME_NBYTES:
             return name
     return _USUAL_NAME
+
+
+def derive_repository(source: Location) -> str | None:
+    """Return the repository of a source that is on the Hub or in its cache, such as `org/name`."""
+    if not isinstance(source, str | os.PathLike):
+        return None
+    location = os.fsdecode(source)
+    found = _REPOSITORY.search(
+        location if is_url(location) else Path(location).absolute().as_posix()
+    )
+    return None if found is None else "/".join(filter(None, found.groups()))
 
 
 def _list_candidates(location: str) -> list[str]:

@@ -15,13 +15,14 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from uqff.core.model import Layout, Model, Repair
-from uqff.core.plan import Dropped, Outputs
+from uqff.core.plan import Dropped, OutputFile, Outputs
 from uqff.core.recode import Finite
 from uqff.core.tensor import encode_view
 from uqff.core.view import View
-from uqff.errors import InvalidError, quote, warn_of_fault
+from uqff.errors import ArgumentError, InvalidError, quote, warn_of_fault
 from uqff.execution.source_digests import watch_sources
 from uqff.jobs.assignment import Assignment, LayerType
+from uqff.jobs.summary import VariantSummary, summarize_variant
 from uqff.jobs.underflow import Encoding, describe_wiped
 from uqff.quant.codec import Codec, Importance
 from uqff.sources.adapters import explain_ignored_adapter, refuse_adapter
@@ -78,6 +79,8 @@ class PlannedJob(NamedTuple):
 def plan_job(stored: Model, target: Target[Any], assignments: Sequence[Assignment]) -> PlannedJob:
     """Plan the output of a model as it was opened, with one variant for each assignment."""
     target.check_request()
+    if target.request.card and target.card_facts is None:
+        raise ArgumentError("--card (card=True) applies to UQFF 1.2 and GGUF only")
     if target.takes_plain_model:
         refuse_adapter(stored)
     for message in explain_ignored_adapter(stored):
@@ -98,7 +101,7 @@ def plan_job(stored: Model, target: Target[Any], assignments: Sequence[Assignmen
     ]
     planned = [_note_earlier_types(entry, stored) for entry in planned]
     variants = [entry.variant for entry in planned]
-    outputs = target.plan_files(arrangement, variants)
+    outputs = _plan_files(target, arrangement, variants)
     _warn_of(found for variant in variants for found in target.find_obstacles(arrangement, variant))
     check_remote_digests = watch_sources(outputs.files, stored, target.request.original)
     if fingerprint is not None:
@@ -107,7 +110,7 @@ def plan_job(stored: Model, target: Target[Any], assignments: Sequence[Assignmen
 
     def replan() -> Outputs:
         target.check_request()
-        return target.plan_files(arrangement, variants)
+        return _plan_files(target, arrangement, variants)
 
     def find_faults(strict: bool) -> list[str]:
         encodings = [encoding for entry in planned for encoding in entry.encodings]
@@ -119,6 +122,27 @@ def plan_job(stored: Model, target: Target[Any], assignments: Sequence[Assignmen
     dropped = tuple(Dropped(name, reason) for name, reason in sorted(model.dropped.items()))
     commands = target.list_commands(arrangement, outputs)
     return PlannedJob(outputs, planned, dropped, model.restored, model.repairs, commands)
+
+
+def _plan_files(
+    target: Target[Any], arrangement: Arrangement, variants: Sequence[Variant]
+) -> Outputs:
+    outputs = target.plan_files(arrangement, variants)
+    if not target.request.card or target.card_facts is None:
+        return outputs
+    from uqff.jobs.card import add_card  # it brings YAML along
+
+    summaries = list(map(summarize_planned_variant, variants, outputs.variants))
+    return add_card(outputs, arrangement.model, summaries, target.request, target.card_facts)
+
+
+def summarize_planned_variant(variant: Variant, files: Sequence[OutputFile]) -> VariantSummary:
+    """Return the size and the types of a variant that is to have these files."""
+    views = list(variant.residual.values())
+    for weight, bias, _ in variant.layers.values():
+        views += [weight] if bias is None else [weight, bias]
+    name = variant.mix or variant.name or ""
+    return summarize_variant(name, {file.name: file.nbytes for file in files}, views)
 
 
 def _arrange(stored: Model, target: Target[Any]) -> tuple[Arrangement, Model | None]:
@@ -170,7 +194,12 @@ def _plan_variant(
         name: store(name, view, target.choose_residual_type(arrangement, view))
         for name, view in arrangement.residual.items()
     }
-    variant = Variant(assignment.name, layers, residual, requested, assignment.mix, fingerprint)
+    is_retyped = any(
+        types[key].codec != old.weight.codec for key, old in arrangement.layers.items()
+    )
+    variant = Variant(
+        assignment.name, layers, residual, requested, assignment.mix, fingerprint, is_retyped
+    )
     return PlannedVariant(variant, types, recoded, encodings)
 
 

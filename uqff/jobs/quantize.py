@@ -5,10 +5,10 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from uqff.core.model import Repair
-from uqff.core.plan import Dropped, OutputFile, Outputs, WrittenFile
+from uqff.core.plan import Dropped, Outputs, WrittenFile
 from uqff.errors import ArgumentError, quote, warn
 from uqff.execution.execute import Running, execute
 from uqff.execution.recipe import Inputs, Recipe
@@ -17,12 +17,13 @@ from uqff.formats.shard_sizes import parse_size
 from uqff.formats.side_files import read_side_file
 from uqff.jobs.assignment import Assignment, OneType
 from uqff.jobs.importance import ImportanceMatrix
+from uqff.jobs.keys import Keys, collect_job_keys
 from uqff.jobs.mixes import MIXES, NamedMix, find_mix
-from uqff.jobs.naming import check_name, derive_name
+from uqff.jobs.naming import check_name, derive_name, derive_repository
 from uqff.jobs.pins import Pin, parse_pin
-from uqff.jobs.pipeline import PlannedVariant, plan_job
+from uqff.jobs.pipeline import PlannedVariant, plan_job, summarize_planned_variant
 from uqff.jobs.reprs import format_briefly
-from uqff.jobs.summary import VariantSummary, summarize_variant
+from uqff.jobs.summary import VariantSummary
 from uqff.jobs.topology import parse_topology
 from uqff.opening.models import Reading
 from uqff.quant import kernels
@@ -100,6 +101,9 @@ class QuantizeRecipe(Recipe[QuantizeResult]):
     to: str
     name: str | None
     source_name: str
+    source_repository: str | None
+    keys: tuple[tuple[str, Any], ...]
+    card: bool
     pins: tuple[tuple[str, str], ...]
     imatrix: Location | None = field(repr=False)
     topology: Location | None = field(repr=False)
@@ -113,7 +117,7 @@ class QuantizeRecipe(Recipe[QuantizeResult]):
                 "use the original"
             )
         assignments = [_make_assignment(name, pins, importances) for name in self.variants]
-        job = plan_job(stored, make_target(self.to, self._make_request()), assignments)
+        job = plan_job(stored, make_target(self.to, self._make_request(inputs)), assignments)
 
         layers = tuple(layer for planned in job.variants for layer in _describe_layers(planned))
         _warn_of_unused_pins(pins, job.variants[0].variant.layers)
@@ -130,10 +134,10 @@ class QuantizeRecipe(Recipe[QuantizeResult]):
             repairs=job.repairs,
             commands=job.commands,
             kernels=kernels.choose_variant(),
-            variants=tuple(map(_summarize_variant, variants, job.outputs.variants)),
+            variants=tuple(map(summarize_planned_variant, variants, job.outputs.variants)),
         )
 
-    def _make_request(self) -> Request:
+    def _make_request(self, inputs: Inputs) -> Request:
         return Request(
             self.output,
             self.file,
@@ -142,8 +146,19 @@ class QuantizeRecipe(Recipe[QuantizeResult]):
             mixes=tuple(name for name in self.variants if name in MIXES),
             name=self.name,
             source_name=self.source_name,
+            source_repository=self.source_repository,
+            keys=self.keys,
+            imatrix_labels=self._label_imatrix(inputs),
+            card=self.card,
             force=self.force,
         )
+
+    def _label_imatrix(self, inputs: Inputs) -> tuple[tuple[str, str], ...]:
+        if self.imatrix is None or self.to != "gguf":
+            return ()
+        from uqff.formats.imatrix import label_imatrix
+
+        return tuple(label_imatrix(inputs.file(self.imatrix)).items())
 
     def _read_pins(self, inputs: Inputs) -> list[Pin]:
         """Return the topology's pins, and then the caller's, which win over them."""
@@ -172,13 +187,6 @@ def _make_assignment(
 
 def _label(variant: Variant) -> str:
     return variant.mix or variant.name or ""
-
-
-def _summarize_variant(variant: Variant, files: Sequence[OutputFile]) -> VariantSummary:
-    views = list(variant.residual.values())
-    for weight, bias, _ in variant.layers.values():
-        views += [weight] if bias is None else [weight, bias]
-    return summarize_variant(_label(variant), {file.name: file.nbytes for file in files}, views)
 
 
 def _describe_layers(planned: PlannedVariant) -> Iterator[QuantizedLayer]:
@@ -218,6 +226,8 @@ def quantize(
     imatrix: Location | None = None,
     pin: Mapping[str, str] | Iterable[str] = (),
     topology: Location | None = None,
+    set: Keys = (),
+    card: bool = False,
     dry_run: bool = False,
     strict: bool = False,
     variant: str | None = None,
@@ -249,6 +259,8 @@ def quantize(
             or texts of the form `REGEX=TYPE`. The last that matches wins. One that matches no
             name of the checkpoint is tried on GGUF's names, such as `blk.0.ffn_down.weight`.
         topology: A YAML file that gives types to layers as mistral.rs does. A pin wins over it.
+        set: Keys to add to the metadata or to change, as for `edit`.
+        card: Also write a README.md for the model's page, or add rows to the table of one.
         dry_run: Plan the job and return its result, with exact sizes, but write nothing.
         strict: Raise an error, and write nothing, where the job would warn that the output will
             not run, or will compute something other than the source does.
@@ -284,6 +296,9 @@ def quantize(
         to=format,
         name=check_name(name),
         source_name=derive_name(source),
+        source_repository=derive_repository(source),
+        keys=collect_job_keys(set, format),
+        card=card,
         pins=_list_pins(pin),
         imatrix=imatrix,
         topology=topology,

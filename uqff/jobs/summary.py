@@ -142,7 +142,7 @@ def summarize(model: Model) -> Summary:
     classifier = Classifier(model)
     components = _group_into_shares(rows, lambda row: _name_component(classifier, row))
     types = _group_into_shares(rows, lambda row: row.type)
-    metadata = {key: _abridge(value) for key, value in model.metadata.items() if key != DIGESTS}
+    metadata = {key: abridge(value) for key, value in model.metadata.items() if key != DIGESTS}
     return Summary(
         source=model.name,
         format=model.format,
@@ -228,7 +228,7 @@ def _name_architecture(model: Model, metadata: Mapping[str, Any]) -> str | None:
     return name if isinstance(name, str) else None
 
 
-def _abridge(value: Any) -> Any:
+def abridge(value: Any) -> Any:
     """Return a metadata value as JSON can hold it.
 
     A long list, such as a vocabulary, is replaced with its length.
@@ -238,4 +238,4 @@ def _abridge(value: Any) -> Any:
     if len(value) > _LONGEST_SHOWN_LIST:
         return f"<{len(value)} items>"
     items = value.tolist() if hasattr(value, "tolist") else value
-    return [_abridge(item) for item in items]
+    return [abridge(item) for item in items]

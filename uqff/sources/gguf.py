@@ -21,8 +21,10 @@ from uqff.gguf_mapping.forms import (
     GGUF_ARCHITECTURES,
     GgufArchitecture,
     find_form_of_gguf,
+    holds_model,
 )
 from uqff.gguf_mapping.names import map_gguf_keys
+from uqff.gguf_mapping.regrouping import regroup_attention, stack_old_experts
 from uqff.gguf_mapping.rope import ROPE_TENSORS
 from uqff.gguf_mapping.rope_config import recover_rope_config
 from uqff.gguf_mapping.settings import read_model_keys
@@ -87,14 +89,18 @@ def _require_form(metadata: Mapping[str, object]) -> GgufArchitecture:
 def _rename_tensors(model: Model) -> _Renamed:
     metadata = model.metadata
     known = _require_form(metadata)
-    config = read_model_keys(known, GgufKeys(metadata, known.form.name), model.views)
-    blueprint = draw_blueprint(config, model.views)
+    if not holds_model(metadata, model.views):
+        held = quote(metadata.get("general.type")) if model.views else "no tensors"
+        raise UnsupportedError("gguf-architecture", f"it is no whole model, as it holds {held}")
+    stored = stack_old_experts(model.views)
+    config = read_model_keys(known, GgufKeys(metadata, known.form.name), stored)
+    blueprint = draw_blueprint(config, stored)
     assert blueprint is not None  # the config names the architecture that it was made from
     checkpoint_keys = map_gguf_keys(blueprint)
     expert_counts = {part.number for _, _, part in blueprint.body if isinstance(part, Experts)}
 
     views, stacks, rope_tensors = {}, {}, {}
-    for name, view in model.views.items():
+    for name, view in regroup_attention(stored, checkpoint_keys, Settings(config, {})).items():
         key, _, leaf = name.rpartition(".")
         new_name = f"{checkpoint_keys.get(key, f'gguf.{key}')}.{leaf}"
         if name in ROPE_TENSORS:

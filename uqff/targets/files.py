@@ -9,8 +9,9 @@ from uqff.formats.jsontext import format_json
 from uqff.formats.safetensors.writing import drop_own_keys
 from uqff.sources.earlier_types import EARLIER_TYPES
 from uqff.sources.fingerprint import FINGERPRINT
+from uqff.sources.labels import is_encoding_label, read_stored_labels
 from uqff.storage.folder import LocalFolder
-from uqff.targets.target import Variant
+from uqff.targets.target import Request, Variant
 
 
 def plan_side_files(model: Model) -> list[OutputFile]:
@@ -36,9 +37,8 @@ def list_present_files(folder: Path) -> list[str]:
     return LocalFolder(str(folder)).names() if folder.is_dir() else []
 
 
-def select_carried_metadata(model: Model) -> dict[str, str]:
-    """Return a source's safetensors metadata, but for the keys that describe its own files."""
-    if model.format == "gguf":
-        return {}
-    foreign = drop_own_keys(model.metadata)
-    return {key: value for key, value in foreign.items() if not key.startswith("DCP_")}
+def collect_metadata(request: Request, model: Model) -> dict[str, str]:
+    """Return the source's metadata, but for what describes its own files, and then the caller's."""
+    carried = read_stored_labels(model) if model.format == "gguf" else drop_own_keys(model.metadata)
+    kept = [key for key in carried if not key.startswith("DCP_") and not is_encoding_label(key)]
+    return {key: carried[key] for key in kept} | dict(request.keys)

@@ -16,7 +16,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from uqff.architectures.roles import Place
 from uqff.core.model import Model
@@ -41,6 +41,10 @@ class Request(NamedTuple):
     mixes: tuple[str, ...] = ()  # one for each other variant, such as "Q4_K_M"
     name: str | None = None  # what the caller wants the files to be called
     source_name: str = "model"  # what the source is called, such as its repository's name
+    source_repository: str | None = None  # such as "org/name", if the source is from the Hub
+    keys: tuple[tuple[str, Any], ...] = ()  # the metadata that the caller sets
+    imatrix_labels: tuple[tuple[str, str], ...] = ()  # say which importance matrix guides the job
+    card: bool = False  # whether to write a README.md for the model's page
 
     @property
     def variant_count(self) -> int:
@@ -86,6 +90,7 @@ class Variant:
     requested: Mapping[str, TypeChoice] = field(default_factory=dict)
     mix: str | None = None  # llama.cpp's name for the mix that its types follow, if any
     fingerprint: Fingerprint | None = None  # of the source; a target records its draft
+    is_retyped: bool = True  # whether any layer has another type than in the source
     earlier_types: frozenset[str] = frozenset()  # quantized ones that some tensors have left
 
 
@@ -97,6 +102,14 @@ class Obstacle(NamedTuple):
     is_intended: bool = False  # it follows from the very format that the caller has chosen
 
 
+class CardFacts(NamedTuple):
+    """What a model's card says of a target."""
+
+    format: str
+    runtime: str
+    command: str  # runs the variant whose first file stands in place of `{file}`
+
+
 ArrangementT = TypeVar("ArrangementT", bound=Arrangement)
 
 
@@ -105,6 +118,9 @@ class Target(ABC, Generic[ArrangementT]):
 
     takes_plain_model = True
     """If false, `arrange` gets a decoded checkpoint, whose experts and tying are as published."""
+
+    card_facts: CardFacts | None = None
+    """It is None if no card is written for the target."""
 
     def __init__(self, request: Request) -> None:
         self.request = request

@@ -29,7 +29,7 @@ from uqff.sources.plain import decode_checkpoint
 from uqff.sources.prequantized import drop_quantization_config
 from uqff.sources.side_files import SideFiles, make_json_strict
 from uqff.storage.folder import LocalFolder
-from uqff.targets.files import list_present_files, plan_side_files, select_carried_metadata
+from uqff.targets.files import collect_metadata, list_present_files, plan_side_files
 from uqff.targets.mistralrs.obstacles import list_displacing_files
 from uqff.targets.replacing import find_stale_side_files
 from uqff.targets.target import Arrangement, Target, TypeChoice, Variant
@@ -108,7 +108,8 @@ class Transformers(Target[DenseArrangement]):
         shards = dict(zip(index_file.name_shards(name, len(groups)), groups, strict=True))
 
         index_metadata = _read_index_metadata(model)
-        metadata = {"format": "pt"} | drop_own_keys(index_metadata) | select_carried_metadata(model)
+        metadata = {"format": "pt"} | drop_own_keys(index_metadata)
+        metadata |= collect_metadata(self.request, model)
         files = [
             lay_out(shard, sort_like_safetensors(group), metadata, stamped=True)
             for shard, group in shards.items()

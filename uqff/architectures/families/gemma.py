@@ -91,6 +91,14 @@ GEMMA = Architecture(
             needed_keys=_GEMMA_KEYS, rope_scalings=(), restate=_restate_gemma_activation
         )
     ),
+    gguf=GgufForm(
+        "gemma",
+        readers=(read_attention_bias,),
+        activation=_GELU,
+        activation_aliases=("gelu",),  # The first configs say so, and mean the tanh form.
+        is_always_tied=True,
+        rope_scalings=("linear",),
+    ),
     example=_make_gemma_example,
 )
 
@@ -185,12 +193,21 @@ GEMMA2 = replace(
 )
 
 
+def _list_patterned_blocks(settings: Settings) -> list[str]:
+    """The pattern is an interval, or a list that says for each block whether it has a window."""
+    pattern = settings.get("sliding_window_pattern")
+    if not isinstance(pattern, list):
+        return list_layer_types(settings.blocks, settings.get_size("sliding_window_pattern"))
+    has_window = [entry in (True, "sliding_attention") for entry in pattern]
+    return ["sliding_attention" if slides else "full_attention" for slides in has_window]
+
+
 def _find_window_pattern(settings: Settings) -> int:
     """Return the interval of the blocks without a window. llama.cpp needs it to be regular."""
     key, kinds = "layer_types", settings.get_list("layer_types")
     if not kinds:
         key = "sliding_window_pattern"
-        kinds = list_layer_types(settings.blocks, settings.get_size(key))
+        kinds = _list_patterned_blocks(settings)
     pattern = kinds.index("full_attention") + 1 if "full_attention" in kinds else 0
     if pattern < 2 or kinds != list_layer_types(settings.blocks, pattern):
         instead = "needs blocks with a window, and one without at a fixed interval"
@@ -235,6 +252,8 @@ def _make_gemma3_example(sizes: Dimensions) -> dict[str, Any]:
 
 def _choose_window_pattern(settings: Settings) -> int:
     kinds = settings.get_list("layer_types")
+    if isinstance(settings.get("sliding_window_pattern"), list):
+        return find_interval(kinds or _list_patterned_blocks(settings), "full_attention") or 1
     stated = settings.get_size("sliding_window_pattern")
     if not kinds or kinds == list_layer_types(settings.blocks, stated):
         return stated

@@ -12,6 +12,8 @@ from uqff.architectures.families.deepseek import (
     make_latent_example,
     make_moe_example,
 )
+from uqff.architectures.gguf_form import GgufForm, GgufViews, read_attention_bias
+from uqff.architectures.gguf_keys import GgufKeys
 from uqff.architectures.modules import Attention, list_fused_mlp
 from uqff.architectures.roles import Role
 from uqff.architectures.settings import Settings
@@ -20,6 +22,15 @@ from uqff.core.model import Config
 _DEFAULTS: Config = {"max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "rope_theta": 1e4}
 _MOE_KEYS = ("first_k_dense_replace", "n_routed_experts", "num_experts_per_tok")
 _MOE_ALIASES = {"n_routed_experts": "num_local_experts"}
+
+
+def _read_plain_glm4(keys: GgufKeys, settings: Settings, views: GgufViews) -> Config:
+    """The text models of GLM's vision models go by the same name, and have one of these keys."""
+    for key in ("nextn_predict_layers", "rope.dimension_sections"):
+        if keys.get(key):
+            raise keys.make_unsupported_error(key)
+    return {"partial_rotary_factor": 1.0}
+
 
 GLM4 = Architecture(
     name="glm4",
@@ -47,6 +58,12 @@ GLM4 = Architecture(
         ),
         cuts_gate_up=True,
         honours_adjacent_rope=False,
+    ),
+    # transformers rotates neighbouring rows here, as llama.cpp does, so they keep their order.
+    gguf=GgufForm(
+        "glm4",
+        readers=(read_attention_bias, _read_plain_glm4),
+        has_partial_rope=True,
     ),
     example=lambda sizes: {
         "head_dim": sizes.head_dim,

@@ -101,6 +101,7 @@ GRANITE = Architecture(
         writers=(_write_scales,),
         readers=(read_attention_bias, read_mlp_bias, _read_scales),
         biased_roles=QKV | {Role.ATTENTION_OUTPUT, Role.GATE, Role.UP, Role.DOWN},
+        optional_tensors=r"rope_(freqs|factors_(long|short))\.weight",
         has_adjacent_rope=True,
         rope_scalings=("linear", "yarn", "llama3"),
     ),

@@ -7,6 +7,14 @@ from typing import Any
 from uqff.architectures.config_reader import ConfigReader
 from uqff.architectures.description import Architecture, MistralRsLoader
 from uqff.architectures.example import Dimensions
+from uqff.architectures.gguf_form import (
+    GgufForm,
+    GgufViews,
+    TypedKey,
+    make_setting_error,
+    read_attention_bias,
+)
+from uqff.architectures.gguf_keys import GgufKeys
 from uqff.architectures.modules import Attention, GatedMlp, list_shared_expert
 from uqff.architectures.parts import NAMED_PROJECTIONS, Experts, Linear, ModulePart
 from uqff.architectures.roles import Role
@@ -17,6 +25,18 @@ from uqff.limits import MAX_BLOCKS_OR_EXPERTS
 
 def _make_example(sizes: Dimensions) -> dict[str, Any]:
     return {"head_dim": sizes.head_dim, "attention_bias": False, "use_qk_norm": True}
+
+
+def _check_head_norms(form: GgufForm, settings: Settings) -> list[TypedKey]:
+    if settings.get("use_qk_norm") is False:
+        raise make_setting_error("use_qk_norm", False, f"always has those norms in a {form.name}")
+    return []
+
+
+def _read_head_norms(keys: GgufKeys, settings: Settings, views: GgufViews) -> Config:
+    if keys.get("rope.dimension_sections"):  # It is the text model of a vision model.
+        raise keys.make_unsupported_error("rope.dimension_sections")
+    return {"use_qk_norm": True}
 
 
 # Its `dynamic` scaling has an `alpha`, which raises theta from the first token on.
@@ -36,6 +56,12 @@ HUNYUAN_DENSE = Architecture(
         "rope_theta": 1e4,
     },
     mistralrs=MistralRsLoader(config=_READER),
+    gguf=GgufForm(
+        "hunyuan-dense",
+        writers=(_check_head_norms,),
+        readers=(read_attention_bias, _read_head_norms),
+        rope_scalings=("dynamic",),
+    ),
     example=_make_example,
 )
 
@@ -78,6 +104,7 @@ HUNYUAN_MOE = replace(
         quantizes_routers=True,
         deviation="routes as Tencent's own code does, which limits the tokens that an expert takes",
     ),
+    gguf=None,
     example=_make_moe_example,
 )
 

@@ -10,17 +10,21 @@ from uqff.architectures.description import Architecture, MistralRsLoader
 from uqff.architectures.example import EXAMPLE_CONTEXT, Dimensions
 from uqff.architectures.families.mistral import MIXTRAL_RENAMES, make_mixtral_example
 from uqff.architectures.gguf_form import (
+    LAYER_NORM_EPSILON_KEY,
+    QKV,
     WINDOW_KEY,
     GgufForm,
     GgufViews,
     TypedKey,
     check_window_unused,
     read_window,
+    require_flag,
+    state_keys,
 )
 from uqff.architectures.gguf_keys import GgufKeys
 from uqff.architectures.modules import Attention, UngatedMlp, list_fused_mlp, list_numbered_experts
 from uqff.architectures.parts import ExpertForm, Linear, ModulePart
-from uqff.architectures.roles import Role, Tower
+from uqff.architectures.roles import NORMS, Role, Tower
 from uqff.architectures.rope import ORIGINAL_CONTEXT, read_rope
 from uqff.architectures.settings import Settings
 from uqff.core.model import Config
@@ -63,6 +67,22 @@ PHI = Architecture(
             assume=assume_even_heads,
         ),
         export_repairs=(_rename_final_norm,),
+    ),
+    gguf=GgufForm(
+        "phi2",
+        writers=(
+            require_flag("qk_layernorm", False, "has no norms of queries and keys in"),
+            require_flag("tie_word_embeddings", False, "needs a head of its own in"),
+        ),
+        readers=(state_keys(qk_layernorm=False, partial_rotary_factor=1.0),),
+        activation="gelu_new",
+        activation_aliases=("gelu_pytorch_tanh",),
+        epsilon_key=LAYER_NORM_EPSILON_KEY,
+        config_epsilon_key="layer_norm_eps",
+        biased_roles=QKV | NORMS | {Role.ATTENTION_OUTPUT, Role.UP, Role.DOWN, Role.HEAD},
+        has_free_head_dim=False,
+        has_partial_rope=True,
+        rope_scalings=("linear",),
     ),
     example=lambda _: {
         "hidden_act": "gelu_new",
@@ -133,6 +153,7 @@ PHI3 = Architecture(
         "phi3",
         writers=(check_window_unused, _write_window),
         readers=(_read_window,),
+        optional_tensors=r"rope_factors_(long|short)\.weight|blk\.\d+\.attn_(q|k|v|qkv)\.bias",
         has_free_head_dim=False,
         has_partial_rope=True,
         rope_scalings=("longrope",),

@@ -102,7 +102,11 @@ QWEN2 = Architecture(
     defaults=_DEFAULTS | {"max_window_layers": 28},
     mistralrs=MistralRsLoader(config=QWEN2_READER),
     gguf=GgufForm(
-        "qwen2", writers=(check_window_unused,), readers=(_read_no_window,), has_free_head_dim=False
+        "qwen2",
+        writers=(check_window_unused,),
+        readers=(_read_no_window,),
+        optional_tensors=r"output\.bias",
+        has_free_head_dim=False,
     ),
     example=lambda sizes: _state_no_window(sizes.layers),
 )
@@ -115,7 +119,10 @@ QWEN3 = Architecture(
     defaults=_DEFAULTS | {"max_window_layers": 28, "head_dim": 128},
     mistralrs=MistralRsLoader(config=QWEN3_READER, embedding_class="Qwen3ForCausalLM"),
     gguf=GgufForm(
-        "qwen3", writers=(check_window_unused,), readers=(read_attention_bias, _read_no_window)
+        "qwen3",
+        writers=(check_window_unused,),
+        readers=(read_attention_bias, _read_no_window),
+        optional_tensors=r"cls\.output\.weight",  # a reranker's head
     ),
     example=lambda sizes: _state_no_window(sizes.layers) | _state_heads(sizes),
 )

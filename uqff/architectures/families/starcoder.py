@@ -2,7 +2,16 @@
 
 from uqff.architectures.config_reader import ConfigReader, assume_even_heads, list_needed_keys
 from uqff.architectures.description import Architecture, MistralRsLoader
+from uqff.architectures.gguf_form import (
+    LAYER_NORM_EPSILON_KEY,
+    QKV,
+    GgufForm,
+    check_window_unused,
+    require_flag,
+    state_keys,
+)
 from uqff.architectures.modules import Attention, UngatedMlp
+from uqff.architectures.roles import NORMS, Role
 
 STARCODER2 = Architecture(
     name="starcoder2",
@@ -25,6 +34,17 @@ STARCODER2 = Architecture(
             rope_scalings=(),
             assume=assume_even_heads,
         )
+    ),
+    gguf=GgufForm(
+        "starcoder2",
+        writers=(check_window_unused, require_flag("use_bias", True, "needs the biases of")),
+        readers=(state_keys(use_bias=True, sliding_window=None),),
+        activation="gelu_pytorch_tanh",
+        activation_aliases=("gelu_new",),
+        epsilon_key=LAYER_NORM_EPSILON_KEY,
+        config_epsilon_key="norm_epsilon",
+        biased_roles=QKV | NORMS | {Role.ATTENTION_OUTPUT, Role.UP, Role.DOWN},
+        has_free_head_dim=False,
     ),
     example=lambda _: {
         "hidden_act": "gelu_pytorch_tanh",

@@ -71,7 +71,7 @@ def verify(
         quick: Read only the headers, and no tensor's values.
         original: The checkpoint that the model was made from, to compare it with.
         variant: Which model to take from a folder that holds several. By default every UQFF
-            variant of a folder is checked.
+            variant of a folder is checked, or every GGUF in a folder of those alone.
         allow_newer: Try a UQFF 1.x file that is newer than 1.2.
         world_size: How many ranks wrote the model, if it is a distributed checkpoint.
         threads: How many threads to use. By default there is one for each core.
@@ -114,7 +114,7 @@ def verify(
 
 
 def _list_readings(source: Location, reading: Reading) -> list[Reading]:
-    """Return one reading for each UQFF shard set, if a folder holds several and none was chosen."""
+    """Return one reading for each UQFF variant or GGUF of a folder, unless one was chosen."""
     if reading.variant is not None or not isinstance(source, str | os.PathLike):
         return [reading]
     folder, given_file = locate(resolve_sharded_name(source), mapped=False)
@@ -122,7 +122,10 @@ def _list_readings(source: Location, reading: Reading) -> list[Reading]:
         if given_file:
             return [reading]
         shard_sets = list_shard_sets(folder, Findings(collect=True))
-    first_shards = [shard_set.names[0] for shard_set in shard_sets if shard_set.kind == "uqff"]
+    chosen = [shard_set for shard_set in shard_sets if shard_set.kind == "uqff"]
+    if all(shard_set.kind == "gguf" for shard_set in shard_sets):
+        chosen = shard_sets
+    first_shards = [shard_set.names[0] for shard_set in chosen]
     if len(first_shards) < 2:
         return [reading]
     return [replace(reading, variant=name) for name in first_shards]

@@ -59,7 +59,7 @@ class Comparison:
         self._matches: list[_Match] = []
         if original is not None:
             source = decode_checkpoint(original)
-            for subject in subjects:
+            for subject in filter(_is_made_from_weights, subjects):
                 with subject.findings.guard():
                     self._matches += _match_tensors(
                         subject, source, find_spare_head(original, source)
@@ -106,6 +106,11 @@ class Comparison:
             far = [subject for subject, findings in found.items() if _has_error(findings)]
             close = [subject for subject in self._subjects if subject not in far]
             check_fingerprints(close, self._original)
+
+
+def _is_made_from_weights(subject: Subject) -> bool:
+    """An importance matrix may lie among the GGUFs of a folder."""
+    return subject.model.metadata.get("general.type") != "imatrix"
 
 
 def _has_error(findings: Sequence[Finding]) -> bool:

@@ -58,7 +58,7 @@ def _report_repair(subject: Subject, rule: str, repair: Repair) -> None:
 def _check_gguf(subject: Subject) -> None:
     model = subject.model
     if subject.is_whole:
-        obstacles = find_gguf_obstacles(model.metadata, model.views)
+        obstacles = find_gguf_obstacles(model.files[0].metadata, model.views)
         _report_obstacles(subject, "gguf-portable", obstacles, model.name)
 
 

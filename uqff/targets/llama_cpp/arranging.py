@@ -1,6 +1,6 @@
 """Dividing a model into GGUF's keys, its matrices and its other tensors."""
 
-import contextlib
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -9,30 +9,37 @@ from typing import NamedTuple
 import numpy as np
 
 from uqff.architectures.blueprint import Blueprint, draw_blueprint, is_headless_class
+from uqff.architectures.classifier import Classifier
 from uqff.architectures.experts import name_stack, unstack_experts
 from uqff.architectures.gguf_form import GgufForm, make_setting_error
-from uqff.architectures.gguf_keys import GgufKeys
 from uqff.architectures.guessing import guess_place
 from uqff.architectures.parts import strip_leaf
 from uqff.architectures.registry import get_class_name, read_settings
-from uqff.architectures.roles import Place, Role
+from uqff.architectures.roles import Place, Role, Tower
 from uqff.architectures.simplifying import simplify_for_gguf
-from uqff.core.model import Model
+from uqff.core.model import Config, Model
 from uqff.core.recode import recode
 from uqff.core.view import ArrayView, View
-from uqff.errors import UnsupportedError, UqffError, locate_errors
+from uqff.errors import UnsupportedError, locate_errors, quote, warn_of_fault
 from uqff.formats.gguf.schemas import Metadata
 from uqff.formats.gguf.writing import find_type_obstacle
 from uqff.formats.shard_sizes import make_natural_key
-from uqff.gguf_mapping.forms import find_form_of_config, find_form_of_gguf
+from uqff.gguf_mapping.forms import find_form_of_config
 from uqff.gguf_mapping.names import guess_checkpoint_key, map_gguf_keys, name_gguf_key
+from uqff.gguf_mapping.regrouping import stack_old_experts
 from uqff.gguf_mapping.rope_keys import translate_rope
-from uqff.gguf_mapping.settings import read_model_keys, write_model_keys
+from uqff.gguf_mapping.settings import draw_gguf_blueprint, write_model_keys
 from uqff.gguf_mapping.tensors import find_misfits, translate_values
-from uqff.gguf_mapping.tokenizer_keys import put_tokenizer
+from uqff.gguf_mapping.tokenizer_keys import put_templates, put_tokenizer
 from uqff.quant.dense import Dense
 from uqff.quant.dtypes import F32
+from uqff.sources.side_files import SideFiles
 from uqff.targets.target import Arrangement, Layer, Variant
+
+TEXT_MODEL_ALONE = "the GGUF holds the text model alone, and so takes no images or sound"
+
+_OTHER_TASK = re.compile(r"Classifi|QuestionAnswering|Regression|Reward|Rank|Embedding")
+_OTHER_HEAD = re.compile(r"(score|classifier|qa_outputs|(v|value|reward)_head)\.")
 
 
 class _FileTensor(NamedTuple):
@@ -67,15 +74,14 @@ def arrange_plain_model(model: Model) -> GgufArrangement:
     with locate_errors(model.name):
         model = simplify_for_gguf(model)
         known, config = find_form_of_config(model.config), model.config or {}
-        if is_headless_class(config):
-            instead = "would run it as a model that has a head"
-            raise make_setting_error("architectures", get_class_name(config), instead)
+        _check_generates_text(config)
         settings, blueprint = read_settings(config), draw_blueprint(config, model.views)
         assert blueprint is not None  # the architecture has a form, so it is known
         names, extras = _check_tensors(model, blueprint)
         rope = translate_rope(known.form, settings)
         metadata = write_model_keys(known.form, settings, rope)
         put_tokenizer(metadata, model.assets(), settings, model.folder.path)
+        put_templates(metadata, SideFiles(model).list_templates())
 
         layers = {}
         residual: dict[str, View] = {
@@ -97,9 +103,36 @@ def arrange_plain_model(model: Model) -> GgufArrangement:
             translate = partial(translate_values, known, settings, place.role, to_gguf=True)
             tensors[gguf_name] = _FileTensor(key if is_layer else None, cache(translate))
 
-    dropped = dict.fromkeys(extras, f"no part of a {known.form.name} in GGUF")
+    dropped = _explain_dropping(model, known.form, extras)
     model = replace(model, dropped={**model.dropped, **dropped})
     return GgufArrangement(model, layers, residual, metadata, tensors)
+
+
+def _check_generates_text(config: Config) -> None:
+    class_name = get_class_name(config)
+    if is_headless_class(config):
+        instead = "would run it as a model that has a head"
+        raise make_setting_error("architectures", class_name, instead)
+    if _OTHER_TASK.search(class_name):
+        instead = "would run it as a text generator, without its own head"
+        raise make_setting_error("architectures", class_name, instead)
+
+
+def _explain_dropping(model: Model, form: GgufForm, names: set[str]) -> dict[str, str]:
+    """Return why each tensor is left out, and warn if one is the head for another task."""
+    classifier, reasons, heads = Classifier(model), {}, []
+    for name in sorted(names):
+        if classifier.find_place(name).tower != Tower.TEXT:
+            reasons[name] = TEXT_MODEL_ALONE
+        else:
+            reasons[name] = f"no part of a {form.name} in GGUF"
+            heads += [name] if _OTHER_HEAD.match(name) else []
+    if heads:
+        warn_of_fault(
+            f"{model.name}: GGUF has no place for {quote(heads)}, "
+            "so the file is a text generator, and gives no scores"
+        )
+    return reasons
 
 
 def _check_tensors(model: Model, blueprint: Blueprint) -> tuple[set[str], set[str]]:
@@ -150,7 +183,11 @@ def arrange_stored_gguf(model: Model) -> GgufArrangement:
             for key, value in file.metadata.items():
                 metadata.put(key, file.metadata.types[key], value)
 
-    checkpoint_keys = map_gguf_keys(_draw_blueprint_if_known(metadata, model))
+    views = stack_old_experts(model.views)
+    if len(views) < len(model.views):
+        change = "stacked the experts, as llama.cpp no longer loads a tensor for each"
+        model = replace(model, views=views).note_repair("tensors", change)
+    checkpoint_keys = map_gguf_keys(draw_gguf_blueprint(metadata, views))
     layers, residual, tensors = {}, {}, {}
     for name, view in model.views.items():
         gguf_key, _, leaf = name.rpartition(".")
@@ -161,13 +198,3 @@ def arrange_stored_gguf(model: Model) -> GgufArrangement:
         else:
             residual[name], tensors[name] = view, _FileTensor(None)
     return GgufArrangement(model, layers, residual, metadata, tensors)
-
-
-def _draw_blueprint_if_known(metadata: Metadata, model: Model) -> Blueprint | None:
-    known = find_form_of_gguf(metadata)
-    if known is not None:
-        # Keys that no config can express are no reason to refuse a copy.
-        with contextlib.suppress(UqffError):
-            config = read_model_keys(known, GgufKeys(metadata, known.form.name), model.views)
-            return draw_blueprint(config, model.views)
-    return None

@@ -9,9 +9,9 @@ from uqff.architectures.tying import explain_other_head
 from uqff.core.model import Layout, Model
 from uqff.core.plan import Outputs
 from uqff.core.view import View
-from uqff.errors import ArgumentError, warn_of_fault
+from uqff.errors import ArgumentError, collect_faults, warn_of_fault
 from uqff.formats.gguf.splits import find_earlier_save
-from uqff.formats.gguf.writing import find_type_obstacle, plan_gguf_files
+from uqff.formats.gguf.writing import FILE_TYPE, find_type_obstacle, plan_gguf_files
 from uqff.quant.codec import Codec
 from uqff.quant.dense import Dense
 from uqff.quant.types import ENCODED_TYPES
@@ -20,12 +20,14 @@ from uqff.sources.side_files import SideFiles, make_json_strict
 from uqff.sources.tokenizer import add_declared_tokens, explain_rowless_tokens
 from uqff.targets.files import list_present_files, make_source_metadata
 from uqff.targets.llama_cpp.arranging import (
+    TEXT_MODEL_ALONE,
     GgufArrangement,
     arrange_plain_model,
     arrange_stored_gguf,
 )
+from uqff.targets.llama_cpp.labelling import make_variant_keys, put_labels
 from uqff.targets.llama_cpp.obstacles import find_gguf_obstacles
-from uqff.targets.target import Layer, Obstacle, Target, TypeChoice, Variant
+from uqff.targets.target import CardFacts, Layer, Obstacle, Target, TypeChoice, Variant
 from uqff.targets.types import (
     check_portable_dtype,
     choose_portable_dtype,
@@ -35,6 +37,8 @@ from uqff.targets.types import (
 
 
 class LlamaCpp(Target[GgufArrangement]):
+    card_facts = CardFacts("GGUF", "llama.cpp", "llama-cli -m {file}")
+
     def check_request(self) -> None:
         request = self.request
         if request.output.suffix.lower() in (".safetensors", ".uqff"):
@@ -52,6 +56,7 @@ class LlamaCpp(Target[GgufArrangement]):
         make_json_strict(files)
         faults = list(explain_rowless_tokens(files, add_declared_tokens(files)))
         arrangement = arrange_plain_model(files.finish())
+        put_labels(arrangement, self.request)
         warn_of_misfits(model)  # it has refused all but those that can be left out
         for fault in filter(None, [*faults, explain_other_head(model.config)]):
             warn_of_fault(fault)
@@ -96,13 +101,14 @@ class LlamaCpp(Target[GgufArrangement]):
         for variant in variants:
             views = arrangement.list_views(variant)
             name = request.file or f"{self._name_stem(variant)}.gguf"
+            keys = make_variant_keys(arrangement, variant, request)
             is_retyped = variant.name is not None or views != arrangement.model.views
             parts = plan_gguf_files(
                 name,
-                arrangement.metadata,
+                keys,
                 views,
                 request.max_shard_size,
-                retyped=is_retyped,
+                retyped=is_retyped and FILE_TYPE not in keys,
                 mix=variant.mix,
                 own_keys=make_source_metadata(variant),
             )
@@ -125,7 +131,11 @@ class LlamaCpp(Target[GgufArrangement]):
         return name if variant.name is None else f"{name}-{variant.name}"
 
     def find_obstacles(self, arrangement: GgufArrangement, variant: Variant) -> Iterable[Obstacle]:
-        return find_gguf_obstacles(arrangement.metadata, arrangement.list_views(variant))
+        if TEXT_MODEL_ALONE in arrangement.model.dropped.values():
+            yield Obstacle(TEXT_MODEL_ALONE, is_intended=True)
+        with collect_faults():  # Planning the files has told of them.
+            keys = make_variant_keys(arrangement, variant, self.request)
+        yield from find_gguf_obstacles(keys, arrangement.list_views(variant))
 
     def list_commands(self, arrangement: GgufArrangement, outputs: Outputs) -> tuple[str, ...]:
         output = self.request.output

@@ -35,13 +35,14 @@ from uqff.quant.dtypes import F32
 from uqff.quant.floats import split_range
 from uqff.quant.types import TYPES
 from uqff.sources.fingerprint import Fingerprint, read_fingerprint
+from uqff.sources.labels import read_encoding_labels
 from uqff.sources.uqff_export import ROPE_LAYOUT
 from uqff.storage.folder import Folder, LocalFolder
 from uqff.targets.files import (
+    collect_metadata,
     list_present_files,
     make_source_metadata,
     plan_side_files,
-    select_carried_metadata,
 )
 from uqff.targets.mistralrs.common import name_shard_set
 from uqff.targets.replacing import find_stale_side_files, is_loaded, list_foreign_side_files
@@ -53,7 +54,7 @@ _TRACES_OF_SAVING = ("dtype", "torch_dtype", "transformers_version", "_name_or_p
 def plan_export(request: Request, model: Model, variants: Sequence[Variant]) -> Outputs:
     """Lay out the variants' shards, and those shared files that the folder must get."""
     output = request.output
-    metadata, residual = select_carried_metadata(model), variants[0].residual
+    metadata, residual = collect_metadata(request, model), variants[0].residual
     residual_file = plan_residual_file(residual, metadata)
     files, descriptions, needed = [], [], []
     for variant in variants:
@@ -62,7 +63,10 @@ def plan_export(request: Request, model: Model, variants: Sequence[Variant]) -> 
             key: LayerViews(layer.weight, layer.bias) for key, layer in variant.layers.items()
         }
         source_keys = make_source_metadata(variant)
-        shards = plan_shard_files(stem, layers, metadata, request.max_shard_size, source_keys)
+        encoding = {} if variant.is_retyped else read_encoding_labels(model)
+        shards = plan_shard_files(
+            stem, layers, encoding | metadata, request.max_shard_size, source_keys
+        )
         descriptions.append(_describe_variant(stem, shards, variant))
         needed.append([*shards, residual_file])
         files += shards

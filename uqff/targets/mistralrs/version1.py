@@ -22,11 +22,13 @@ from uqff.targets.mistralrs.common import MistralRs
 from uqff.targets.mistralrs.folder import plan_export
 from uqff.targets.mistralrs.obstacles import find_export_obstacles
 from uqff.targets.mistralrs.spares import add_spares
-from uqff.targets.target import Arrangement, Layer, Obstacle, TypeChoice, Variant
+from uqff.targets.target import Arrangement, CardFacts, Layer, Obstacle, TypeChoice, Variant
 from uqff.targets.types import choose_portable_dtype
 
 
 class MistralRs1(MistralRs):
+    card_facts = CardFacts("UQFF", "mistral.rs", "mistralrs run -m . --from-uqff {file}")
+
     @property
     def needs_layers(self) -> bool:
         return True
