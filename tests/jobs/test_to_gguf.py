@@ -50,12 +50,16 @@ def test_q_and_k_of_a_real_gguf_are_as_close_to_the_source_as_the_other_layers(t
     assert all(relative_rmse(found[name], values) < 0.1 for name, values in weights().items())
 
 
-@pytest.mark.filterwarnings("ignore:mistral.rs has no loader")
 @pytest.mark.parametrize("name", GGUF_ARCHITECTURES)
 def test_every_architecture_keeps_its_bytes_and_keys_through_uqff(name, tmp_path):
     uqff.make_model(tmp_path / "source", name, **SMALL)
     uqff.quantize(tmp_path / "source", first := tmp_path / "first.gguf", "q4_0")
     assert uqff.verify(first, original=tmp_path / "source").findings == ()
+    if GGUF_ARCHITECTURES[name].architecture.mistralrs is None:
+        # It is written for mistral.rs as another architecture, with other values.
+        with pytest.raises(uqff.UnsupportedError, match="--fallback"):
+            uqff.convert(first, tmp_path / "uqff", "uqff")
+        return
     uqff.convert(first, tmp_path / "uqff", "uqff")
     uqff.convert(tmp_path / "uqff", tmp_path / "second.gguf")
     assert (tmp_path / "second.gguf").read_bytes() == first.read_bytes()
