@@ -141,7 +141,10 @@ def test_a_setting_that_llama_cpp_would_get_wrong_is_refused_by_name(name, chang
 
 @pytest.mark.parametrize(
     ("name", "changes", "cause"),
-    [("qwen3_next", {}, "architecture is 'qwen3_next'"), ("qwen3", {"attention_bias": True}, "o_proj.bias")],
+    [
+        ("qwen3_next", {}, "architecture is 'qwen3_next'"),
+        ("qwen3", {"attention_bias": True}, "o_proj.bias"),
+    ],
 )
 def test_a_model_that_llama_cpp_would_not_load_is_refused(name, changes, cause, tmp_path):
     uqff.make_model(tmp_path / "source", name, config=changes, **SMALL)

@@ -21,7 +21,8 @@ def stack_old_experts(views: Mapping[str, View]) -> dict[str, View]:
         if match := OLD_EXPERT.fullmatch(name):
             groups[f"{match['key']}_exps.weight"][int(match["number"])] = name
 
-    stacks, stacked = {}, set()
+    stacks: dict[str, tuple[str, View]] = {}  # each with its name, by that of its first expert
+    stacked: set[str] = set()
     for stack_name, names in groups.items():
         experts = [views[names[number]] for number in range(len(names)) if number in names]
         are_alike = len({expert.shape for expert in experts}) == 1 and all(map(_is_matrix, experts))

@@ -193,7 +193,7 @@ GEMMA2 = replace(
 )
 
 
-def _list_patterned_blocks(settings: Settings) -> list[str]:
+def _list_patterned_blocks(settings: Settings) -> list[Any]:
     """The pattern is an interval, or a list that says for each block whether it has a window."""
     pattern = settings.get("sliding_window_pattern")
     if not isinstance(pattern, list):
