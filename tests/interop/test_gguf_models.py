@@ -142,6 +142,7 @@ def test_defaults_are_those_of_transformers(name):
     assert assumed == {key: actual[key] for key in assumed}
 
 
+@pytest.mark.filterwarnings("ignore:.*mistral.rs routes as Tencent")
 @pytest.mark.parametrize(
     "name", [name for name, row in GGUF_ARCHITECTURES.items() if row.architecture.mistralrs]
 )
@@ -155,9 +156,9 @@ def test_mistral_rs_runs_a_gguf_as_it_runs_the_checkpoint(name, tmp_path):
         for at in ("direct", "through")
     )
     direct, through = map(mistral_rs.log_probabilities, models)
-    np.testing.assert_allclose(
-        through, direct, atol=0.1 if name == "mixtral" else 1e-4
-    )  # its router is not q8_0 here
+    # A router that is q8_0 in the direct export is F32 in the GGUF.
+    has_other_router = GGUF_ARCHITECTURES[name].architecture.mistralrs.quantizes_routers
+    np.testing.assert_allclose(through, direct, atol=0.1 if has_other_router else 1e-4)
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,7 @@ def test_q_and_k_of_a_real_gguf_are_as_close_to_the_source_as_the_other_layers(t
     assert all(relative_rmse(found[name], values) < 0.1 for name, values in weights().items())
 
 
+@pytest.mark.filterwarnings("ignore:.*mistral.rs routes as Tencent")
 @pytest.mark.parametrize("name", GGUF_ARCHITECTURES)
 def test_every_architecture_keeps_its_bytes_and_keys_through_uqff(name, tmp_path):
     uqff.make_model(tmp_path / "source", name, **SMALL)

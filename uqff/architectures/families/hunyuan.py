@@ -13,6 +13,7 @@ from uqff.architectures.gguf_form import (
     TypedKey,
     make_setting_error,
     read_attention_bias,
+    read_expert_counts,
 )
 from uqff.architectures.gguf_keys import GgufKeys
 from uqff.architectures.modules import Attention, GatedMlp, list_shared_expert
@@ -94,6 +95,33 @@ def _restate_moe(settings: Settings) -> Config:
     return {key: value for key, value in usual.items() if settings.get(key) is None}
 
 
+def _get_uniform_size(settings: Settings, key: str, otherwise: int | None = None) -> int:
+    """Return a size that a config may list for each block, and that GGUF states once."""
+    sizes = {
+        settings.select_block(key, block).get_size(key, otherwise)
+        for block in range(settings.blocks)
+    }
+    if len(sizes) > 1:
+        raise make_setting_error(key, settings.get(key), "has one value for all blocks")
+    return sizes.pop()
+
+
+def _write_moe_keys(form: GgufForm, settings: Settings) -> Iterator[TypedKey]:
+    width = settings.get_size("intermediate_size")
+    yield "expert_count", "u32", _get_uniform_size(settings, "num_experts")
+    yield "expert_used_count", "u32", _get_uniform_size(settings, "moe_topk", 1)
+    yield "expert_feed_forward_length", "u32", width
+    yield "expert_shared_feed_forward_length", "u32", width
+
+
+def _read_moe_keys(keys: GgufKeys, settings: Settings, views: GgufViews) -> Config:
+    width = settings.get_size("intermediate_size")
+    if keys.get_size("expert_shared_feed_forward_length", width) != width:
+        raise keys.make_unsupported_error("expert_shared_feed_forward_length")
+    count, used = read_expert_counts(keys, views)
+    return {"num_experts": count, "moe_topk": used}
+
+
 HUNYUAN_MOE = replace(
     HUNYUAN_DENSE,
     name="hunyuan_v1_moe",
@@ -104,7 +132,13 @@ HUNYUAN_MOE = replace(
         quantizes_routers=True,
         deviation="routes as Tencent's own code does, which limits the tokens that an expert takes",
     ),
-    gguf=None,
+    gguf=GgufForm(
+        "hunyuan-moe",
+        writers=(_check_head_norms, _write_moe_keys),
+        readers=(read_attention_bias, _read_head_norms, _read_moe_keys),
+        has_experts=True,
+        rope_scalings=("dynamic",),
+    ),
     example=_make_moe_example,
 )
 
