@@ -94,7 +94,7 @@ def answer_call(arguments: Sequence[str]) -> Answer:
         return CLAIMS
     try:
         return decode(Path(paths[0])) if call == "decode" else encode(*map(Path, paths))
-    except (ValueError, LookupError, OverflowError) as error:  # it has no errors of its own
+    except (ValueError, LookupError, OverflowError, gguf.QuantError) as error:
         return {"verdict": "invalid", "message": repr(error)}
 
 

@@ -189,9 +189,10 @@ GGML_ENCODERS = {
 }
 
 
-def encode_ggml(values: Array, type: str) -> tuple[int, bytes]:
+def encode_ggml(values: Array, row_length: int, type: str) -> tuple[int, bytes]:
     """Return the code of a GGML type, and the blocks that hold these values."""
     code, block_size, encode = GGML_ENCODERS[type]
+    require(not row_length % block_size, "layer-shape")
     return code, encode(values.reshape(-1, block_size))
 
 

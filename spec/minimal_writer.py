@@ -115,7 +115,7 @@ def make_shape_field(shape: list[int]) -> Tensor:
 
 
 def make_ggml_layer(values: Array, shape: list[int], type: str) -> Layer:
-    code, data = quantizers.encode_ggml(values, type)
+    code, data = quantizers.encode_ggml(values, shape[-1], type)
     weight = Tensor("U8", [len(data)], data)
     parts = {"dtype": make_u32(code), "shape": make_shape_field(shape), "weight": weight}
     return Layer(GGML, parts)
@@ -318,7 +318,7 @@ def make_gguf_payload(asked: Asked) -> tuple[int, bytes]:
     if type == "mxfp4":
         exponents, codes = quantizers.quantize_mxfp4(values)
         return 39, quantizers.join_fields(exponents, quantizers.pack_field(codes, 4, 16))
-    return quantizers.encode_ggml(values, type)
+    return quantizers.encode_ggml(values, int(asked["shape"][-1]), type)
 
 
 def pad_for_gguf(data: bytes) -> bytes:

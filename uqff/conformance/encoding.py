@@ -14,6 +14,7 @@ from uqff.core.plan import OutputFile
 from uqff.core.recode import recode
 from uqff.core.tensor import Tensor
 from uqff.core.view import Stored, View
+from uqff.errors import InvalidError
 from uqff.execution.fill import fill
 from uqff.formats.gguf.schemas import Metadata
 from uqff.formats.gguf.writing import plan_gguf_files
@@ -45,7 +46,11 @@ def make_source_view(asked: Mapping[str, Any]) -> View:
 def _make_stored_view(asked: Mapping[str, Any]) -> View:
     type = asked["type"]
     codec = Dense(DTYPES[type]) if type in DTYPES else find_codec(type)
-    return recode(make_source_view(asked), codec)
+    source = make_source_view(asked)
+    if cause := codec.find_misfit(source.shape):
+        message = f"{codec.name} cannot hold the shape {list(source.shape)}: {cause}"
+        raise InvalidError("layer-shape", message)
+    return recode(source, codec)
 
 
 def _plan_safetensors(request: Request, views: Views) -> OutputFile:

@@ -37,6 +37,12 @@ def _pack_awkward_values(dtype: str) -> Entry:
     return draw_entry(dtype, (3, 4))
 
 
+def _draw_shapes() -> dict[str, Entry]:
+    """Draw tensors with sizes of 1, with three dimensions, and with a size that no byte holds."""
+    shapes = {"row.weight": (1, 260), "row.bias": (1,), "column": (3, 1), "stack": (3, 2, 5)}
+    return {name: draw_entry("F32", shape) for name, shape in shapes.items()}
+
+
 def _generate_safetensors_cases() -> Iterator[Case]:
     vectors = {dtype: draw_entry(dtype, (3,)) for dtype, bits in BITS.items() if bits >= 8}
     float8 = {dtype.lower(): entry for dtype, entry in vectors.items() if "F8" in dtype}
@@ -59,6 +65,7 @@ def _generate_safetensors_cases() -> Iterator[Case]:
     yield request.expect_written("shapes-and-metadata", "A scalar, an empty tensor and metadata.")
     request = Request(dict.fromkeys(("é", "\U0001f600", 'a"\\\n'), draw_entry("F32", (2,))))
     yield request.expect_written("odd-names", "The header's length counts bytes, not characters.")
+    yield Request(_draw_shapes()).expect_written("shapes", "No dimension is dropped or merged.")
     for length in range(1, 9):
         request = Request({"n" * length: draw_entry("F64", (2,))})
         description = "One of these eight headers ends at each remainder of 8, until it is padded."
@@ -186,6 +193,8 @@ def _generate_cast_cases() -> Iterator[Case]:
     overflowing = Cast(too_large, pack_entry("F16", (1, 32), [math.inf, *range(31)]))
     refuse = _request_layer(NEWEST_1X, overflowing).expect_refusal
     yield refuse("invalid", "values-in-range", "cast-overflows", "70,000 exceeds f16.")
+    refuse = Request({"output.weight": overflowing}, gguf_keys=GGUF_KEYS).expect_refusal
+    yield refuse("invalid", "values-in-range", "cast-overflows-in-gguf", "70,000 exceeds f16.")
 
 
 def _generate_gguf_cases() -> Iterator[Case]:
@@ -209,6 +218,9 @@ def _generate_gguf_cases() -> Iterator[Case]:
     request = Request({"n" * 20: draw_entry("F32", (1, 3))}, gguf_keys=GGUF_KEYS)
     description = "With no key of the writer's own, the header ends at a multiple of 32."
     yield request.expect_written("gguf-no-padding", description)
+
+    request = Request(_draw_shapes(), gguf_keys=GGUF_KEYS)
+    yield request.expect_written("gguf-shapes", "No dimension is dropped or merged.")
 
 
 def generate_cases() -> Iterator[Case]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 from uqff.conformance.cases.blocks import BLOCK_TYPES
@@ -143,6 +144,9 @@ def _draw_samples(type: str) -> list[_Sample]:
     if type in BLOCK_TYPES and BLOCK_TYPES[type].block_size == 256 and type != "q8k":
         weight = _draw_weight(type, "BF16", [_halve_all_but_first_group])
         samples.append(_Sample(f"{block}.self_attn.o_proj", "blk.0.attn_output", weight))
+    if _get_row_length(type) < 256:  # a size that no byte holds
+        weight = Quantized(draw_entry("BF16", (1, 256), seed=type), type)
+        samples.append(_Sample(f"{block}.mlp.down_proj", "blk.0.ffn_down", weight))
     if QUANTIZED_TYPES[type].feature in _STACKED_KINDS:
         stack = _draw_weight(type, "BF16", real_sizes * 2, outer_shape=(3, 2))
         bias = draw_entry("F32", (3, 2), seed=type)
@@ -219,9 +223,27 @@ def _generate_value_faults() -> Iterator[Case]:
         yield refuse("invalid", "values-finite", f"nan-in-{type}", "No NaN is quantized.")
 
 
+def _generate_container_faults() -> Iterator[Case]:
+    """Yield faults for each container, in the two types that a small writer most likely has."""
+    for type in ("q4_0", "q8_0"):
+        ragged = {"0.weight": Quantized(draw_entry("F32", (2, 48)), type)}
+        requests = {
+            "0.x": Request(ragged, NEWEST_0X),
+            "1.x": Request(ragged, NEWEST_1X),
+            "gguf": Request(ragged, gguf_keys=GGUF_KEYS),
+        }
+        for container, request in requests.items():
+            name, description = f"{type}-in-{container}", "Three blocks in all, in rows of 48."
+            yield request.expect_refusal("invalid", "layer-shape", f"ragged-{name}", description)
+            refuse = replace(request, tensors=_request_row(type, math.nan).tensors).expect_refusal
+            if (type, container) != ("q8_0", "1.x"):  # which is the case "nan"
+                yield refuse("invalid", "values-finite", f"nan-{name}", "No NaN is quantized.")
+
+
 def generate_cases() -> Iterator[Case]:
     """Yield the cases of the group `encode` in which a writer quantizes."""
     yield from _generate_type_cases()
     yield from _generate_mixed_cases()
     yield from _generate_exact_cases()
     yield from _generate_value_faults()
+    yield from _generate_container_faults()

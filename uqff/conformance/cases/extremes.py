@@ -106,6 +106,14 @@ def _generate_size_layers() -> Iterator[SoundLayers]:
         description = f"An empty weight with {WIDE_SIZE:,} columns, which takes all of a u32."
         yield SoundLayers(f"wide-size-{layer.feature}", description, [layer], "layer-shape")
 
+    # A reader may have a single type of a family, and then gets none of the cases above.
+    for type in ("q4_0", "q4k"):
+        description = f"An empty weight with {WIDE_SIZE:,} columns, and one of over 255 bytes."
+        pair = [draw_ggml(type, (0, WIDE_SIZE)), draw_ggml(type, (2, 256))]
+        yield SoundLayers(f"wide-size-{type}", description, pair, "layer-shape")
+    description = "A weight of over 255 bytes."
+    yield SoundLayers("afq4-long", description, [draw_afq(4, (2, 320))], "payload-length")
+
     layer = draw_f8q8((257, 32))
     yield SoundLayers("f8q8-many-blocks", "257 rows and blocks.", [layer], "payload-length")
     # The payloads are mostly zeros, so that they take next to no room in a repository.

@@ -73,6 +73,7 @@ def make_awkward_keys() -> dict[str, Value]:
         "f32": ("array", ("f32", [2**-149, -(2.0**127)])),
         "long.array": ("array", ("u8", [*range(256), *range(44)])),
         "long.text": ("str", "0123456789" * 30),
+        "général": ("u8", 1),
         "tokens": ("array", ("str", ["\ufeffusing", "", "\U0001f600", " \r\n"])),
     }
 
@@ -93,6 +94,19 @@ def _pack_part(number: int, tensor: str, *, part_count: int = 2, tensor_count: i
     keys["split.count"] = ("u16", part_count)
     keys["split.tensors.count"] = ("i32", tensor_count)
     return pack_gguf(keys, {tensor: _TENSORS[tensor]})
+
+
+def _pack_ten_parts() -> tuple[Files, dict[str, GgufTensor]]:
+    """Pack a split model whose first part has only keys. Return its files and its tensors."""
+    files = {}
+    tensors: dict[str, GgufTensor] = {}
+    for number in range(10):
+        keys: dict[str, Value] = {"split.no": ("u16", number), "split.count": ("u16", 10)}
+        own = {f"t{number}": draw_tensor("f32", (number,))} if number else {}
+        name = f"Tiny-1.5B-F32-{number + 1:05}-of-00010.gguf"
+        files[name] = pack_gguf(keys if number else _KEYS | keys, own)
+        tensors |= own
+    return files, tensors
 
 
 def _generate_key_cases() -> Iterator[Case]:
@@ -126,6 +140,27 @@ def _generate_awkward_key_cases() -> Iterator[Case]:
     content = files[_FILE][:type_offset] + b"\7" + files[_FILE][type_offset + 1 :]
     description, files = "Any byte but 0 is true.", {_FILE: content}
     yield expect_valid("bool-128", description, files, {}, ["gguf-fields"], metadata={"a": True})
+
+
+def _generate_awkward_header_cases() -> Iterator[Case]:
+    accept = partial(expect_valid, rules=_HEADER_RULES)
+    files = _pack_file({"tokens": ("array", ("str", [b"\xe2\x82", b"\xac"]))}, _TENSORS)
+    yield accept("text-not-utf8", "Two tokens are the pieces of one character.", files, _TENSORS)
+
+    keys: dict[str, Value] = {"constructor": ("u8", 1), "toString": ("u8", 2)}
+    tensors = dict.fromkeys(keys, _A)
+    description = "Names that every JavaScript object seems to have already."
+    files = _pack_file(keys, tensors)
+    yield accept("inherited-names", description, files, tensors, metadata=strip_types(keys))
+
+    shapes = {"row": (1, 3), "column": (3, 1), "one": (1, 1, 1), "stack": (3, 2, 5)}
+    tensors = {name: draw_tensor("f32", shape) for name, shape in shapes.items()}
+    description = "No dimension is dropped or merged."
+    yield accept("sizes-of-one", description, _pack_file(_KEYS, tensors), tensors)
+
+    files = {_FILE: pack_gguf(_KEYS, alignment=1)}
+    description = "A file without tensors, such as a vocabulary, may end with its last key."
+    yield accept("header-only", description, files, {}, metadata=strip_types(_KEYS))
 
 
 def _generate_single_type_cases() -> Iterator[Case]:
@@ -178,6 +213,12 @@ def _generate_tensor_cases() -> Iterator[Case]:
         files, description = _pack_file(_KEYS, tensors), f"Blocks of {type}, which UQFF lacks."
         yield expect_valid(type, description, files, tensors, _VALUE_RULES, features=features)
 
+        scales = extremes.choose_extreme_scales(type)
+        tensors = {"a": draw_tensor(type, (4, block_type.block_size), scales)}
+        files, description = _pack_file(_KEYS, tensors), "Subnormal, zero and huge scales."
+        name = f"{type}-scales"
+        yield expect_valid(name, description, files, tensors, _VALUE_RULES, features=features)
+
 
 def _generate_big_endian_cases() -> Iterator[Case]:
     keys = make_keys_of_every_type()
@@ -212,11 +253,35 @@ def _generate_big_endian_cases() -> Iterator[Case]:
         details=["big-endian"],
     )
 
+    # For each type, the bytes of a block, and the offset and size of each number that is swapped.
+    layouts: dict[str, tuple[int, list[tuple[int, int]]]] = {
+        "q4_0": (18, [(0, 2)]),
+        "q8_0": (34, [(0, 2)]),
+        "q4k": (144, [(0, 2), (2, 2)]),
+        "q6k": (210, [(208, 2)]),
+    }
+    for type in ("bf16", "f64", "i16", "i64"):
+        nbytes = BITS[type.upper()] // 8
+        layouts[type] = (nbytes, [(0, nbytes)])
+    for type, (block_nbytes, fields) in layouts.items():
+        row_length = BLOCK_TYPES[type].block_size if type in BLOCK_TYPES else 3
+        tensors = {"a": swap_bytes(draw_tensor(type, (2, row_length)), block_nbytes, *fields)}
+        yield expect_valid(
+            f"big-endian-{type}",
+            f"The header and a tensor of {type} are swapped.",
+            _pack_file(_KEYS, tensors, order=">"),
+            tensors,
+            _HEADER_RULES,
+            features=["ggml"] if type in BLOCK_TYPES else [],
+            details=["big-endian"],
+        )
+
 
 def _generate_padding_cases() -> Iterator[Case]:
     accept = partial(expect_valid, tensors=_TENSORS, rules=["gguf-alignment"])
     yield accept("alignment-256", "A wider alignment.", _pack_aligned(256))
     yield accept("alignment-8", "A narrower alignment.", _pack_aligned(8))
+    yield accept("alignment-4", "A power of two that is no multiple of 8.", _pack_aligned(4))
     # The preamble, the key without its text, and the two tensors take 24, 21 and 41 + 33 bytes.
     files = _pack_file({"k": ("str", "x" * 9)}, _TENSORS)
     yield accept("header-fills-alignment", "The header needs no padding.", files)
@@ -243,6 +308,10 @@ def _generate_unportable_cases() -> Iterator[Case]:
     yield accept("reordered", "The payloads lie in another order.", files, _TENSORS)
     files = _pack_aligned(24)
     yield accept("alignment-24", "A multiple of 8 that is no power of two.", files, _TENSORS)
+    files = _pack_file({"general.alignment": ("u64", 256)}, _TENSORS, alignment=256)
+    yield accept("alignment-u64", "The alignment is an integer of another type.", files, _TENSORS)
+    tensors = {"a": draw_tensor("f32", (2, 1, 2, 1, 3))}
+    yield accept("rank-5", "A tensor has five dimensions.", _pack_file(_KEYS, tensors), tensors)
     tensors = {"n" * 64: _A}
     yield accept("long-name", "A tensor's name has 64 bytes.", _pack_file(_KEYS, tensors), tensors)
 
@@ -254,6 +323,11 @@ def _generate_split_cases() -> Iterator[Case]:
     accept = partial(expect_valid, tensors=_TENSORS, rules=rules, details=details)
     yield accept("split", "Two parts.", both)
     yield accept("from-last-part", "Any part opens the set.", both, options={"file": _SECOND_PART})
+    description = "Ten parts under a real name. The first has no tensors, and none has their total."
+    files, tensors = _pack_ten_parts()
+    yield expect_valid("ten-parts", description, files, tensors, rules, details=details)
+    files = _pack_file(_KEYS | {"split.no": ("u16", 0), "split.count": ("u16", 1)}, _TENSORS)
+    yield expect_valid("one-part", "A count of 1 is no split.", files, _TENSORS, rules)
 
     refuse = partial(expect_refusal, "invalid", "names-unique", details=details)
     files = first | {_SECOND_PART: _pack_part(1, "a")}
@@ -290,7 +364,13 @@ def _generate_header_faults() -> Iterator[Case]:
     content = pack_gguf({"a": ("array", ("u8", [7] * 5))})
     yield refuse("array-huge", "An array claims 2^63 values.", _claim_huge_count(content, 41))
 
+    files = {_FILE: b"GGUX" + _SOUND_FILE[4:]}
+    yield expect_refusal("malformed", "file-is-model", "magic-wrong", "It starts GGUX.", files)
+
     refuse = partial(expect_refusal, "malformed", "gguf-fields")
+    files = _pack_file(_KEYS, {"name": _A})
+    files = {_FILE: files[_FILE].replace(b"name", b"nam\xff")}
+    yield refuse("name-not-utf8", "A tensor's name is no UTF-8.", files)
     yield refuse("value-type-13", "A key has the type 13.", _pack_file({"a": ("unknown", 0)}))
     yield refuse("key-not-utf8", "A key's name is no UTF-8.", _pack_file([(b"\xff", ("u8", 0))]))
 
@@ -340,6 +420,8 @@ def _generate_tensor_faults() -> Iterator[Case]:
     refuse = partial(expect_refusal, "invalid", "gguf-alignment")
     files = _pack_file({"general.alignment": ("u32", 0)}, _TENSORS)
     yield refuse("alignment-0", "The alignment is 0.", files)
+    files = _pack_file({"general.alignment": ("str", "32")}, _TENSORS)
+    yield refuse("alignment-text", "The alignment is a string.", files)
     yield refuse("alignment-12", "The alignment is 12.", _pack_aligned(12))
     files = _pack_file(_KEYS, _TENSORS, offsets=(0, 48))
     yield refuse("offset-unaligned", "A payload starts at 48.", files)
@@ -358,6 +440,7 @@ def generate_cases() -> Iterator[Case]:
     """Yield the cases of the group `gguf`."""
     yield from _generate_key_cases()
     yield from _generate_awkward_key_cases()
+    yield from _generate_awkward_header_cases()
     yield from _generate_tensor_cases()
     yield from _generate_single_type_cases()
     yield from _generate_big_endian_cases()
