@@ -56,7 +56,7 @@ def _print_result(result: "ConvertResult", dry_run: bool) -> None:
 @add_output_option("A folder, or a .gguf or .safetensors file.")
 @click.option(
     "--to",
-    type=FormatChoice(["uqff", "uqff-0", "safetensors", "gguf"]),
+    type=FormatChoice(["uqff", "uqff-0", "safetensors", "gguf", "mlx"]),
     help="The format.  [default: by OUT]",
 )
 @click.option(
@@ -86,6 +86,7 @@ def command(source: str, output: str, as_json: bool, **keywords: Any) -> None:
     --to uqff-0       the record format, for mistral.rs up to 0.8.3
     --to safetensors  for transformers; also joins, reshards and casts
     --to gguf         one file for llama.cpp, tokenizer included
+    --to mlx          a folder for mlx_lm
     """
     from uqff.jobs.convert import convert
 

@@ -138,7 +138,9 @@ def _print_result(result: "QuantizeResult", dry_run: bool, seconds: float) -> No
 )
 @click.option("--mix", multiple=True, metavar="MIX[,MIX]", help="In place of -t; see above.")
 @add_output_option("A folder, or a file that ends in .gguf.")
-@click.option("--to", type=FormatChoice(["uqff", "gguf"]), help="The format.  [default: by OUT]")
+@click.option(
+    "--to", type=FormatChoice(["uqff", "gguf", "mlx"]), help="The format.  [default: by OUT]"
+)
 @click.option(
     "--imatrix", metavar="FILE", help="An importance matrix from llama.cpp or mistral.rs."
 )

@@ -1,6 +1,7 @@
 """`uqff.convert`."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -9,15 +10,16 @@ from uqff.core.model import Repair
 from uqff.core.plan import Dropped, Outputs, WrittenFile
 from uqff.errors import ArgumentError
 from uqff.execution.execute import Running, execute
-from uqff.execution.recipe import Inputs, Recipe
+from uqff.execution.recipe import Inputs
 from uqff.execution.workers import Progress
 from uqff.formats.shard_sizes import parse_size
 from uqff.jobs.assignment import KeepTypes
 from uqff.jobs.keys import Keys, collect_job_keys
-from uqff.jobs.naming import check_name, derive_name, derive_repository
+from uqff.jobs.naming import check_name
 from uqff.jobs.pins import find_layer_codec
 from uqff.jobs.pipeline import Recoded, plan_job
 from uqff.jobs.reprs import format_briefly
+from uqff.jobs.source import Adapters, JobSource, ModelRecipe, describe_source
 from uqff.opening.models import Reading
 from uqff.quant.dtypes import DType, find_dtype
 from uqff.spelling import make_path, normalize_format_name
@@ -56,11 +58,9 @@ class ConvertResult:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ConvertRecipe(Recipe[ConvertResult]):
+class ConvertRecipe(ModelRecipe[ConvertResult]):
     to: str
     name: str | None
-    source_name: str
-    source_repository: str | None
     keys: tuple[tuple[str, Any], ...]
     card: bool
     dtype: DType | None
@@ -68,7 +68,7 @@ class ConvertRecipe(Recipe[ConvertResult]):
     original: Location | None = field(repr=False)
 
     def plan(self, inputs: Inputs) -> tuple[Outputs, ConvertResult]:
-        stored = inputs.model(self.source, self.reading)
+        stored = self.open_source(inputs)
         request = Request(
             self.output,
             self.file,
@@ -98,14 +98,16 @@ class ConvertRecipe(Recipe[ConvertResult]):
 
 
 def convert(
-    source: Location,
+    source: JobSource,
     output: str | os.PathLike[str],
-    to: Literal["uqff", "uqff-0", "safetensors", "gguf"] | None = None,
+    to: Literal["uqff", "uqff-0", "safetensors", "gguf", "mlx"] | None = None,
     *,
     name: str | None = None,
     dtype: Any = None,
     fallback: str | None = None,
     original: Location | None = None,
+    lora: Adapters = (),
+    config: Mapping[str, Any] | None = None,
     set: Keys = (),
     card: bool = False,
     dry_run: bool = False,
@@ -133,6 +135,8 @@ def convert(
         fallback: The type for layers whose blocks the format cannot hold. Without it, such a layer
             is an error.
         original: The checkpoint that the source was made from, to supply what the source lacks.
+        lora: PEFT adapters to merge into the source, each as `ADAPTER` or `ADAPTER:WEIGHT`.
+        config: The model's config, if the source is a mapping of tensors.
         set: Keys to add to the metadata or to change, as for `edit`.
         card: Also write a README.md for the model's page, or add rows to the table of one.
         dry_run: Plan the job and return its result, with exact sizes, but write nothing.
@@ -159,15 +163,13 @@ def convert(
     if format not in TARGETS:
         raise ArgumentError(f"say which format to write, with --to (to=): {', '.join(TARGETS)}")
     recipe = ConvertRecipe(
-        source=source,
+        **describe_source(source, config, lora),
         output=make_path(output),
         force=force,
         reading=Reading(variant, allow_newer, world_size),
         max_shard_size=None if max_shard_size is None else parse_size(max_shard_size),
         to=format,
         name=check_name(name),
-        source_name=derive_name(source),
-        source_repository=derive_repository(source),
         keys=collect_job_keys(set, format),
         card=card,
         dtype=None if dtype is None else _find_float_dtype(dtype),

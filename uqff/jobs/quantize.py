@@ -11,7 +11,7 @@ from uqff.core.model import Repair
 from uqff.core.plan import Dropped, Outputs, WrittenFile
 from uqff.errors import ArgumentError, quote, warn
 from uqff.execution.execute import Running, execute
-from uqff.execution.recipe import Inputs, Recipe
+from uqff.execution.recipe import Inputs
 from uqff.execution.workers import Progress
 from uqff.formats.shard_sizes import parse_size
 from uqff.formats.side_files import read_side_file
@@ -19,10 +19,11 @@ from uqff.jobs.assignment import Assignment, OneType
 from uqff.jobs.importance import ImportanceMatrix
 from uqff.jobs.keys import Keys, collect_job_keys
 from uqff.jobs.mixes import MIXES, NamedMix, find_mix
-from uqff.jobs.naming import check_name, derive_name, derive_repository
+from uqff.jobs.naming import check_name
 from uqff.jobs.pins import Pin, parse_pin
 from uqff.jobs.pipeline import PlannedVariant, plan_job, summarize_planned_variant
 from uqff.jobs.reprs import format_briefly
+from uqff.jobs.source import Adapters, JobSource, ModelRecipe, describe_source
 from uqff.jobs.summary import VariantSummary
 from uqff.jobs.topology import parse_topology
 from uqff.opening.models import Reading
@@ -35,7 +36,7 @@ from uqff.storage.folder import Location
 from uqff.targets.registry import make_target
 from uqff.targets.target import Layer, Request, Variant
 
-_FORMATS = ("uqff", "gguf")
+_FORMATS = ("uqff", "gguf", "mlx")
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,12 +97,10 @@ class QuantizeResult:
 
 
 @dataclass(frozen=True, kw_only=True)
-class QuantizeRecipe(Recipe[QuantizeResult]):
+class QuantizeRecipe(ModelRecipe[QuantizeResult]):
     variants: tuple[str, ...]  # each a type, in lower case, or a mix, in upper case
     to: str
     name: str | None
-    source_name: str
-    source_repository: str | None
     keys: tuple[tuple[str, Any], ...]
     card: bool
     pins: tuple[tuple[str, str], ...]
@@ -110,7 +109,7 @@ class QuantizeRecipe(Recipe[QuantizeResult]):
 
     def plan(self, inputs: Inputs) -> tuple[Outputs, QuantizeResult]:
         pins, importances = self._read_pins(inputs), self._read_importances(inputs)
-        stored = inputs.model(self.source, self.reading)
+        stored = self.open_source(inputs)
         if any(not view.is_dense for view in stored.views.values()):
             warn(
                 f"{stored.name} is quantized already, and quantizing twice adds up both errors; "
@@ -216,16 +215,18 @@ def _warn_if_unused(importances: ImportanceMatrix, layers: Sequence[QuantizedLay
 
 
 def quantize(
-    source: Location,
+    source: JobSource,
     output: str | os.PathLike[str],
     type: str | int | Iterable[str] | None = None,
     *,
     mix: str | Iterable[str] | None = None,
     name: str | None = None,
-    to: Literal["uqff", "gguf"] | None = None,
+    to: Literal["uqff", "gguf", "mlx"] | None = None,
     imatrix: Location | None = None,
     pin: Mapping[str, str] | Iterable[str] = (),
     topology: Location | None = None,
+    lora: Adapters = (),
+    config: Mapping[str, Any] | None = None,
     set: Keys = (),
     card: bool = False,
     dry_run: bool = False,
@@ -244,8 +245,8 @@ def quantize(
     Anything that will keep the runtime from running the output draws a `UqffWarning`.
 
     Args:
-        source: A model's folder, one of its files, a URL such as `hf://org/name`, bytes, or an
-            open binary file.
+        source: A model's folder, one of its files, a URL such as `hf://org/name`, bytes, an
+            open binary file, an open `Checkpoint`, or a mapping of arrays or torch tensors.
         output: The folder to write, or a file whose name ends in `.gguf`.
         type: The type for most layers, such as `"q4k"`. Several, as a list or with commas between
             them, give one variant each. `"Q4_K_M"`, which is no type, is taken as that mix.
@@ -259,6 +260,8 @@ def quantize(
             or texts of the form `REGEX=TYPE`. The last that matches wins. One that matches no
             name of the checkpoint is tried on GGUF's names, such as `blk.0.ffn_down.weight`.
         topology: A YAML file that gives types to layers as mistral.rs does. A pin wins over it.
+        lora: PEFT adapters to merge into the source, each as `ADAPTER` or `ADAPTER:WEIGHT`.
+        config: The model's config, if the source is a mapping of tensors.
         set: Keys to add to the metadata or to change, as for `edit`.
         card: Also write a README.md for the model's page, or add rows to the table of one.
         dry_run: Plan the job and return its result, with exact sizes, but write nothing.
@@ -287,7 +290,7 @@ def quantize(
     if format not in _FORMATS:
         raise ArgumentError(f"quantize writes {' or '.join(_FORMATS)}")
     recipe = QuantizeRecipe(
-        source=source,
+        **describe_source(source, config, lora),
         output=make_path(output),
         force=force,
         reading=Reading(variant, allow_newer, world_size),
@@ -295,8 +298,6 @@ def quantize(
         variants=variants,
         to=format,
         name=check_name(name),
-        source_name=derive_name(source),
-        source_repository=derive_repository(source),
         keys=collect_job_keys(set, format),
         card=card,
         pins=_list_pins(pin),
