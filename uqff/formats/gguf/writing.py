@@ -138,7 +138,8 @@ def _list_tensor_rows(views: Mapping[str, View]) -> Iterator[TensorRow]:
         offset += padded(view.nbytes, DEFAULT_ALIGNMENT)
 
 
-def _plan_file(name: str, metadata: Metadata, views: Mapping[str, View]) -> OutputFile:
+def plan_gguf_file(name: str, metadata: Metadata, views: Mapping[str, View]) -> OutputFile:
+    """Plan one file that holds exactly these keys and tensors."""
     with locate_errors(name):
         header = encode_header(metadata, list(_list_tensor_rows(views)))
         limits.HEADER_NBYTES.check(len(header))
@@ -206,7 +207,7 @@ def plan_gguf_files(
     limit = max_shard_size or sys.maxsize
     shards = split_by_size(views, lambda tensor: views[tensor].nbytes, limit)
     if len(shards) == 1:
-        return [_plan_file(name, metadata, views)]
+        return [plan_gguf_file(name, metadata, views)]
 
     _SHARD_COUNT.check(len(shards), file=name)
     stem = name[: -len(SUFFIX)]
@@ -217,5 +218,5 @@ def plan_gguf_files(
         keys.put(SPLIT_COUNT, "u16", len(shards))
         keys.put(SPLIT_TENSORS, "i32", len(views))
         shard_views = {tensor: views[tensor] for tensor in tensors}
-        files.append(_plan_file(name_shard(stem, index, len(shards)), keys, shard_views))
+        files.append(plan_gguf_file(name_shard(stem, index, len(shards)), keys, shard_views))
     return files
