@@ -94,10 +94,52 @@ def surface():
     return sorted(lines)
 
 
-def test_the_public_surface_is_the_pinned_one():
-    assert (
-        surface() == Path(__file__).with_name("public_surface.txt").read_text("utf-8").splitlines()
+def split_line(line):
+    """A line's subject, what may be passed by position, and its keywords or choices."""
+    if line.startswith("$"):
+        subject, _, choices = line.rpartition(" ")
+        return subject, [], set(choices.split("|"))
+    subject, _, parameters = line.removesuffix(")").partition("(")
+    positional, _, keywords = parameters.partition(", *, ")
+    return subject, positional.split(", "), set(keywords.split(", "))
+
+
+def extends(line, earlier):
+    """Whether a line allows every call that an earlier one did. A default may have become None."""
+    (subject, positional, named), (old_subject, old_positional, old_named) = map(
+        split_line, (line, earlier)
     )
+
+    def spell(old):
+        return {old, f"{old.partition('=')[0]}=None"}
+
+    return (
+        subject == old_subject
+        and len(positional) == len(old_positional)
+        and all(new in spell(old) for new, old in zip(positional, old_positional, strict=True))
+        and all(named & spell(old) for old in old_named)
+    )
+
+
+PINNED = Path(__file__).with_name("public_surface.txt").read_text("utf-8").splitlines()
+
+
+def test_everything_public_is_pinned():
+    assert sorted(set(surface()) - set(PINNED)) == []
+
+
+def test_everything_pinned_is_still_there():
+    current = surface()
+    outdated = set(PINNED) - set(current)
+    assert [old for old in outdated if not any(extends(line, old) for line in current)] == []
+
+
+def test_a_line_that_loses_something_does_not_extend_the_earlier_one():
+    assert extends("f(a, b=None, *, c=1, d=2)", "f(a, b, *, c=1)")
+    assert not extends("f(b, a, *, c=1)", "f(a, b, *, c=1)")
+    assert not extends("f(a, *, d=2)", "f(a, *, c=1)")
+    assert not extends("f(a, *, c=2)", "f(a, *, c=1)")
+    assert not extends("$ uqff x --to a|c", "$ uqff x --to a|b")
 
 
 def test_the_package_lists_its_names():

@@ -18,7 +18,7 @@ from uqff.records.families import Slot
 from uqff.storage.source import Span
 from uqff.testing.faults import damage
 from uqff.testing.faults.fault import Fault
-from uqff.testing.recipe import ModelRecipe, ModelResult
+from uqff.testing.recipe import GeneratorRecipe, ModelResult
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +40,7 @@ class _CopyRecipe(Recipe[Outputs]):
         return outputs, outputs
 
 
-def write_faulty_model(recipe: ModelRecipe, fault: Fault, running: Running) -> ModelResult:
+def write_faulty_model(recipe: GeneratorRecipe, fault: Fault, running: Running) -> ModelResult:
     """Write the recipe's model, with a fault."""
     with tempfile.TemporaryDirectory() as parent:
         scratch = Path(parent, "model")

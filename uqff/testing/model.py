@@ -8,6 +8,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from uqff.architectures.registry import find_architecture, quote_architecture
 from uqff.core.model import Config
 from uqff.errors import ArgumentError
 from uqff.execution.execute import Running, execute
@@ -21,7 +22,7 @@ from uqff.testing.configs import RequestedSizes, check_no_contradiction, complet
 from uqff.testing.faults import check_applicable, find_fault
 from uqff.testing.faulty_model import write_faulty_model
 from uqff.testing.layouts import LAYOUTS
-from uqff.testing.recipe import ModelRecipe, ModelResult, choose_dtype
+from uqff.testing.recipe import GeneratorRecipe, ModelResult, choose_dtype
 from uqff.testing.twins import Original, make_twin_config
 
 
@@ -105,7 +106,7 @@ def make_model(
     sizes = RequestedSizes(
         hidden_size, intermediate_size, layers, vocab_size, heads, kv_heads, experts
     )
-    recipe = ModelRecipe(
+    recipe = GeneratorRecipe(
         source="",
         output=make_path(output),
         force=force,
@@ -147,10 +148,11 @@ def _choose_config(
         name = "llama" if architecture is None else architecture
         return make_config(name, complete_sizes(sizes), dtype_name, changes)
     twin = make_twin_config(like, sizes, dtype_name, changes)
-    if architecture not in (None, twin["model_type"]):
+    as_given = twin if architecture is None else {**twin, "model_type": architecture}
+    if find_architecture(as_given) is not find_architecture(twin):
         raise ArgumentError(
             f"the architecture is given as {architecture!r}, and the config to make a twin of has "
-            f"{twin['model_type']!r}; leave the architecture out"
+            f"{quote_architecture(twin)}; leave the architecture out"
         )
     return twin
 

@@ -46,7 +46,7 @@ class ModelResult:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelRecipe(Recipe[ModelResult]):
+class GeneratorRecipe(Recipe[ModelResult]):
     """The checked arguments of `make_model`. Unlike other jobs, this one opens no input."""
 
     format: str
