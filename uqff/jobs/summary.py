@@ -95,7 +95,7 @@ class Summary:
 
     Attributes:
         source: The path or URL of the model.
-        format: "safetensors", "dcp", "uqff" or "gguf".
+        format: "safetensors", "dcp", "pytorch", "uqff" or "gguf".
         version: The version of the format, if it has versions.
         variant: Which shard set of a UQFF export this is.
         producer: The program that wrote the model, if the metadata names it.
@@ -137,7 +137,8 @@ def summarize(model: Model) -> Summary:
     payload_nbytes = sum(row.nbytes for row in rows)
     file_sizes = {file.name: file.nbytes for file in model.files}
     file_nbytes = sum(file.nbytes for file in model.files)
-    overhead = Share(OVERHEAD, tensors=0, parameters=0, nbytes=file_nbytes - payload_nbytes)
+    spare_nbytes = max(0, file_nbytes - payload_nbytes)  # the tensors of a pickle may overlap
+    overhead = Share(OVERHEAD, tensors=0, parameters=0, nbytes=spare_nbytes)
 
     classifier = Classifier(model)
     components = _group_into_shares(rows, lambda row: _name_component(classifier, row))
@@ -186,9 +187,15 @@ def _summarize_rows(
 
 def _list_rows(model: Model) -> Iterator[TensorRow]:
     name_by_path = {file.path: file.name for file in model.files}
+    counted = set()
     for name, view in model.views.items():
         file = name_by_path.get(view.file or "") if isinstance(view, Stored) else None
-        yield TensorRow(name, view.shape, view.codec.name, view.nbytes, view.size, file)
+        nbytes, parameters = view.nbytes, view.size
+        if model.format == "pytorch" and isinstance(view, Stored):
+            if view.main in counted:  # a pickle holds tied weights once, under both names
+                nbytes = parameters = 0
+            counted.add(view.main)
+        yield TensorRow(name, view.shape, view.codec.name, nbytes, parameters, file)
 
 
 def _list_file_shares(model: Model, rows: Iterable[TensorRow]) -> Iterator[Share]:

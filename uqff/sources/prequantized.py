@@ -43,7 +43,7 @@ def apply_scales(model: Model) -> Model:
     """
     # The config of a UQFF model may still tell of its source's quantization. In such a model only
     # the tensors that were saved as they were can need scales.
-    is_checkpoint = model.format in ("safetensors", "dcp")
+    is_checkpoint = model.format in ("safetensors", "dcp", "pytorch")
     if not is_checkpoint and not any(map(_is_fp8, model.views.values())):
         return model
     settings = _find_quantization_settings(model.config or {})
@@ -57,6 +57,14 @@ def apply_scales(model: Model) -> Model:
     _check_no_scale_is_left(model, views)
     config = None if model.config is None else drop_quantization_config(model.config)
     return replace(model, views=views, config=config, dropped={**model.dropped, **dropped})
+
+
+def is_quantized(model: Model) -> bool:
+    """Tell whether any weight has been quantized to blocks or to packed integers."""
+    return any(
+        name.endswith((".qweight", ".biases")) or not all(leaf.is_dense for leaf in view.origins())
+        for name, view in model.views.items()
+    )
 
 
 def drop_quantization_config(config: Config) -> Config:

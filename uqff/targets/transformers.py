@@ -86,7 +86,7 @@ class Transformers(Target[DenseArrangement]):
     def repair(self, model: Model) -> Model:
         if self.request.file is not None:  # a file of tensors alone is not meant to run
             return model
-        if model.format in ("safetensors", "dcp") and not is_adapter(model):
+        if model.format in ("safetensors", "dcp", "pytorch") and not is_adapter(model):
             with contextlib.suppress(UqffError):  # what cannot be decoded can still be copied
                 warn_of_misfits(decode_checkpoint(model))
         files = SideFiles(model)

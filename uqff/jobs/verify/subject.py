@@ -116,7 +116,7 @@ class Subject:
 
 
 def _read_containers(model: Model) -> list[Container]:
-    if model.format == "gguf":
+    if model.format in ("gguf", "pytorch"):
         return []
     return [read_container(model.folder.open(file.name), file.name) for file in model.files]
 
