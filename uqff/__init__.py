@@ -28,6 +28,7 @@ if TYPE_CHECKING:
         UqffWarning,
     )
     from uqff.execution.writer import Writer
+    from uqff.jobs.calibrate import CalibrateResult, calibrate
     from uqff.jobs.convert import ConvertResult, convert
     from uqff.jobs.diff import diff
     from uqff.jobs.diff.result import DiffResult
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
 
 # The module that defines each public name. The imports above tell type checkers the same.
 _HOMES = {
+    "CalibrateResult": "jobs.calibrate",
     "Checkpoint": "core.model",
     "ConvertResult": "jobs.convert",
     "DiffResult": "jobs.diff.result",
@@ -62,6 +64,7 @@ _HOMES = {
     "VariantSummary": "jobs.summary",
     "VerifyResult": "jobs.verify",
     "Writer": "execution.writer",
+    "calibrate": "jobs.calibrate",
     "convert": "jobs.convert",
     "diff": "jobs.diff",
     "edit": "jobs.edit",
@@ -77,6 +80,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "CalibrateResult",
     "Checkpoint",
     "ConvertResult",
     "DiffResult",
@@ -97,6 +101,7 @@ __all__ = [
     "VerifyResult",
     "Writer",
     "__version__",
+    "calibrate",
     "convert",
     "diff",
     "edit",

@@ -1,24 +1,26 @@
-"""Reading importance matrices, which say how much each input column of a layer matters.
+"""Importance matrices, which say how much each input column of a layer matters.
 
 There are three forms, and the content tells them apart: llama.cpp's GGUF form, its legacy binary
 form, and the binary `.cimatrix` of mistral.rs. All three give the same result: for each entry, a
-function that reads the mean square of the activations in each column.
+function that reads the mean square of the activations in each column. We write the first.
 """
 
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import construct as cs
 import numpy as np
+from numpy.typing import NDArray
 
 from uqff import limits
-from uqff.core.view import View
+from uqff.core.view import ArrayView, View
 from uqff.errors import InvalidError, MalformedError, quote
 from uqff.formats.gguf.identity import MAGIC, is_gguf
-from uqff.formats.gguf.reading import read_gguf
+from uqff.formats.gguf.reading import MAX_NAME_NBYTES, read_gguf
+from uqff.formats.gguf.schemas import Metadata
 from uqff.formats.impostors import HEAD_NBYTES
 from uqff.formats.side_files import explain_failure
 from uqff.quant.codec import Importance
@@ -54,6 +56,16 @@ _TRAILER = cs.Struct("chunks" / cs.Int32ul, "dataset" / cs.Prefixed(cs.Int32ul, 
 # In the GGUF form an entry is two tensors, whose names end in these.
 _SUMS = ".in_sum2"
 _COUNTS = ".counts"
+# llama.cpp refuses a file with a long tensor name. So such an entry is stored under a short name
+# with this prefix, and the key of that name holds the long one.
+_ALIAS = "uqff.entry."
+
+
+class Activations(NamedTuple):
+    """An entry of the GGUF form. Both arrays have a row for each expert, or else only one."""
+
+    sums: NDArray[np.float32]  # of the squares in each column
+    counts: NDArray[np.float32]  # of tokens, in a single column
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,6 +149,8 @@ def _list_gguf_entries(source: Source) -> Iterator[tuple[str, _Reader]]:
         if sums is None or counts is None or not _has_count_for_each_row(sums, counts):
             message = f"it needs {_SUMS} and {_COUNTS}, with a count a row"
             raise InvalidError("imatrix-entries", message, tensor=name)
+        if name.startswith(_ALIAS):
+            name = str(file.metadata.get(name, name))
         yield name, functools.partial(_read_gguf_means, sums, counts)
 
 
@@ -163,6 +177,24 @@ def read_imatrix(source: Source) -> Entries:
             message = "it is no importance matrix, or one without entries"
             raise MalformedError("imatrix-complete", message)
     return entries
+
+
+def lay_out_imatrix(
+    entries: Mapping[str, Activations], datasets: Sequence[str], chunk_count: int, chunk_size: int
+) -> tuple[Metadata, dict[str, View]]:
+    """Return the keys and the tensors of the GGUF form. A *chunk* is a window of tokens."""
+    metadata = Metadata()
+    metadata.put("general.type", "str", "imatrix")
+    metadata.put_array("imatrix.datasets", "str", datasets)
+    metadata.put("imatrix.chunk_count", "u32", chunk_count)
+    metadata.put("imatrix.chunk_size", "u32", chunk_size)
+    views: dict[str, View] = {}
+    for index, (name, entry) in enumerate(entries.items()):
+        if len((name + _SUMS).encode()) > MAX_NAME_NBYTES:
+            metadata.put(f"{_ALIAS}{index}", "str", name)
+            name = f"{_ALIAS}{index}"
+        views[name + _SUMS], views[name + _COUNTS] = map(ArrayView, entry)
+    return metadata, views
 
 
 def label_imatrix(source: Source) -> dict[str, str]:
