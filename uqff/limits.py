@@ -55,6 +55,13 @@ DCP_PASSES = Limit(
     "limit-pieces", "the number of passes that it takes to fit a tensor's pieces together", 100
 )
 SHARD_COUNT = Limit("limit-shards", "the number of shards", 99_999)
+ZIP_DIRECTORY_NBYTES = Limit("limit-pickle", "the size in bytes of a zip's directory", 16 << 20)
+PICKLE_INSTRUCTIONS = Limit("limit-pickle", "the number of instructions in a pickle", 4_000_000)
+PICKLE_ENTRIES = Limit("limit-pickle", "the number of a pickle's entries that get a name", 250_000)
+PICKLE_NAMES_LENGTH = Limit("limit-pickle", "the length of all names from one pickle", 32 << 20)
+PICKLE_EXPANSION = Limit(
+    "limit-pickle", "the size of a pickle's tensors, as a multiple of its file's", 256
+)
 
 MAX_CONFIG_SIZE = (1 << 32) - 1
 """The largest size that a config or a GGUF's keys may state. UQFF has 32 bits for a dimension."""

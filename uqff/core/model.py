@@ -71,7 +71,7 @@ class Model:
 
     Attributes:
         name: The path or URL that was opened.
-        format: One of "uqff", "safetensors", "dcp" and "gguf".
+        format: One of "uqff", "safetensors", "dcp", "pytorch" and "gguf".
         folder: The folder that the files lie in, which keeps them open.
         files: The files that hold the tensors.
         views: The tensors, by name.
@@ -171,7 +171,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
     @property
     def format(self) -> str:
-        """The format of the files: "uqff", "safetensors", "dcp" or "gguf"."""
+        """The format of the files: "uqff", "safetensors", "dcp", "pytorch" or "gguf"."""
         return self._model.format
 
     @property

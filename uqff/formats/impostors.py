@@ -11,9 +11,9 @@ from uqff.errors import MalformedError, UnsupportedError, UqffError
 HEAD_NBYTES = 64
 """How much of a file's start is needed to recognise an impostor."""
 
-_PICKLE_MESSAGE = (
-    "it is a {} checkpoint, which can run code when loaded and is never opened here; "
-    "get the model's safetensors files, or load it with torch and store it with uqff.save"
+_PICKLE_REMEDY = (
+    "get the model's safetensors files, or, if you trust it, load it with torch and store it with "
+    "torch.save or uqff.save"
 )
 
 # Each row of these two tables is a pattern for the first bytes, and the message for a match.
@@ -41,8 +41,17 @@ _FAILED_DOWNLOADS = (
     ),
 )
 _OTHER_FORMATS = (
-    (rb"PK\x03\x04", _PICKLE_MESSAGE.format("zip archive, such as a PyTorch")),
-    (rb"\x80[\x02-\x05]", _PICKLE_MESSAGE.format("pickle")),
+    (
+        rb"PK\x03\x04",
+        "it is a zip archive; if PyTorch saved it, uqff convert makes safetensors of it",
+    ),
+    (
+        # The protocol, from 4 on a frame, and then the number with which torch marks the format.
+        rb"(?s)\x80[\x02-\x05](\x95.{8})?\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19",
+        "it is a PyTorch checkpoint in the legacy format from before torch 1.6, a bare pickle and "
+        f"no zip archive, which is not read; {_PICKLE_REMEDY}",
+    ),
+    (rb"\x80[\x02-\x05]", f"it is a bare pickle, which is not read; {_PICKLE_REMEDY}"),
     (rb"\x93NUMPY", "it is a numpy .npy file; load it with numpy and store it with uqff.save"),
     (rb"\x89HDF", "it is an HDF5 file; get the model's safetensors files"),
     (rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ", "it is compressed; unpack it first"),

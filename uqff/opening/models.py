@@ -15,6 +15,7 @@ from uqff.formats import uqff0
 from uqff.formats.assets import make_asset_lister, mentions_model, read_config
 from uqff.formats.containers import merge_entries, read_containers
 from uqff.formats.gguf.identity import is_gguf
+from uqff.formats.pytorch.identity import is_zip
 from uqff.formats.safetensors.index_file import check_index, read_index
 from uqff.formats.safetensors.reading import Container
 from uqff.opening import dcp, uqff_export
@@ -142,25 +143,32 @@ def _open_gguf(request: _Request) -> Model:
     return open_gguf(request.name, request.folder, file, request.findings)
 
 
+def _open_pytorch(request: _Request) -> Model:
+    from uqff.opening import pytorch  # few models need its parsers
+
+    return pytorch.complete(_make_empty_model(request, "pytorch"), request.files, request.findings)
+
+
 _OPENERS: dict[str, Callable[[_Request], Model]] = {
     "safetensors": _open_containers,
     "uqff": _open_containers,
     "dcp": _open_dcp,
     "gguf": _open_gguf,
+    "pytorch": _open_pytorch,
 }
 
 
 def _correct_kind(folder: Folder, files: ShardSet, given_file: str | None) -> ShardSet:
-    """Let a file's first bytes decide whether it is GGUF, whatever its name suggests."""
+    """Let a file's first bytes decide whether it is GGUF or a zip, whatever its name suggests."""
     name = given_file or next(iter(files.names), None)
     if files.index or name is None or not folder.has(name):
         return files
-    named_as_gguf = files.kind == "gguf"
-    if is_gguf(folder.open(name)) == named_as_gguf:
-        return files
-    if named_as_gguf:
-        return replace(files, kind="safetensors")
-    return replace(files, kind="gguf", names=(name,))
+    source = folder.open(name)
+    if is_gguf(source):
+        return files if files.kind == "gguf" else replace(files, kind="gguf", names=(name,))
+    if files.kind != "uqff" and is_zip(source):
+        return replace(files, kind="pytorch")
+    return replace(files, kind="safetensors") if files.kind in ("gguf", "pytorch") else files
 
 
 def open_model(

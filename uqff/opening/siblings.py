@@ -8,12 +8,13 @@ there is one. It reads no header, so the format of a set is only a guess until t
 import glob
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from uqff.errors import Findings, InvalidError, UqffError, quote
 from uqff.formats.gguf import identity as gguf
+from uqff.formats.pytorch import identity as pytorch
 from uqff.formats.safetensors import index_file
 from uqff.formats.safetensors.dcp import RANK_FILE
 from uqff.formats.uqff1 import folder as export
@@ -24,6 +25,7 @@ from uqff.storage.folder import Folder, Location
 
 # These are tried in a folder that cannot be listed, such as one on a plain web server.
 _USUAL_NAMES = ("model.safetensors", "model.safetensors.index.json")
+_USUAL_PYTORCH_NAMES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin")
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +33,7 @@ class ShardSet:
     """The files of one model.
 
     Attributes:
-        kind: The format that the names suggest: "safetensors", "uqff", "dcp" or "gguf".
+        kind: The format that the names suggest: "safetensors", "uqff", "dcp", "gguf" or "pytorch".
         variant: What tells this model from others in its folder, such as "q4k".
         names: The names of the files. This is empty if `index` lists them.
         index: The name of the shard index, if there is one.
@@ -113,16 +115,55 @@ def _find_gguf_sets(names: list[str]) -> Iterator[ShardSet]:
         yield ShardSet("gguf", stem, tuple(shards))
 
 
+def _find_pytorch_shards(name: str, has: Callable[[str], bool]) -> ShardSet:
+    """Return the set of a PyTorch file. Its shards are numbered as those of safetensors are."""
+    stem, suffix = os.path.splitext(name)
+
+    def restore_suffix(shard: str) -> str:
+        return shard.removesuffix(index_file.SUFFIX) + suffix
+
+    alias = stem + index_file.SUFFIX
+    match = index_file.NUMBERED.fullmatch(alias)
+    shards = index_file.list_numbered_siblings(alias, lambda shard: has(restore_suffix(shard)))
+    if not match or not shards:
+        return ShardSet("pytorch", stem, (name,))
+    variant = match["stem"] + match["suffix"].removesuffix(index_file.SUFFIX)
+    return ShardSet("pytorch", variant, tuple(map(restore_suffix, shards)))
+
+
+def _find_pytorch_sets(names: list[str]) -> Iterator[ShardSet]:
+    """Yield the sets that have an index, and then the rest."""
+    sharded_variants = set()
+    for name in names:
+        if match := pytorch.INDEX.fullmatch(name):
+            variant = match["stem"] + (match["variant"] or "")
+            sharded_variants.add(variant)
+            yield ShardSet("pytorch", variant, (), index=name)
+
+    present, taken = set(names), set()
+    for name in filter(pytorch.may_hold_weights, names):
+        if name not in taken:
+            found = _find_pytorch_shards(name, present.__contains__)
+            taken.update(found.names)
+            is_shard = os.path.splitext(name)[0] != found.variant
+            if not (is_shard and found.variant in sharded_variants):
+                yield found
+
+
 def list_shard_sets(folder: Folder, findings: Findings) -> list[ShardSet]:
-    """Return one set for each model in the folder. Hidden files are left out."""
-    names = [name for name in folder.names() if not name.startswith(".")]
-    if not names:
-        names = list(filter(folder.has, _USUAL_NAMES))
-    return [
+    """Return one set for each model in the folder. Hidden files are left out.
+
+    PyTorch's files count only where there is no other model. Elsewhere they are a second copy of
+    the weights, or no weights at all.
+    """
+    listed = [name for name in folder.names() if not name.startswith(".")]
+    names = listed or list(filter(folder.has, _USUAL_NAMES))
+    sets = [
         *_find_uqff_sets(folder, names, findings),
         *_find_safetensors_sets(names),
         *_find_gguf_sets(names),
     ]
+    return sets or list(_find_pytorch_sets(listed or [*filter(folder.has, _USUAL_PYTORCH_NAMES)]))
 
 
 def _list_names_with(folder: Folder, name: str) -> list[str]:
@@ -152,6 +193,15 @@ def _find_safetensors_set(folder: Folder, name: str) -> ShardSet:
     if folder.has(index) and name in index_file.read_index(folder, index).shards:
         return ShardSet("safetensors", stem, (), index=index)
     return ShardSet("safetensors", stem, tuple(shards))
+
+
+def _find_pytorch_set(folder: Folder, name: str) -> ShardSet:
+    files = _find_pytorch_shards(name, folder.has)
+    index = f"{files.variant}.bin.index.json"
+    is_shard = len(files.names) > 1
+    if is_shard and folder.has(index) and name in index_file.read_index(folder, index).shards:
+        return ShardSet("pytorch", files.variant, (), index=index)
+    return files
 
 
 def replace_stale_index(folder: Folder, files: ShardSet, findings: Findings) -> ShardSet:
@@ -185,6 +235,10 @@ def find_set_of_file(folder: Folder, name: str, findings: Findings) -> ShardSet:
     """
     if index_file.INDEX.fullmatch(name):
         return ShardSet("safetensors", name.partition(".")[0], (), index=name)
+    if pytorch.INDEX.fullmatch(name):
+        return ShardSet("pytorch", name.partition(".")[0], (), index=name)
+    if name.lower().endswith(pytorch.SUFFIXES):
+        return _find_pytorch_set(folder, name)
     if name.lower().endswith(export.SUFFIX):
         sets = _find_uqff_sets(folder, _list_names_with(folder, name), findings)
         return next(shard_set for shard_set in sets if name in shard_set.names)
@@ -196,9 +250,9 @@ def find_set_of_file(folder: Folder, name: str, findings: Findings) -> ShardSet:
 def resolve_sharded_name(location: Location) -> Location:
     """Let the path that a model was saved to stand for its shards.
 
-    After a sharded save no file has that name. So model.safetensors resolves to its index,
-    model.uqff to model-0.uqff, and model.gguf to its first part. Any other location is returned as
-    it is.
+    After a sharded save no file has that name. So model.safetensors and pytorch_model.bin resolve
+    to their index, model.uqff to model-0.uqff, and model.gguf to its first part. Any other location
+    is returned as it is.
     """
     if not isinstance(location, str | os.PathLike):
         return location
@@ -208,6 +262,8 @@ def resolve_sharded_name(location: Location) -> Location:
     stem, suffix = os.path.splitext(path)
     if suffix.lower() == index_file.SUFFIX:
         substitute = index_file.name_index(path)
+    elif suffix == ".bin":
+        substitute = f"{path}.index.json"
     elif suffix.lower() == export.SUFFIX:
         substitute = f"{stem}-0{suffix}"
     elif suffix.lower() == gguf.SUFFIX:

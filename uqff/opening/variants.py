@@ -1,7 +1,8 @@
 """Choosing one model from a folder, or explaining why none can be chosen.
 
 A caller may name a variant. Without one, a UQFF export is preferred, then the checkpoint named
-`model`, and then whatever else there is. If that leaves several models, the caller has to choose.
+`model` or `pytorch_model`, and then whatever else there is. If that leaves several models, the
+caller has to choose.
 """
 
 import errno
@@ -10,6 +11,7 @@ from collections import Counter
 
 from uqff.errors import Findings, InvalidError, UnsupportedError, quote
 from uqff.formats.containers import read_containers
+from uqff.formats.pytorch.identity import USUAL_STEM
 from uqff.formats.safetensors.dcp import has_sharding
 from uqff.formats.uqff1.writing import RESIDUAL
 from uqff.opening.siblings import ShardSet, list_shard_sets
@@ -22,11 +24,12 @@ _UNREADABLE = {
         "a PyTorch distributed checkpoint in .distcp form, which is pickled; "
         "save it with HuggingFaceStorageWriter, which writes safetensors"
     ),
-    r".*\.(bin|pt|pth|ckpt|pkl)": (
-        "a pickle checkpoint, which can run code when loaded and is never opened here; "
+    r".*\.pkl": (
+        "a bare pickle, which is not read; "
         "get the model's safetensors files, or load it with torch and store it with uqff.save"
     ),
 }
+_USUAL_CHECKPOINTS = (("safetensors", "model"), ("pytorch", USUAL_STEM))
 
 
 def _make_no_model_error(folder: Folder) -> Exception:
@@ -45,7 +48,7 @@ def _make_no_model_error(folder: Folder) -> Exception:
             "download them into it"
         )
         return InvalidError("shards-complete", message, file=folder.name)
-    message = "the folder holds no .uqff, .safetensors or .gguf file"
+    message = "the folder holds no .uqff, .safetensors or .gguf file, nor PyTorch's weights"
     return FileNotFoundError(errno.ENOENT, message, folder.name)
 
 
@@ -76,9 +79,7 @@ def _select_by_variant(sets: list[ShardSet], variant: str) -> list[ShardSet]:
 def _select_by_default(sets: list[ShardSet]) -> list[ShardSet]:
     exports = [shard_set for shard_set in sets if shard_set.kind == "uqff"]
     checkpoints = [
-        shard_set
-        for shard_set in sets
-        if shard_set.kind == "safetensors" and shard_set.variant == "model"
+        shard_set for shard_set in sets if (shard_set.kind, shard_set.variant) in _USUAL_CHECKPOINTS
     ]
     return exports or checkpoints or sets
 
@@ -119,7 +120,7 @@ def choose_set(folder: Folder, variant: str | None, findings: Findings) -> Shard
 
     Raises:
         InvalidError: Several models fit or none does, or the folder has only a residual.
-        UnsupportedError: The folder holds only a pickled checkpoint.
+        UnsupportedError: The folder holds only a checkpoint in a form that is not read.
         FileNotFoundError: The folder holds no model at all.
     """
     sets = list_shard_sets(folder, findings)
