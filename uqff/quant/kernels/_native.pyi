@@ -53,3 +53,8 @@ def decode_hqq(
     /,
 ) -> bool:
     """Decode one row of HQQ, whose codes start at bit `shift`. Scales and zeros are F32."""
+
+def add_low_rank(
+    variant: str, data: Bytes, dtype: int, left: Array, strips: Array, rank: int, out: Bytes, /
+) -> bool:
+    """Fill `out` with what `low_rank.add_low_rank` returns."""

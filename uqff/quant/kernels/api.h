@@ -92,6 +92,17 @@ struct hqq_row {
     const uint8_t *words, *scales, *zeros;
 };
 
+/* How many columns of the right factor of a low-rank product lie together. */
+enum { STRIP = 16 };
+
+/* The sum `out = data + left @ right`. All but `data` are F32, and `out` overlaps nothing. */
+struct low_rank {
+    size_t height, width, rank;
+    enum dtype dtype;
+    const uint8_t *data, *left, *strips;
+    uint8_t *out;
+};
+
 /* The kernels, as compiled for one kind of processor. */
 struct variant {
     const char *name;
@@ -102,6 +113,7 @@ struct variant {
     bool (*encode)(const struct job *);
     void (*decode)(const struct blocks *, uint8_t *, enum dtype);
     void (*decode_hqq)(const struct hqq_row *, uint8_t *, enum dtype);
+    void (*add_low_rank)(const struct low_rank *);
 };
 
 extern const struct variant uqff_baseline;

@@ -21,5 +21,7 @@
 #pragma clang attribute pop
 #endif
 
-const struct variant uqff_avx2 = {"avx2", convert, peak, encode, decode, decode_hqq};
+const struct variant uqff_avx2 = {
+    "avx2", convert, peak, encode, decode, decode_hqq, add_low_rank,
+};
 #endif

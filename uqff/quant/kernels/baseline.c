@@ -11,4 +11,6 @@
 
 #include "variant.h"
 
-const struct variant uqff_baseline = {"baseline", convert, peak, encode, decode, decode_hqq};
+const struct variant uqff_baseline = {
+    "baseline", convert, peak, encode, decode, decode_hqq, add_low_rank,
+};

@@ -264,11 +264,43 @@ static PyObject *decode_hqq(PyObject *Py_UNUSED(module), PyObject *args) {
     return finish(views, 4, true);
 }
 
+static PyObject *add_low_rank(PyObject *Py_UNUSED(module), PyObject *args) {
+    const struct variant *variant;
+    struct low_rank job;
+    Py_ssize_t rank;
+    Py_buffer views[4], *data = views, *left = views + 1, *strips = views + 2, *out = views + 3;
+    if (!PyArg_ParseTuple(args, "O&y*O&y*y*nw*", to_variant, &variant, data, to_dtype, &job.dtype,
+                          left, strips, &rank, out)) {
+        return NULL;
+    }
+    if (!require(rank > 0 && rank <= left->len / 4, "the left factor has no row of that rank")) {
+        return finish(views, 4, false);
+    }
+    job.rank = rank;
+    job.height = left->len / 4 / job.rank;
+    job.width = out->len / 4 / job.height;
+    job.data = data->buf;
+    job.left = left->buf;
+    job.strips = strips->buf;
+    job.out = out->buf;
+    size_t count = job.height * job.width, strip_count = (job.width + STRIP - 1) / STRIP;
+    /* The rank is checked by division first, so that the product after it cannot overflow. */
+    if (require_size(left, job.height, 4 * job.rank) && require_size(out, count, 4) &&
+        require_size(data, count, size_of(job.dtype)) &&
+        require((size_t)strips->len / (4 * STRIP) / job.rank == strip_count,
+                "the right factor has the wrong size") &&
+        require_size(strips, strip_count * job.rank, 4 * STRIP)) {
+        WITHOUT_GIL(variant->add_low_rank(&job));
+    }
+    return finish(views, 4, true);
+}
+
 #define METHOD(name) {#name, name, METH_VARARGS, NULL}
 
 static PyMethodDef methods[] = {
     METHOD(cast),       METHOD(peak),       METHOD(encode),     METHOD(decode),
-    METHOD(encode_fp8), METHOD(decode_fp8), METHOD(decode_hqq), {NULL, NULL, 0, NULL},
+    METHOD(encode_fp8), METHOD(decode_fp8), METHOD(decode_hqq), METHOD(add_low_rank),
+    {NULL, NULL, 0, NULL},
 };
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1,

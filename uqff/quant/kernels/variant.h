@@ -17,3 +17,4 @@
 
 #include "decode.h"
 #include "encode.h"
+#include "low_rank.h"
