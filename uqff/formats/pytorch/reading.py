@@ -125,3 +125,9 @@ def read_pytorch_file(source: Source, findings: Findings) -> PytorchFile:
         message = f"these are skipped: {_list_skipped(found.skipped)}"
         findings.warn("pytorch-skipped", message, file=source.name)
     return PytorchFile(views, found.skipped, tuple(storages.values()))
+
+
+def list_checksums(source: Source) -> dict[Storage, str]:
+    """Return the storages of a file that has been opened before, each with its CRC-32 in hex."""
+    storages = read_pytorch_file(source, Findings(collect=True)).storages
+    return {storage: f"{storage.crc32:08x}" for storage in storages if storage.crc32}
