@@ -86,7 +86,7 @@ def test_a_name_lets_a_weighted_export_stand_beside_a_plain_one(tmp_path):
     ("options", "message"),
     [
         ({}, "needs a type"),
-        ({"type": "q4k", "mix": "Q4_K_M"}, "not both"),
+        ({"type": "q4k", "mix": "Q4_K_M"}, "only one of these"),
         ({"mix": "Q4_K_X"}, "unknown mix 'Q4_K_X'; choose from Q2_K"),
         ({"type": "iq4_xs"}, "only GGUF"),
         *(({"type": 8, "name": name}, "the name") for name in ("", "a/b", "..", "a\n", "é" * 101)),

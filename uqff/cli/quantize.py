@@ -29,7 +29,7 @@ from uqff.cli.written import (
 from uqff.spelling import format_size
 
 if TYPE_CHECKING:
-    from uqff.jobs.quantize import QuantizedLayer, QuantizeResult
+    from uqff.jobs.quantize_recipe import QuantizedLayer, QuantizeResult
 
 _SLOW_PATH_WARNING = (
     "warning: this is the slow numpy path; "
@@ -116,8 +116,17 @@ def _print_main_fallbacks(result: "QuantizeResult") -> None:
             say(" ".join(sentences))
 
 
+def _print_budgets(result: "QuantizeResult") -> None:
+    for budget in result.budgets:
+        line = f"{budget.variant} uses {budget.nbytes / budget.limit:.1%} of its budget"
+        if budget.predicted_kl is not None:
+            line += f", with a predicted KL divergence of {budget.predicted_kl:.3g}"
+        say(f"{line}.")
+
+
 def _print_result(result: "QuantizeResult", dry_run: bool, seconds: float) -> None:
     print_variants(result.variants)
+    _print_budgets(result)
     _print_main_fallbacks(result)
     if dry_run:
         _print_plan(result)
@@ -128,6 +137,8 @@ def _print_result(result: "QuantizeResult", dry_run: bool, seconds: float) -> No
         written += f" in {seconds:.1f} s on {kernels}"
     say(f"{written}; the source has {format_size(result.source_nbytes)}.")
     if not dry_run:
+        if result.calibration is not None:
+            say(f"The calibration is in {result.calibration}; --imatrix takes it for other jobs.")
         print_commands(result.commands)
 
 
@@ -137,13 +148,35 @@ def _print_result(result: "QuantizeResult", dry_run: bool, seconds: float) -> No
     "-t", "--type", "--isq", "types", multiple=True, metavar="TYPE[,TYPE]", help="See above."
 )
 @click.option("--mix", multiple=True, metavar="MIX[,MIX]", help="In place of -t; see above.")
+@click.option(
+    "--size",
+    multiple=True,
+    metavar="SIZE[,SIZE]",
+    help="In place of -t: the best types whose files fit, such as 8GB or 7.5GiB.",
+)
+@click.option(
+    "--bits",
+    multiple=True,
+    metavar="BITS[,BITS]",
+    help="The same for bits a weight, such as 4.5.",
+)
 @add_output_option("A folder, or a file that ends in .gguf.")
 @click.option(
     "--to", type=FormatChoice(["uqff", "gguf", "mlx"]), help="The format.  [default: by OUT]"
 )
 @click.option(
-    "--imatrix", metavar="FILE", help="An importance matrix from llama.cpp or mistral.rs."
+    "--imatrix",
+    metavar="FILE",
+    help="An importance matrix from uqff calibrate, llama.cpp or mistral.rs.",
 )
+@click.option(
+    "--calibrate",
+    is_flag=True,
+    help="Make the importance matrix first, as --size and --bits do without --imatrix.",
+)
+@click.option("--text", multiple=True, metavar="FILE", help="A text to calibrate on.")
+@click.option("--tokens", type=click.IntRange(1), metavar="N", help="How much of it to use.")
+@click.option("--device", metavar="DEVICE", help="The torch device to calibrate on, such as cuda.")
 @click.option(
     "--pin",
     multiple=True,
@@ -166,6 +199,9 @@ def command(
     SOURCE is a file, a folder, a URL, or org/name on the Hugging Face Hub. An interrupted run
     resumes when the same command is run again.
 
+    --size and --bits choose each layer's type by what it costs the model. To measure that they
+    run the model on text first, which needs the extra "run", unless --imatrix is given.
+
     \b
     Types, in any case; q4k is a good start:
       q2k q3k q4k q5k q6k q8k    q4_0 q4_1 q5_0 q5_1 q8_0 q8_1
@@ -178,8 +214,8 @@ def command(
       Q2_K Q3_K_S Q3_K_M Q3_K_L Q4_K_S Q4_K_M Q5_K_S Q5_K_M Q6_K
       Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 IQ4_NL IQ4_XS F16 BF16
     """
-    if not types and not keywords["mix"]:
-        raise click.UsageError("Missing option: -t / --type, or --mix.")
+    if not types and not any(keywords[option] for option in ("mix", "size", "bits")):
+        raise click.UsageError("Missing option: -t / --type, --mix, --size or --bits.")
     start = time.perf_counter()
     from uqff.jobs.quantize import quantize
     from uqff.quant import kernels

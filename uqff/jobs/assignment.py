@@ -1,16 +1,21 @@
 """Assigning a type to every layer of a model. Each way of doing so is an `Assignment`."""
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from uqff.architectures.roles import Role
+from uqff.core.model import Model
 from uqff.core.recode import uses_importance
 from uqff.core.tensor import find_importance_misfit
 from uqff.errors import InvalidError, UnsupportedError
 from uqff.jobs.importance import ImportanceMatrix
 from uqff.jobs.pins import Pin, apply_pins
+from uqff.jobs.summary import VariantSummary
 from uqff.quant.codec import Codec, Importance
 from uqff.quant.types import TYPES
 from uqff.targets.target import Arrangement, Layer, Target
@@ -24,6 +29,9 @@ _PROMOTED = {
     "afq6": "afq8",
 }
 
+# Without importance these types take their scales from a formula, which gives mistral.rs's bytes.
+_SEARCHED_ONLY_WITH_IMPORTANCE = ("q4_0", "q4_1", "q5_0", "q5_1")
+
 
 class LayerType(NamedTuple):
     """What one layer is to be stored as."""
@@ -33,6 +41,14 @@ class LayerType(NamedTuple):
     reason: str | None = None  # why the layer does not get that, or does not keep its own type
     importance: Importance | None = None
     is_guided: bool | None = None  # None without an importance matrix, or if the type takes none
+
+
+class Planning(NamedTuple):
+    """What else the pipeline offers to an assignment."""
+
+    stored: Model  # the source as it was opened
+    plain: Model | None  # the same made plain, unless the target had no use for that
+    summarize: Callable[[dict[str, LayerType]], VariantSummary]  # lays out files with these types
 
 
 class Assignment(ABC):
@@ -52,7 +68,9 @@ class Assignment(ABC):
         return None
 
     @abstractmethod
-    def assign(self, arrangement: Arrangement, target: Target[Any]) -> dict[str, LayerType]:
+    def assign(
+        self, arrangement: Arrangement, target: Target[Any], planning: Planning
+    ) -> dict[str, LayerType]:
         """Return a type for each layer, by its key."""
 
 
@@ -66,7 +84,9 @@ class KeepTypes(Assignment):
     def name(self) -> None:
         return None
 
-    def assign(self, arrangement: Arrangement, target: Target[Any]) -> dict[str, LayerType]:
+    def assign(
+        self, arrangement: Arrangement, target: Target[Any], planning: Planning
+    ) -> dict[str, LayerType]:
         types = {}
         for key, layer in arrangement.layers.items():
             codec, reason = layer.weight.codec, None
@@ -105,11 +125,13 @@ class OneType(Assignment):
     def name(self) -> str:
         return self.default.name
 
-    def assign(self, arrangement: Arrangement, target: Target[Any]) -> dict[str, LayerType]:
+    def assign(
+        self, arrangement: Arrangement, target: Target[Any], planning: Planning
+    ) -> dict[str, LayerType]:
         pinned, types = apply_pins(self.pins, arrangement.layers), {}
         for key, layer in arrangement.layers.items():
             pin = pinned.get(key)
-            requested = pin or self._choose_default(layer)
+            requested = pin or self._choose_default(layer, target)
             codec, reason = target.find_nearest_type(
                 arrangement, layer, requested, is_pinned=pin is not None
             )
@@ -117,9 +139,9 @@ class OneType(Assignment):
             types[key] = add_importance(choice, key, layer, self.importances)
         return types
 
-    def _choose_default(self, layer: Layer) -> Codec:
-        is_promoted = self.promotes and layer.place.role in _PROMOTED_ROLES
-        if is_promoted and self.default.name in _PROMOTED:
+    def _choose_default(self, layer: Layer, target: Target[Any]) -> Codec:
+        promotes = self.promotes and target.promotes_embedding
+        if promotes and layer.place.role in _PROMOTED_ROLES and self.default.name in _PROMOTED:
             return TYPES[_PROMOTED[self.default.name]]
         return self.default
 
@@ -136,3 +158,18 @@ def add_importance(
         message = f"{cause}; is the matrix from another model?"
         raise InvalidError("imatrix-fits", message, file=importances.name, tensor=f"{key}.weight")
     return choice._replace(importance=importance, is_guided=importance is not None)
+
+
+def add_even_importance(choice: LayerType, layer: Layer) -> LayerType:
+    """Weigh all columns alike, where that gains the search for the scales.
+
+    This is for assignments that have no bytes of mistral.rs to match.
+    """
+    if choice.importance is not None or choice.codec.name not in _SEARCHED_ONLY_WITH_IMPORTANCE:
+        return choice
+    return choice._replace(importance=_make_even_importance(layer.weight.shape[-1]))
+
+
+@functools.cache
+def _make_even_importance(column_count: int) -> Importance:
+    return np.ones(column_count, np.float32)

@@ -8,19 +8,22 @@ gets its type in three steps:
 3. A layer whose rows do not fit that type takes one with shorter blocks.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
 from uqff.architectures.roles import ROUTED_EXPERTS, ROUTERS, Role, Tower
 from uqff.errors import ArgumentError, quote
-from uqff.jobs.assignment import Assignment, LayerType, add_importance
+from uqff.jobs.assignment import (
+    Assignment,
+    LayerType,
+    Planning,
+    add_even_importance,
+    add_importance,
+)
 from uqff.jobs.importance import ImportanceMatrix
 from uqff.jobs.pins import Pin, apply_pins, find_layer_codec
-from uqff.quant.codec import Codec, Importance
+from uqff.quant.codec import Codec
 from uqff.quant.dtypes import BF16
 from uqff.quant.names import normalize_type_name
 from uqff.quant.types import TYPES
@@ -175,10 +178,6 @@ _SHORTER_BLOCKS = {
     "iq4_xs": "iq4_nl",
 }
 
-# Without importance these types take their scales from a formula, which gives mistral.rs's bytes.
-# A mix has no bytes to match, so it weighs all columns alike and gains the search for the scales.
-_SEARCHED_ONLY_WITH_IMPORTANCE = ("q4_0", "q4_1", "q5_0", "q5_1")
-
 
 def find_mix(name: object) -> str:
     """Return the name in `MIXES` for a name in any letter case.
@@ -217,7 +216,9 @@ class NamedMix(Assignment):
     def mix(self) -> str:
         return self.label
 
-    def assign(self, arrangement: Arrangement, target: Target[Any]) -> dict[str, LayerType]:
+    def assign(
+        self, arrangement: Arrangement, target: Target[Any], planning: Planning
+    ) -> dict[str, LayerType]:
         traits = _find_traits(arrangement, has_importance=self.importances is not None)
         pinned, types = apply_pins(self.pins, arrangement.layers), {}
         for key, layer in arrangement.layers.items():
@@ -230,15 +231,8 @@ class NamedMix(Assignment):
             reason = ", and ".join(filter(None, (misfit, obstacle))) or None
             choice = LayerType(codec, requested, reason)
             choice = add_importance(choice, key, layer, self.importances)
-            if choice.importance is None and codec.name in _SEARCHED_ONLY_WITH_IMPORTANCE:
-                choice = choice._replace(importance=_make_even_importance(layer.weight.shape[-1]))
-            types[key] = choice
+            types[key] = add_even_importance(choice, layer)
         return types
-
-
-@functools.cache
-def _make_even_importance(column_count: int) -> Importance:
-    return np.ones(column_count, np.float32)
 
 
 def _find_traits(arrangement: Arrangement, *, has_importance: bool) -> _Traits:

@@ -4,8 +4,9 @@
 
 1. The source is made plain and the target arranges it. A source that is in the target's layout
    already is repacked instead, as it is.
-2. Each assignment gives every layer a type, which makes one variant.
-3. The tensors become views that encode as they are read. No weight is read yet.
+2. Each assignment gives every layer a type, which makes one variant. A budget reads a few rows of
+   each layer for that.
+3. The tensors become views that encode as they are read. Nothing is encoded yet.
 4. The target lays out the files, and says what will keep its runtime from running them.
 """
 
@@ -19,9 +20,9 @@ from uqff.core.plan import Dropped, OutputFile, Outputs
 from uqff.core.recode import Finite
 from uqff.core.tensor import encode_view
 from uqff.core.view import View
-from uqff.errors import ArgumentError, InvalidError, quote, warn_of_fault
+from uqff.errors import ArgumentError, InvalidError, collect_faults, quote, warn_of_fault
 from uqff.execution.source_digests import watch_sources
-from uqff.jobs.assignment import Assignment, LayerType
+from uqff.jobs.assignment import Assignment, LayerType, Planning
 from uqff.jobs.summary import VariantSummary, summarize_variant
 from uqff.jobs.underflow import Encoding, describe_wiped
 from uqff.quant.codec import Codec, Importance
@@ -95,11 +96,21 @@ def plan_job(stored: Model, target: Target[Any], assignments: Sequence[Assignmen
     sampler = Sampler()
     fingerprint = find_fingerprint(stored, plain, sampler)
     stored_views: _StoredViews = {}
-    planned = [
-        _plan_variant(arrangement, target, assignment, fingerprint, stored_views)
-        for assignment in assignments
-    ]
-    planned = [_note_earlier_types(entry, stored) for entry in planned]
+
+    def plan_variant(assignment: Assignment) -> PlannedVariant:
+        def store(types: dict[str, LayerType]) -> PlannedVariant:
+            entry = _store_types(arrangement, target, assignment, types, fingerprint, stored_views)
+            return _note_earlier_types(entry, stored)
+
+        def summarize(types: dict[str, LayerType]) -> VariantSummary:
+            variant = store(types).variant
+            with collect_faults():  # Planning the real files will tell of them.
+                files = target.plan_weight_files(arrangement, variant)
+            return summarize_planned_variant(variant, files)
+
+        return store(assignment.assign(arrangement, target, Planning(stored, plain, summarize)))
+
+    planned = list(map(plan_variant, assignments))
     variants = [entry.variant for entry in planned]
     outputs = _plan_files(target, arrangement, variants)
     _warn_of(found for variant in variants for found in target.find_obstacles(arrangement, variant))
@@ -156,14 +167,14 @@ def _arrange(stored: Model, target: Target[Any]) -> tuple[Arrangement, Model | N
     return target.arrange(model), model if target.takes_plain_model else None
 
 
-def _plan_variant(
+def _store_types(
     arrangement: Arrangement,
     target: Target[Any],
     assignment: Assignment,
+    types: dict[str, LayerType],
     fingerprint: Fingerprint | None,
     stored_views: _StoredViews,
 ) -> PlannedVariant:
-    types = assignment.assign(arrangement, target)
     recoded: list[Recoded] = []
     encodings: list[Encoding] = []
 

@@ -1,217 +1,33 @@
-"""`uqff.quantize`."""
+"""`uqff.quantize`, which reads its arguments here. `quantize_recipe` plans the job."""
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from uqff.core.model import Repair
-from uqff.core.plan import Dropped, Outputs, WrittenFile
-from uqff.errors import ArgumentError, quote, warn
+from uqff.errors import ArgumentError
 from uqff.execution.execute import Running, execute
-from uqff.execution.recipe import Inputs
 from uqff.execution.workers import Progress
 from uqff.formats.shard_sizes import parse_size
-from uqff.formats.side_files import read_side_file
-from uqff.jobs.assignment import Assignment, OneType
-from uqff.jobs.importance import ImportanceMatrix
 from uqff.jobs.keys import Keys, collect_job_keys
-from uqff.jobs.mixes import MIXES, NamedMix, find_mix
+from uqff.jobs.mixes import find_mix
 from uqff.jobs.naming import check_name
-from uqff.jobs.pins import Pin, parse_pin
-from uqff.jobs.pipeline import PlannedVariant, plan_job, summarize_planned_variant
-from uqff.jobs.reprs import format_briefly
-from uqff.jobs.source import Adapters, JobSource, ModelRecipe, describe_source
-from uqff.jobs.summary import VariantSummary
-from uqff.jobs.topology import parse_topology
+from uqff.jobs.quantize_recipe import QuantizeRecipe, QuantizeResult
+from uqff.jobs.source import Adapters, JobSource, describe_source
+from uqff.jobs.texts import Texts
 from uqff.opening.models import Reading
-from uqff.quant import kernels
-from uqff.quant.codec import Shape
 from uqff.quant.names import find_codec, normalize_type_name
 from uqff.quant.types import ENCODED_TYPES
 from uqff.spelling import make_path, normalize_format_name
 from uqff.storage.folder import Location
-from uqff.targets.registry import make_target
-from uqff.targets.target import Layer, Request, Variant
+
+if TYPE_CHECKING:
+    from uqff.jobs.budgets import Budget
+
+__all__ = ["QuantizeResult", "quantize"]
 
 _FORMATS = ("uqff", "gguf", "mlx")
-
-
-@dataclass(frozen=True, slots=True)
-class QuantizedLayer:
-    """What became of one layer in one variant.
-
-    Attributes:
-        name: The layer's name in the checkpoint, without `.weight`.
-        variant: The name of the variant, which is its default type or its mix.
-        shape: The shape of the weight.
-        requested: The type that the default, the mix or a pin asked for.
-        type: The type that the layer has.
-        nbytes: Its size in that type.
-        reason: Why `type` is not `requested`, or None.
-        importance: Whether the importance matrix had an entry for it. None if no matrix was given,
-            or if the type cannot use one.
-    """
-
-    name: str
-    variant: str
-    shape: Shape
-    requested: str
-    type: str
-    nbytes: int
-    reason: str | None
-    importance: bool | None
-
-
-@dataclass(frozen=True, slots=True)
-class QuantizeResult:
-    """What `quantize` wrote, or in a dry run would write.
-
-    Attributes:
-        output: The folder or file that was named.
-        files: The files, with their sizes.
-        nbytes: The size of all those files.
-        source_nbytes: The size of the source's weight files.
-        layers: Every layer of every variant.
-        dropped: The source's tensors that the output does not hold, with the reason.
-        kernels: What did the encoding: `avx2` or `baseline` for the C kernels, or `numpy`.
-        repairs: What was changed so that the runtime reads the model as its source means it.
-        variants: The size, the bits for each weight and the types of each variant.
-        commands: Shell commands, any one of which runs the output. Empty if no runtime does.
-    """
-
-    output: str
-    files: tuple[WrittenFile, ...]
-    nbytes: int
-    source_nbytes: int
-    layers: tuple[QuantizedLayer, ...]
-    dropped: tuple[Dropped, ...]
-    kernels: str
-    repairs: tuple[Repair, ...] = ()
-    variants: tuple[VariantSummary, ...] = ()
-    commands: tuple[str, ...] = field(default=(), repr=False)
-
-    __repr__ = format_briefly
-
-
-@dataclass(frozen=True, kw_only=True)
-class QuantizeRecipe(ModelRecipe[QuantizeResult]):
-    variants: tuple[str, ...]  # each a type, in lower case, or a mix, in upper case
-    to: str
-    name: str | None
-    keys: tuple[tuple[str, Any], ...]
-    card: bool
-    pins: tuple[tuple[str, str], ...]
-    imatrix: Location | None = field(repr=False)
-    topology: Location | None = field(repr=False)
-
-    def plan(self, inputs: Inputs) -> tuple[Outputs, QuantizeResult]:
-        pins, importances = self._read_pins(inputs), self._read_importances(inputs)
-        stored = self.open_source(inputs)
-        if any(not view.is_dense for view in stored.views.values()):
-            warn(
-                f"{stored.name} is quantized already, and quantizing twice adds up both errors; "
-                "use the original"
-            )
-        assignments = [_make_assignment(name, pins, importances) for name in self.variants]
-        job = plan_job(stored, make_target(self.to, self._make_request(inputs)), assignments)
-
-        layers = tuple(layer for planned in job.variants for layer in _describe_layers(planned))
-        _warn_of_unused_pins(pins, job.variants[0].variant.layers)
-        if importances is not None:
-            _warn_if_unused(importances, layers)
-        variants = (planned.variant for planned in job.variants)
-        return job.outputs, QuantizeResult(
-            output=str(self.output),
-            files=job.outputs.written,
-            nbytes=sum(file.nbytes for file in job.outputs.files),
-            source_nbytes=sum(file.nbytes for file in stored.files),
-            layers=layers,
-            dropped=job.dropped,
-            repairs=job.repairs,
-            commands=job.commands,
-            kernels=kernels.choose_variant(),
-            variants=tuple(map(summarize_planned_variant, variants, job.outputs.variants)),
-        )
-
-    def _make_request(self, inputs: Inputs) -> Request:
-        return Request(
-            self.output,
-            self.file,
-            self.max_shard_size,
-            types=tuple(ENCODED_TYPES[name] for name in self.variants if name not in MIXES),
-            mixes=tuple(name for name in self.variants if name in MIXES),
-            name=self.name,
-            source_name=self.source_name,
-            source_repository=self.source_repository,
-            keys=self.keys,
-            imatrix_labels=self._label_imatrix(inputs),
-            card=self.card,
-            force=self.force,
-        )
-
-    def _label_imatrix(self, inputs: Inputs) -> tuple[tuple[str, str], ...]:
-        if self.imatrix is None or self.to != "gguf":
-            return ()
-        from uqff.formats.imatrix import label_imatrix
-
-        return tuple(label_imatrix(inputs.file(self.imatrix)).items())
-
-    def _read_pins(self, inputs: Inputs) -> list[Pin]:
-        """Return the topology's pins, and then the caller's, which win over them."""
-        pins = []
-        if self.topology is not None:
-            source = inputs.file(self.topology)
-            pins = parse_topology(read_side_file(source), source.name)
-        return pins + [parse_pin(pattern, type) for pattern, type in self.pins]
-
-    def _read_importances(self, inputs: Inputs) -> ImportanceMatrix | None:
-        if self.imatrix is None:
-            return None
-        from uqff.formats.imatrix import read_imatrix  # it brings GGUF's schemas along
-
-        source = inputs.file(self.imatrix)
-        return ImportanceMatrix(source.name, read_imatrix(source))
-
-
-def _make_assignment(
-    name: str, pins: Sequence[Pin], importances: ImportanceMatrix | None
-) -> Assignment:
-    if name in MIXES:
-        return NamedMix(name, pins, importances)
-    return OneType(ENCODED_TYPES[name], pins, importances)
-
-
-def _label(variant: Variant) -> str:
-    return variant.mix or variant.name or ""
-
-
-def _describe_layers(planned: PlannedVariant) -> Iterator[QuantizedLayer]:
-    for key, layer in planned.variant.layers.items():
-        choice = planned.types[key]
-        yield QuantizedLayer(
-            name=key,
-            variant=_label(planned.variant),
-            shape=layer.weight.shape,
-            requested=choice.requested.name,
-            type=choice.codec.name,
-            nbytes=layer.weight.nbytes,
-            reason=choice.reason,
-            importance=choice.is_guided,
-        )
-
-
-def _warn_of_unused_pins(pins: Sequence[Pin], layers: Mapping[str, Layer]) -> None:
-    for pin in pins:
-        if not pin.select(layers):
-            warn(f"the selector {quote(pin.selector)} matches no layer")
-
-
-def _warn_if_unused(importances: ImportanceMatrix, layers: Sequence[QuantizedLayer]) -> None:
-    if not any(layer.importance for layer in layers):
-        warn(f"{importances.name} guides no layer: it has no entry for one whose type can use it")
 
 
 def quantize(
@@ -220,9 +36,15 @@ def quantize(
     type: str | int | Iterable[str] | None = None,
     *,
     mix: str | Iterable[str] | None = None,
+    size: int | str | Iterable[int | str] | None = None,
+    bits: float | str | Iterable[float | str] | None = None,
     name: str | None = None,
     to: Literal["uqff", "gguf", "mlx"] | None = None,
     imatrix: Location | None = None,
+    calibrate: bool = False,
+    text: Texts = (),
+    tokens: int | None = None,
+    device: str | None = None,
     pin: Mapping[str, str] | Iterable[str] = (),
     topology: Location | None = None,
     lora: Adapters = (),
@@ -239,6 +61,7 @@ def quantize(
     force: bool = False,
     ray: str | None = None,
     progress: Progress | None = None,
+    calibration_progress: Progress | None = None,
 ) -> QuantizeResult:
     """Quantize a model to UQFF 1.2 for mistral.rs, or to GGUF for llama.cpp.
 
@@ -251,11 +74,20 @@ def quantize(
         type: The type for most layers, such as `"q4k"`. Several, as a list or with commas between
             them, give one variant each. `"Q4_K_M"`, which is no type, is taken as that mix.
         mix: In place of `type`, one or several of llama.cpp's mixes of types, such as `"Q4_K_M"`.
+        size: In place of `type`, one or several sizes, in bytes or as text such as `"8GB"`. Each
+            gives a variant whose weight files are no larger, with the types that lose least.
+        bits: The same for one or several numbers of bits for each weight, such as `4.5`.
         name: What to call the files in a folder. A GGUF is `NAME-MIX.gguf`, by default with the
             source's name. In UQFF it is the variant's name, or the start of each if there are
             several.
         to: The format to write. The default is `"gguf"` for a `.gguf` file, and else `"uqff"`.
-        imatrix: An importance matrix, from llama.cpp or mistral.rs, that guides the rounding.
+        imatrix: An importance matrix, from `calibrate`, llama.cpp or mistral.rs, that guides the
+            rounding. Only the first kind also says what each layer's type costs.
+        calibrate: Make that matrix first, as `size` and `bits` do by themselves if they have none.
+            It is left beside the output, where a later job with the same text finds it.
+        text: The text files to calibrate on, as for `calibrate`.
+        tokens: How many tokens to calibrate on.
+        device: The torch device to calibrate on, such as `"cuda"`.
         pin: Types for single layers: a mapping from regular expressions over layer names to types,
             or texts of the form `REGEX=TYPE`. The last that matches wins. One that matches no
             name of the checkpoint is tried on GGUF's names, such as `blk.0.ffn_down.weight`.
@@ -275,16 +107,30 @@ def quantize(
         force: Replace files that exist.
         ray: The address of a Ray cluster to run on, which shares storage with this machine.
         progress: Called now and then with the bytes that are done and the bytes in all.
+        calibration_progress: The same for calibrating, in tokens.
 
     Returns:
         The files, and the type that each layer got.
 
     Raises:
         UqffError: An input is damaged, or the model cannot be written in this format.
-        ValueError: An argument is wrong, such as an unknown type.
+        ValueError: An argument is wrong, such as an unknown type or a size that is too small.
+        ModuleNotFoundError: The job must calibrate, and the extra `run` is not installed.
         OSError: A file cannot be read or written, or it exists and `force` is not set.
     """
-    variants = _list_variants(type, mix)
+    types, mixes, sizes, bit_counts = map(_split_commas, (type, mix, size, bits))
+    if sum(map(bool, (types, mixes, sizes, bit_counts))) != 1:
+        raise ArgumentError(
+            "quantize needs a type, such as -t q4k (type=), or a mix, such as --mix Q4_K_M (mix=), "
+            "or a budget, such as --size 8GB (size=) or --bits 4.5 (bits=), and only one of these"
+        )
+    budgets = _list_budgets(sizes, bit_counts)
+    if calibrate and imatrix is not None:
+        raise ArgumentError("--calibrate (calibrate=) makes what --imatrix gives; choose one")
+    calibrates = calibrate or (bool(budgets) and imatrix is None)
+    if not calibrates and (text or tokens is not None or device is not None):
+        cause = "--imatrix is given" if imatrix is not None else "add --calibrate (calibrate=True)"
+        raise ArgumentError(f"--text, --tokens and --device apply only to calibrating; {cause}")
     default_format = "gguf" if Path(output).suffix.lower() == ".gguf" else "uqff"
     format = normalize_format_name(to or default_format)
     if format not in _FORMATS:
@@ -295,7 +141,8 @@ def quantize(
         force=force,
         reading=Reading(variant, allow_newer, world_size),
         max_shard_size=None if max_shard_size is None else parse_size(max_shard_size),
-        variants=variants,
+        budgets=budgets,
+        variants=tuple(dict.fromkeys([*map(_find_type_or_mix, types), *map(find_mix, mixes)])),
         to=format,
         name=check_name(name),
         keys=collect_job_keys(set, format),
@@ -303,28 +150,32 @@ def quantize(
         pins=_list_pins(pin),
         imatrix=imatrix,
         topology=topology,
+        threads=threads,
     )
-    return execute(recipe, Running(threads, progress, dry_run, ray, strict))
+    running = Running(threads, progress, dry_run, ray, strict)
+    if not calibrates:
+        return execute(recipe, running)
+    from uqff.jobs.calibrating_first import Calibrating, calibrate_and_execute
+
+    calibrating = Calibrating(text, tokens, device, calibration_progress)
+    return calibrate_and_execute(recipe, running, calibrating)
 
 
-def _list_variants(
-    type: str | int | Iterable[str] | None, mix: str | Iterable[str] | None
-) -> tuple[str, ...]:
-    """Return each type or mix once, spelled as in `ENCODED_TYPES` or `MIXES`."""
-    type_names, mix_names = _split_names(type), _split_names(mix)
-    if bool(type_names) == bool(mix_names):
-        raise ArgumentError(
-            "quantize needs a type, such as -t q4k (type=), or else a mix, "
-            "such as --mix Q4_K_M (mix=), and not both"
-        )
-    return tuple(dict.fromkeys([*map(_find_type_or_mix, type_names), *map(find_mix, mix_names)]))
-
-
-def _split_names(names: str | int | Iterable[str] | None) -> list[str]:
-    if names is None:
+def _split_commas(given: object) -> list[str]:
+    """List what an argument gives: nothing, one value or several, each perhaps with commas."""
+    if given is None:
         return []
-    texts = [names] if isinstance(names, str | int) else names
-    return [name for text in texts for name in str(text).split(",")]
+    values = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    return [text for value in values for text in str(value).split(",")]
+
+
+def _list_budgets(sizes: list[str], bit_counts: list[str]) -> tuple["Budget", ...]:
+    if not sizes and not bit_counts:
+        return ()
+    from uqff.jobs.budgets import parse_bits_budget, parse_size_budget
+
+    budgets = [*map(parse_size_budget, sizes), *map(parse_bits_budget, bit_counts)]
+    return tuple(dict.fromkeys(budgets))
 
 
 def _find_type_or_mix(name: str) -> str:

@@ -7,7 +7,7 @@ A job asks its target, in this order:
    one by one, and which are the rest? Then `repair`: how must the config and side files read?
 3. `find_nearest_type`, or `explain_recoding` and `choose_dense_type`: which type can a layer have?
 4. `choose_bias_type` and `choose_residual_type`: which type do the other tensors need?
-5. `plan_files`: which files hold it all?
+5. `plan_files`: which files hold it all? A budget has tried its choices with `plan_weight_files`.
 6. `find_obstacles`: what will keep the runtime from running the result?
 7. `list_commands`: how is the result run?
 """
@@ -20,7 +20,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from uqff.architectures.roles import Place
 from uqff.core.model import Model
-from uqff.core.plan import Outputs
+from uqff.core.plan import OutputFile, Outputs
 from uqff.core.view import View
 from uqff.quant.codec import Codec
 from uqff.quant.dtypes import DType
@@ -45,14 +45,15 @@ class Request(NamedTuple):
     keys: tuple[tuple[str, Any], ...] = ()  # the metadata that the caller sets
     imatrix_labels: tuple[tuple[str, str], ...] = ()  # say which importance matrix guides the job
     card: bool = False  # whether to write a README.md for the model's page
+    budgets: tuple[str, ...] = ()  # one for each variant that has a size, such as "8GB"
 
     @property
     def variant_count(self) -> int:
-        return max(1, len(self.types) + len(self.mixes))
+        return max(1, len(self.types) + len(self.mixes) + len(self.budgets))
 
     @property
     def keeps_types(self) -> bool:
-        return not (self.types or self.mixes)
+        return not (self.types or self.mixes or self.budgets)
 
 
 class Layer(NamedTuple):
@@ -122,6 +123,12 @@ class Target(ABC, Generic[ArrangementT]):
     card_facts: CardFacts | None = None
     """It is None if no card is written for the target."""
 
+    promotes_embedding = True
+    """Whether a single type gives the embedding and the head more bits, as mistral.rs does."""
+
+    budget_types: tuple[str, ...] = ()
+    """The quantized types that the runtime runs well everywhere, from which a budget chooses."""
+
     def __init__(self, request: Request) -> None:
         self.request = request
 
@@ -175,6 +182,12 @@ class Target(ABC, Generic[ArrangementT]):
     @abstractmethod
     def plan_files(self, arrangement: ArrangementT, variants: Sequence[Variant]) -> Outputs:
         """Lay out every file of the output."""
+
+    def plan_weight_files(
+        self, arrangement: ArrangementT, variant: Variant
+    ) -> Sequence[OutputFile]:
+        """Lay out the files with weights that one variant needs, to learn their sizes."""
+        return self.plan_files(arrangement, [variant]).variants[0]
 
     def find_obstacles(self, arrangement: ArrangementT, variant: Variant) -> Iterable[Obstacle]:
         """List what `verify` will find in the way of running the variant."""

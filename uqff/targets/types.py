@@ -8,6 +8,9 @@ from uqff.quant.dtypes import BF16, F16, F32, DType
 from uqff.quant.types import ENCODED_TYPES
 from uqff.targets.target import TypeChoice
 
+COMMON_GGML_TYPES = ("q2k", "q3k", "q4k", "q5k", "q6k", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0")
+"""The types that both llama.cpp and mistral.rs have fast kernels for, on every device."""
+
 # For each type with blocks of 256 values, one with blocks of 32 and about as many bits.
 _SHORTER_BLOCKS = {
     "q2k": "q4_0",

@@ -29,6 +29,7 @@ from uqff.targets.llama_cpp.labelling import make_variant_keys, put_labels
 from uqff.targets.llama_cpp.obstacles import find_gguf_obstacles
 from uqff.targets.target import CardFacts, Layer, Obstacle, Target, TypeChoice, Variant
 from uqff.targets.types import (
+    COMMON_GGML_TYPES,
     check_portable_dtype,
     choose_portable_dtype,
     fit_shape,
@@ -38,6 +39,7 @@ from uqff.targets.types import (
 
 class LlamaCpp(Target[GgufArrangement]):
     card_facts = CardFacts("GGUF", "llama.cpp", "llama-cli -m {file}")
+    budget_types = (*COMMON_GGML_TYPES, "iq4_xs", "iq4_nl")
 
     def check_request(self) -> None:
         request = self.request
@@ -124,9 +126,9 @@ class LlamaCpp(Target[GgufArrangement]):
         return Outputs(files, sorted(stale), variants=files_by_variant)
 
     def _name_stem(self, variant: Variant) -> str:
-        """Name a mix as publishers do, such as SmolLM2-Q4_K_M, and a single type as model-q4k."""
-        if variant.mix is not None:
-            return f"{self.request.name or self.request.source_name}-{variant.mix}"
+        """Name a mix or a budget as in SmolLM2-Q4_K_M, and a single type as in model-q4k."""
+        if variant.mix is not None or variant.name in self.request.budgets:
+            return f"{self.request.name or self.request.source_name}-{variant.mix or variant.name}"
         name = self.request.name or "model"
         return name if variant.name is None else f"{name}-{variant.name}"
 

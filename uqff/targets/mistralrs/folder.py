@@ -9,6 +9,7 @@ import contextlib
 import errno
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -59,14 +60,7 @@ def plan_export(request: Request, model: Model, variants: Sequence[Variant]) -> 
     files, descriptions, needed = [], [], []
     for variant in variants:
         stem = name_shard_set(request, model, variant)
-        layers = {
-            key: LayerViews(layer.weight, layer.bias) for key, layer in variant.layers.items()
-        }
-        source_keys = make_source_metadata(variant)
-        encoding = {} if variant.is_retyped else read_encoding_labels(model)
-        shards = plan_shard_files(
-            stem, layers, encoding | metadata, request.max_shard_size, source_keys
-        )
+        shards = _plan_shards(request, model, variant)
         descriptions.append(_describe_variant(stem, shards, variant))
         needed.append([*shards, residual_file])
         files += shards
@@ -94,10 +88,40 @@ def plan_export(request: Request, model: Model, variants: Sequence[Variant]) -> 
     kept = _list_kept_descriptions(output, report, others, stems)
     if not others or RESIDUAL not in present:
         files.append(residual_file)
+    else:
+        residual_file.nbytes = (output / RESIDUAL).stat().st_size  # The variants need that one.
     files += side_files
     files.append(OutputFile.of_bytes(REPORT, build_report([*kept, *descriptions], report)))
     stale = sorted(replaced - {file.name for file in files}) + stale_side_files
     return Outputs(files, stale, amended=frozenset([REPORT] if others else []), variants=needed)
+
+
+def plan_weight_files(request: Request, model: Model, variant: Variant) -> list[OutputFile]:
+    """Lay out one variant's shards and its residual, without checking what the folder holds.
+
+    A residual that stays in the folder for other variants counts in place of ours.
+    """
+    residual = plan_residual_file(variant.residual, collect_metadata(request, model))
+    stems = {
+        name_shard_set(request, model, replace(variant, name=name)) for name in request.budgets
+    }
+    present = list_present_files(request.output)
+    has_others = any(name.endswith(SUFFIX) and parse_stem(name) not in stems for name in present)
+    if has_others and RESIDUAL in present:
+        residual.nbytes = (request.output / RESIDUAL).stat().st_size
+    return [*_plan_shards(request, model, variant), residual]
+
+
+def _plan_shards(request: Request, model: Model, variant: Variant) -> list[OutputFile]:
+    layers = {key: LayerViews(layer.weight, layer.bias) for key, layer in variant.layers.items()}
+    encoding = {} if variant.is_retyped else read_encoding_labels(model)
+    return plan_shard_files(
+        name_shard_set(request, model, variant),
+        layers,
+        encoding | collect_metadata(request, model),
+        request.max_shard_size,
+        make_source_metadata(variant),
+    )
 
 
 def _describe_variant(stem: str, shards: Sequence[OutputFile], variant: Variant) -> dict[str, Any]:

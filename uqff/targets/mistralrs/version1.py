@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from uqff.architectures.registry import find_mistralrs_loader
 from uqff.core.model import Model
-from uqff.core.plan import Outputs
+from uqff.core.plan import OutputFile, Outputs
 from uqff.core.view import View
 from uqff.formats.assets import CONFIG
 from uqff.formats.uqff1.writing import RESIDUAL
@@ -19,15 +19,16 @@ from uqff.targets.files import list_present_files
 from uqff.targets.mistralrs import arranging, types
 from uqff.targets.mistralrs.commands import list_commands
 from uqff.targets.mistralrs.common import MistralRs
-from uqff.targets.mistralrs.folder import plan_export
+from uqff.targets.mistralrs.folder import plan_export, plan_weight_files
 from uqff.targets.mistralrs.obstacles import find_export_obstacles
 from uqff.targets.mistralrs.spares import add_spares
 from uqff.targets.target import Arrangement, CardFacts, Layer, Obstacle, TypeChoice, Variant
-from uqff.targets.types import choose_portable_dtype
+from uqff.targets.types import COMMON_GGML_TYPES, choose_portable_dtype
 
 
 class MistralRs1(MistralRs):
     card_facts = CardFacts("UQFF", "mistral.rs", "mistralrs run -m . --from-uqff {file}")
+    budget_types = COMMON_GGML_TYPES
 
     @property
     def needs_layers(self) -> bool:
@@ -81,6 +82,9 @@ class MistralRs1(MistralRs):
 
     def plan_files(self, arrangement: Arrangement, variants: Sequence[Variant]) -> Outputs:
         return plan_export(self.request, arrangement.model, variants)
+
+    def plan_weight_files(self, arrangement: Arrangement, variant: Variant) -> list[OutputFile]:
+        return plan_weight_files(self.request, arrangement.model, variant)
 
     def find_obstacles(self, arrangement: Arrangement, variant: Variant) -> Iterable[Obstacle]:
         model = arrangement.model
