@@ -19,7 +19,7 @@ _REPOSITORY = re.compile(
     | /models--(\w[\w.-]*?)--(\w[\w.-]*)/snapshots/""",
     re.ASCII | re.X,
 )
-_WEIGHT_FILE = re.compile(r".*\.(safetensors|uqff|gguf|json)", re.I | re.S)
+_WEIGHT_FILE = re.compile(r".*\.(safetensors|uqff|gguf|json|bin|pt|pth|ckpt)", re.I | re.S)
 _GGUF_FILE = re.compile(
     r"""(?P<name>.*?)
     ((^|[-._])(i?q[0-9]k?(_[0-9a-z]{1,3})*|b?f16|f32))?  # a type or a mix
