@@ -56,6 +56,17 @@ def _parse_output(context: click.Context, parameter: click.Parameter, value: str
     return expand_home(value)
 
 
+def _parse_adapters(
+    context: click.Context, parameter: click.Parameter, values: tuple[str, ...]
+) -> tuple[tuple[str, float], ...]:
+    if not values:
+        return ()
+    from uqff.jobs.source import split_weight
+
+    pairs = map(split_weight, values)
+    return tuple((resolve_source(location), weight) for location, weight in pairs)
+
+
 def add_output_option(help: str) -> Callable[[Function], Function]:
     """Return a decorator that adds `-o`, with this help text."""
     return click.option(
@@ -107,6 +118,13 @@ def add_writing_options(function: Function) -> Function:
         function,
         click.option(
             "--name", metavar="NAME", help="What to call the GGUF files, or the UQFF variant."
+        ),
+        click.option(
+            "--lora",
+            multiple=True,
+            metavar="ADAPTER[:WEIGHT]",
+            callback=_parse_adapters,
+            help="Merge this PEFT adapter into the source. May be repeated.",
         ),
         click.option(
             "--set",

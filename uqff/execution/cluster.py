@@ -63,7 +63,7 @@ def check_portable(inputs: Inputs) -> None:
     if None in inputs.locations:
         raise ArgumentError(
             "Ray's workers open the inputs themselves, so give paths or URLs, "
-            "not bytes or file objects"
+            "not bytes or file objects, open checkpoints or tensors in memory"
         )
 
 

@@ -38,13 +38,14 @@ class Inputs:
     Attributes:
         pins: For each location, a spelling that leads to the very same files again, such as one
             commit on the Hub. A worker is given the pins of the process that began the job.
-        locations: The path or URL of each input, or None for bytes or a file object.
+        locations: The path or URL of each input, or None for what exists only in this process.
     """
 
     def __init__(self, pins: Mapping[str, str] | None = None) -> None:
         self.pins = dict(pins or {})
         self.locations: list[str | None] = []
         self._folders: list[Folder] = []
+        self._borrowed: list[Folder] = []
 
     def __enter__(self) -> Self:
         return self
@@ -67,17 +68,28 @@ class Inputs:
 
     def file(self, location: Location) -> Source:
         """Open a single file that is not a model, such as an importance matrix."""
-        folder, name = locate(self._apply_pin(location), mapped=False)
-        self._track(location, folder)
+        folder, name = self.folder(location)
         if name is None:
             message = "this is a folder, and a file is needed"
             raise IsADirectoryError(errno.EISDIR, message, folder.name)
         return folder.open(name)
 
+    def folder(self, location: Location) -> tuple[Folder, str | None]:
+        """Open the folder that a location is or lies in. Return it, and the file's name or None."""
+        folder, name = locate(self._apply_pin(location), mapped=False)
+        self._track(location, folder)
+        return folder, name
+
+    def borrow(self, folder: Folder) -> None:
+        """Count the files of a folder that the job's caller has opened, and will close."""
+        self._borrowed.append(folder)
+        self.locations.append(None)
+
     @property
     def sources(self) -> list[Source]:
         """Every file that has been opened so far, in an order that is the same in each run."""
-        return [source for folder in self._folders for _, source in sorted(folder.sources.items())]
+        folders = [*self._borrowed, *self._folders]
+        return [source for folder in folders for _, source in sorted(folder.sources.items())]
 
     def _apply_pin(self, location: Location) -> Location:
         if isinstance(location, str | os.PathLike):

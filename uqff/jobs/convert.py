@@ -1,7 +1,6 @@
 """`uqff.convert`."""
 
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -19,7 +18,7 @@ from uqff.jobs.naming import check_name
 from uqff.jobs.pins import find_layer_codec
 from uqff.jobs.pipeline import Recoded, plan_job
 from uqff.jobs.reprs import format_briefly
-from uqff.jobs.source import Adapters, JobSource, ModelRecipe, describe_source
+from uqff.jobs.source import Adapters, JobConfig, JobSource, ModelRecipe, describe_source
 from uqff.opening.models import Reading
 from uqff.quant.dtypes import DType, find_dtype
 from uqff.spelling import make_path, normalize_format_name
@@ -68,7 +67,7 @@ class ConvertRecipe(ModelRecipe[ConvertResult]):
     original: Location | None = field(repr=False)
 
     def plan(self, inputs: Inputs) -> tuple[Outputs, ConvertResult]:
-        stored = self.open_source(inputs)
+        stored = self.open_source(inputs, unrounded=self.dtype is not None)
         request = Request(
             self.output,
             self.file,
@@ -107,7 +106,7 @@ def convert(
     fallback: str | None = None,
     original: Location | None = None,
     lora: Adapters = (),
-    config: Mapping[str, Any] | None = None,
+    config: JobConfig | None = None,
     set: Keys = (),
     card: bool = False,
     dry_run: bool = False,
@@ -126,7 +125,9 @@ def convert(
     Anything that will keep the runtime from running the output draws a `UqffWarning`.
 
     Args:
-        source: A model's folder, one of its files, or a URL such as `hf://org/name`.
+        source: A model's folder, one of its files, a URL such as `hf://org/name`, bytes, an
+            open binary file, an open `Checkpoint`, or a mapping of arrays or torch tensors. A PEFT
+            adapter is merged into the base model that it names.
         output: The folder to write, or a file whose name ends in `.gguf` or `.safetensors`.
         to: The format to write. The default is the one that the suffix of `output` names.
         name: What to call the files in a folder: `NAME.gguf`, or in UQFF the variant.
@@ -135,8 +136,10 @@ def convert(
         fallback: The type for layers whose blocks the format cannot hold. Without it, such a layer
             is an error.
         original: The checkpoint that the source was made from, to supply what the source lacks.
-        lora: PEFT adapters to merge into the source, each as `ADAPTER` or `ADAPTER:WEIGHT`.
-        config: The model's config, if the source is a mapping of tensors.
+        lora: PEFT adapters to merge into the source, each as `ADAPTER`, as `ADAPTER:WEIGHT`, or
+            as a pair of the two.
+        config: If the source is a mapping, its config: a dict, a config of transformers, or a
+            folder that holds config.json and side files such as the tokenizer's.
         set: Keys to add to the metadata or to change, as for `edit`.
         card: Also write a README.md for the model's page, or add rows to the table of one.
         dry_run: Plan the job and return its result, with exact sizes, but write nothing.

@@ -1,14 +1,18 @@
 """Telling an adapter, such as a LoRA, from a model. An adapter holds only changes to weights."""
 
+import os
 import re
 from collections.abc import Collection, Iterator
 
 from uqff.core.model import Model
 from uqff.errors import InvalidError, quote
+from uqff.formats.assets import CONFIG
+from uqff.storage.folder import Folder
+
+ADAPTER_CONFIG = "adapter_config.json"
 
 _ADAPTER_WEIGHT = re.compile(r"\.lora_(embedding_)?([AaBb]|up|down)(\.|$)")
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
-_REMEDY = "merge it into its base model first, as PEFT's merge_and_unload does"
 
 
 def has_adapter_weights(names: Collection[str]) -> bool:
@@ -30,10 +34,28 @@ def is_adapter(model: Model) -> bool:
     )
 
 
+def find_adapter_file(folder: Folder, file: str | None, location: str) -> str:
+    """Return what to open for an adapter, whose folder may hold a whole model too.
+
+    Args:
+        folder: The folder that the caller's location is, or lies in.
+        file: The file that the location names, or None.
+        location: That path or URL.
+    """
+    is_alone = file is None and bool(folder.names()) and not folder.has(CONFIG)
+    if is_alone or file not in (None, ADAPTER_CONFIG):
+        return location
+    name = next(filter(folder.has, _ADAPTER_FILES), None)
+    return location if name is None else folder.path(name)
+
+
 def refuse_adapter(model: Model) -> None:
     """Raise if the tensors are an adapter, of which no runtime could make a model."""
     if is_adapter(model):
-        message = f"it is an adapter, not a model; {_REMEDY}"
+        message = (
+            "it is an adapter, not a model; give its base model as the source, "
+            f"and with --lora (lora=) the folder that holds it and its {ADAPTER_CONFIG}"
+        )
         raise InvalidError("source-is-model", message, file=model.name)
 
 
@@ -42,8 +64,15 @@ def explain_ignored_adapter(model: Model) -> Iterator[str]:
     if model.config is None or is_adapter(model):
         return
     present = set(model.folder.names())
-    for name in filter(present.__contains__, _ADAPTER_FILES):
+    names = [name for name in _ADAPTER_FILES if name in present]
+    if names and not any(_is_read(model, model.folder.path(name)) for name in names):
         yield (
-            f"the adapter {quote(name)} lies beside the model and is not applied, so the output "
-            f"is the base model; {_REMEDY}, or move it away"
+            f"the adapter {quote(names[0])} lies beside the model and is not applied; "
+            "merge it with --lora (lora=), or move it away"
         )
+
+
+def _is_read(model: Model, path: str) -> bool:
+    """Tell whether some of a model's values come from this file."""
+    files = {origin.file for view in model.views.values() for origin in view.origins()}
+    return os.path.realpath(path) in map(os.path.realpath, filter(None, files))

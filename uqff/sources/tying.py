@@ -35,7 +35,7 @@ def settle_tying(model: Model) -> Model:
     is_known = find_architecture(config) is not None
 
     if head is not None and embedding is not None:
-        tied = is_tied(config) and _have_same_values(views[head], views[embedding])
+        tied = is_tied(config) and have_same_values(views[head], views[embedding])
         if is_tied(config) and not tied:
             change = f"set {TIE_KEY} to false, as {quote(head)} differs from the embedding"
             model = model.note_repair(CONFIG, change)
@@ -64,7 +64,7 @@ def find_trained_head(model: Model) -> str | None:
     head, embedding = find_head_and_embedding(model.views, model.config)
     if head is None or embedding is None or not is_tied(model.config or {}):
         return None
-    return None if _have_same_values(model.views[head], model.views[embedding]) else head
+    return None if have_same_values(model.views[head], model.views[embedding]) else head
 
 
 def _may_have_other_head(views: Mapping[str, View], embedding: str) -> bool:
@@ -73,7 +73,7 @@ def _may_have_other_head(views: Mapping[str, View], embedding: str) -> bool:
     return any(view.shape == shape for name, view in views.items() if name != embedding)
 
 
-def _have_same_values(head: View, embedding: View) -> bool:
+def have_same_values(head: View, embedding: View) -> bool:
     """Compare every value, since a fine-tune may have trained only the rows of a few new tokens.
 
     A head that was trained as a whole differs in its first values, and so costs little to read.

@@ -34,6 +34,12 @@ def remove_wrappers(model: Model) -> Model:
     return model
 
 
+def strip_wrappers(name: str) -> str:
+    """Return one name without the wrappers of a trainer and the prefix of PEFT."""
+    name = ".".join(part for part in name.split(".") if part not in _INNER_WRAPPERS)
+    return name[match.end() :] if (match := _OUTER_WRAPPERS.match(name)) else name
+
+
 def _cut_component(model: Model, wrapper: str) -> Model:
     if not any(wrapper in name for name in model.views):
         return model
