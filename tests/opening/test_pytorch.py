@@ -112,3 +112,60 @@ def test_quantizing_gives_what_the_safetensors_give(sharded, tmp_path, to):
     np.testing.assert_equal(uqff.load(tmp_path / "pickled"), uqff.load(tmp_path / "plain"))
     assert hashes(tmp_path / "pickled").keys() == hashes(tmp_path / "plain").keys()
     assert uqff.verify(tmp_path / "plain", original=sharded).findings == ()
+
+
+def test_the_map_of_bytes_tiles_each_shard_and_names_its_tensors(sharded, cli):
+    files = json.loads(cli("inspect", "--bytes", "--json", sharded).out)["files"]
+    assert [(file["name"], file["format"]) for file in files] == [(n, "pytorch") for n in SHARDS]
+    for file in files:
+        assert sum(span["nbytes"] for span in file["spans"]) == file["nbytes"]
+        assert all(span["path"].startswith(("member", "directory")) for span in file["spans"])
+    name, (_, _, data) = next(iter(ENTRIES.items()))
+    at = (sharded / SHARDS[0]).read_bytes().index(data)
+    detail = json.loads(cli("inspect", "--at", at, "--json", sharded / SHARDS[0]).out)["detail"]
+    assert (detail["tensor"], detail["value"]) == (name, weights()[name].flat[0])
+
+
+def test_the_map_of_bytes_divides_a_storage_among_its_tensors(tmp_path, cli):
+    places = {"b": (2, 1), "within b": (1, 2), "a": (1, 4)}  # a length and an offset
+    tensors = {name: tensor((n,), offset=at, count=6) for name, (n, at) in places.items()}
+    content = archive(mapping(tensors), {"data/0": np.arange(6, dtype="<f4").tobytes()})
+    (tmp_path / "a.pt").write_bytes(content)
+    [file] = json.loads(cli("inspect", "--bytes", "--json", tmp_path).out)["files"]
+    member = 'member["data/0"]'
+    assert [(span["path"], span["nbytes"], span.get("value")) for span in file["spans"][3:-1]] == [
+        (member, 4, None),
+        (f'{member}.tensor["b"]', 8, [1, 2]),
+        (member, 4, None),
+        (f'{member}.tensor["a"]', 4, [4]),
+        (member, 4, None),
+    ]
+
+
+def test_tied_weights_count_once_and_are_quantized_once(folder, tmp_path):
+    head, embedding = "lm_head.weight", "model.embed_tokens.weight"
+    tensors = {
+        name: tensor(shape, key=embedding if name == head else name, kind="BFloat16")
+        for name, (_, shape, _) in ENTRIES.items()
+    }
+    storages = {f"data/{name}": entry[2] for name, entry in ENTRIES.items() if name != head}
+    (folder / "pytorch_model.bin").write_bytes(archive(mapping(tensors), storages))
+    config = json.loads((folder / "config.json").read_text()) | {"tie_word_embeddings": True}
+    (folder / "config.json").write_text(json.dumps(config))
+
+    np.testing.assert_equal(uqff.load(folder, dtype="f32")[head], weights()[embedding])
+    assert uqff.inspect(folder).parameters == sum(map(len, storages.values())) // 2
+    assert uqff.verify(folder).findings == ()
+    result = uqff.quantize(folder, tmp_path / "out", "q8_0", dry_run=True)
+    assert [each.name for each in result.dropped] == [head]
+
+
+def test_a_checkpoint_that_another_tool_quantized_is_still_refused(folder, tmp_path):
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "bitsandbytes"}
+    (folder / "config.json").write_text(json.dumps(config))
+    name = "model.layers.0.mlp.up_proj.weight"
+    packed = {name: ("U8", (8, 1), bytes(8)), f"{name}.absmax": f32([1])}
+    (folder / "pytorch_model.bin").write_bytes(state_dict(ENTRIES | packed))
+    with pytest.raises(uqff.UnsupportedError, match="bitsandbytes"):
+        uqff.quantize(folder, tmp_path / "out", "q8_0")

@@ -44,10 +44,11 @@ class _DirectoryStream(io.RawIOBase):
         return self._source.read_bytes(self._position - nbytes, nbytes)
 
 
-def _read_directory(source: Source) -> list[zipfile.ZipInfo]:
+def _read_directory(source: Source) -> tuple[list[zipfile.ZipInfo], int]:
+    """Return the directory's entries, and its offset."""
     try:
         with zipfile.ZipFile(_DirectoryStream(source)) as archive:
-            return archive.infolist()
+            return archive.infolist(), archive.start_dir
     except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError) as error:
         if isinstance(error.__context__, OSError):  # `zipfile` blames the file for a failed read.
             raise error.__context__ from None
@@ -65,6 +66,7 @@ class Archive:
         source: The file.
         members: What the directory says of each member, by its name within the one folder that
             torch puts them in.
+        directory_offset: Where the directory starts.
 
     Raises:
         UqffError: The directory is damaged, or the archive is not one that `torch.save` wrote.
@@ -72,7 +74,7 @@ class Archive:
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        listed = _read_directory(source)
+        listed, self.directory_offset = _read_directory(source)
         folder = listed[0].filename.partition("/")[0] + "/" if listed else ""
         self.members: dict[str, zipfile.ZipInfo] = {}
         for member in listed:

@@ -1,4 +1,4 @@
-"""Mapping every byte of safetensors, UQFF and GGUF files, for `inspect --bytes`.
+"""Mapping every byte of safetensors, UQFF, GGUF and PyTorch files, for `inspect --bytes`.
 
 Two things are done with each file. It is walked leniently, so that even a broken one is mapped as
 far as it goes. And its model is opened as usual, which finds the faults to mark and tells which
@@ -17,13 +17,16 @@ from uqff.core.model import Model
 from uqff.core.view import Stored
 from uqff.errors import ArgumentError, Finding, Findings, UqffError, quote
 from uqff.formats.gguf.identity import is_gguf
+from uqff.formats.pytorch import identity as torch_files
 from uqff.formats.safetensors.index_file import INDEX
 from uqff.jobs.bytemap.claims import Claim, Contents, tile_file
 from uqff.jobs.bytemap.containers import list_container_claims
 from uqff.jobs.bytemap.explaining import explain_byte
 from uqff.jobs.bytemap.gguf import list_gguf_claims
+from uqff.jobs.bytemap.pytorch import list_pytorch_claims
 from uqff.jobs.bytemap.result import ByteMap, ByteSpan, FileMap
 from uqff.opening.models import Reading, open_model
+from uqff.quant.dense import DATA
 from uqff.storage.folder import Folder
 from uqff.storage.locating import locate
 from uqff.storage.source import Source
@@ -51,6 +54,8 @@ class _Survey:
                 self.opened |= dict.fromkeys(model.folder.sources)
                 if model.format == "uqff":
                     self._add_parts(model)
+                elif model.format == "pytorch":
+                    self._add_ranges(model)
         finally:
             self.findings |= dict.fromkeys(findings.found)
 
@@ -70,6 +75,14 @@ class _Survey:
                     contents = Contents(name, origin.codec, origin.shape, part)
                     self.parts[span.source.name][span.offset, span.nbytes] = contents
 
+    def _add_ranges(self, model: Model) -> None:
+        """Keep those tensors of a PyTorch checkpoint whose bytes lie in the file as they are."""
+        for name, view in model.views.items():
+            if isinstance(view, Stored):
+                source, offset, nbytes = view.main
+                contents = Contents(name, view.codec, view.shape, DATA)
+                self.parts[source.name].setdefault((offset, nbytes), contents)
+
 
 def _is_tensor_file(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES) and not name.startswith(".")
@@ -79,13 +92,17 @@ def _survey_files(
     survey: _Survey, folder: Folder, given: str | None, reading: Reading
 ) -> list[str]:
     """Open the models that the files to map belong to, and return the names of those files."""
-    if given is not None and not INDEX.fullmatch(given):
+    if given is not None and not (INDEX.fullmatch(given) or torch_files.INDEX.fullmatch(given)):
         survey.add_model_if_possible(reading)
         return [given]
     names = [name for name in folder.names() if _is_tensor_file(name) and folder.has(name)]
     if given is not None or reading.variant is not None or not names:
         survey.add_model(reading)  # an index, a variant or a web folder stands for one model
-        return sorted(filter(_is_tensor_file, survey.opened))
+        return sorted(
+            name
+            for name in survey.opened
+            if _is_tensor_file(name) or torch_files.may_hold_weights(name)
+        )
     with contextlib.suppress(UqffError):  # the folder may hold several models
         survey.add_model(reading)
     for name in sorted(names, key=lambda name: name.lower().endswith(".safetensors")):
@@ -103,6 +120,8 @@ def _map_file(name: str, source: Source, survey: _Survey) -> tuple[FileMap, list
     """Return a file's map, and the claim behind each of its spans."""
     if is_gguf(source):
         found = list_gguf_claims(source)
+    elif torch_files.is_zip(source):
+        found = list_pytorch_claims(source, survey.parts[source.name])
     else:
         may_hold_records = name.lower().endswith(".uqff") or source.name in survey.with_records
         found = list_container_claims(source, survey.parts[source.name], may_hold_records)

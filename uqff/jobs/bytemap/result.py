@@ -35,7 +35,8 @@ class FileMap:
 
     Attributes:
         name: The file's name within its folder.
-        format: How its bytes were read: "safetensors" (which UQFF is too), "gguf" or "unknown".
+        format: How its bytes were read: "safetensors" (which UQFF is too), "gguf", "pytorch" or
+            "unknown".
         nbytes: Its size.
         spans: Spans that follow each other from its first byte to its last, even if it is broken.
         findings: What opening the file finds wrong with it.
