@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import uqff
-from fuzz.targets import Target, read_model, targets
+from fuzz.targets import SAVED_BY_TORCH, Target, read_model, targets
 from uqff.conformance.cases import generate_all_cases
 
 
@@ -23,6 +23,7 @@ def small_files(scratch: Path) -> dict[str, tuple[Target, bytes]]:
     uqff.save_dcp(scratch / "dcp", {"a": (row[:, :3], (0, 0))}, rank=0)
     written = {"safetensors": scratch / "a.safetensors", "dcp": next((scratch / "dcp").iterdir())}
     files = {name: path.read_bytes() for name, path in written.items()}
+    files["pytorch"] = (SAVED_BY_TORCH / "small.pt").read_bytes()
     cases = generate_all_cases()
     for format, case in (("uqff-0", "ggml-q8_0"), ("uqff-1", "lone-file"), ("gguf", "version-3")):
         (files[format],) = cases[f"{format}/valid/{case}"].files.values()

@@ -6,6 +6,7 @@ import json
 import math
 import struct
 import warnings
+import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,7 @@ from uqff.storage.buffers import as_bytes
 from uqff.storage.source import MemorySource
 
 _SMALL = 16_384  # bytes; larger seeds only slow the search
+SAVED_BY_TORCH = Path(__file__).parent.parent / "fixtures/real/torch-2.13/saved"
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,36 @@ def read_model(data: bytes) -> None:
             check_tensor(uqff.Tensor(view), len(data))
         for read in shown.assets().values():
             read()
+
+
+@functools.cache
+def _torch_files() -> list[bytes]:
+    return [path.read_bytes() for path in sorted(SAVED_BY_TORCH.glob("*.pt"))]
+
+
+@functools.cache
+def _unpack_torch_files() -> list[dict[str, bytes]]:
+    archives = [zipfile.ZipFile(io.BytesIO(content)) for content in _torch_files()]
+    return [{name: archive.read(name) for name in archive.namelist()} for archive in archives]
+
+
+def pack_pickle(data: bytes) -> bytes:
+    """Put a pickle into a sound archive. The first byte says which file's storages it gets."""
+    choices = _unpack_torch_files()
+    members = choices[data[0] % len(choices) if data else 0]
+    with zipfile.ZipFile(stream := io.BytesIO(), "w") as archive:
+        for name, content in members.items():
+            archive.writestr(zipfile.ZipInfo(name), data[1:] if name.endswith(".pkl") else content)
+    return stream.getvalue()
+
+
+def _pickle_seeds() -> list[bytes]:
+    return [
+        bytes([number]) + content
+        for number, members in enumerate(_unpack_torch_files())
+        for name, content in members.items()
+        if name.endswith(".pkl")
+    ]
 
 
 def read_record(data: bytes) -> None:
@@ -195,6 +227,8 @@ def targets(scratch: Path) -> dict[str, Target]:
             read_model, lambda: _case_files("safetensors", "dcp", "uqff-0", "uqff-1")
         ),
         "gguf": Target(read_model, lambda: [*_case_files("gguf"), *_gguf_models(scratch)]),
+        "pytorch": Target(read_model, _torch_files),
+        "pickle": Target(lambda data: read_model(pack_pickle(data)), _pickle_seeds),
         "imatrix": Target(read_importances, _imatrix_seeds),
         "indexes": Target(side_files.run, side_files.seeds),
         "decoders": Target(

@@ -93,6 +93,7 @@ def write_fixtures(folder):
     torch.save(make_variety(), folder / "variety.pt")
     save_big_endian(make_variety(), folder / "variety-big-endian.pt")
     torch.save(make_training_checkpoint(), folder / "training.pt", pickle_protocol=5)
+    torch.save({"a": torch.ones(2, 3).t()}, folder / "small.pt")
     for name in ("variety", "training"):
         loaded = torch.load(folder / f"{name}.pt", weights_only=False)
         copies = {

@@ -29,12 +29,13 @@ def test_every_truncation_and_every_changed_byte(files, format):
 
 
 @pytest.mark.parametrize(
-    "name", ["records", "safetensors", "gguf", "imatrix", "indexes", "decoders"]
+    "name",
+    ["records", "safetensors", "gguf", "pytorch", "pickle", "imatrix", "indexes", "decoders"],
 )
 def test_seeded_changes(name, tmp_path):
     target, chance = targets(tmp_path)[name], random.Random(0)
     seeds, outcomes = target.seeds(), []
-    for _ in range(60 if name == "indexes" else 300):
+    for _ in range({"indexes": 60, "pytorch": 40, "pickle": 80}.get(name, 300)):
         data = chance.choice(seeds) or b"\0"
         at = chance.randrange(len(data))
         changed = mutate_json(data, chance) or data[:at] + chance.randbytes(1) + data[at + 1 :]
