@@ -16,7 +16,6 @@ have changed.
 
 import argparse
 import hashlib
-import sys
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -27,15 +26,9 @@ import transformers
 
 import uqff
 from benchmarks.common import make_once, run_program, smollm2
+from benchmarks.exports import export_with_mistralrs
 from benchmarks.texts import make_calibration_text, make_test_text
 from uqff.storage.buffers import Array
-
-_MISTRALRS_SCRIPT = """
-import sys, mistralrs
-source, type, output = sys.argv[1:]
-model = mistralrs.Which.Plain(model_id=source, write_uqff=output)
-mistralrs.Runner(model, in_situ_quant=type, token_source="none")
-"""
 
 
 class Bench:
@@ -100,15 +93,6 @@ class Bench:
         uqff.quantize(self.source, folder, type, imatrix=imatrix, force=True)
         return folder
 
-    def export_with_mistralrs(self, type: str) -> Path:
-        def make(folder: Path) -> None:
-            folder.mkdir(exist_ok=True)
-            run_program(
-                sys.executable, "-c", _MISTRALRS_SCRIPT, self.source, type, folder / f"{type}.uqff"
-            )
-
-        return make_once(self.work / f"mistralrs-{type}", make)
-
     def divergence(self, export: Path) -> Array:
         """The mean of KL(reference, export) over each window's tokens, in nats."""
 
@@ -167,7 +151,7 @@ def main() -> None:
     )
     for type in options.types.split(","):
         reference, ours = (
-            bench.divergence(bench.export_with_mistralrs(type)),
+            bench.divergence(export_with_mistralrs(bench.source, bench.work, type)),
             bench.divergence(bench.ours(type, None)),
         )
         cells = [
