@@ -1,6 +1,6 @@
 """The C kernels against numpy, and their own guards."""
 
-import hashlib
+import json
 import os
 import subprocess
 import sys
@@ -8,11 +8,13 @@ import sys
 import numpy as np
 import pytest
 
-from tests.quant.common import CODECS, joined, load_mistralrs_sample, misaligned, pack, weights
+from tests.quant import digests
+from tests.quant.common import CODECS, joined, misaligned, pack, weights
 from uqff.errors import InvalidError
 from uqff.quant import floats, kernels, searches
 from uqff.quant.dtypes import BF16, F16, F32
 from uqff.quant.kernels import make_format
+from uqff.quant.revision import ENCODER_REVISION
 from uqff.quant.types import ENCODED_TYPES
 
 NATIVE = kernels.list_variants()[:-1]
@@ -148,14 +150,15 @@ Q8_0, NONE = make_format("q8_0", 8, 32), searches.NO_WEIGHTS
         ("decode", make_format("mxfp4", 4, 32), zeros(128), 0, zeros(16)),
         ("decode", make_format("afq", 5, 32), zeros(128), 0, zeros(20), zeros(4), zeros(4)),
         ("decode", make_format("q9", 8, 32), zeros(128), 0, zeros(34)),
-        ("encode", Q8_0, zeros(128), 0, NONE, NONE, NONE, zeros(33)),
-        ("encode", Q8_0, zeros(128), 0, zeros(64), NONE, NONE, zeros(34)),
-        ("encode", Q8_0, zeros(128), 0, NONE, zeros(8 * 65), NONE, zeros(34)),
+        ("encode", Q8_0, zeros(128), 0, NONE, NONE, NONE, NONE, zeros(33)),
+        ("encode", Q8_0, zeros(128), 0, zeros(64), NONE, NONE, NONE, zeros(34)),
+        ("encode", Q8_0, zeros(128), 0, NONE, zeros(8 * 65), NONE, NONE, zeros(34)),
         (
             "encode",
             make_format("hqq", 8, 512),
             zeros(2048),
             0,
+            NONE,
             NONE,
             NONE,
             NONE,
@@ -173,41 +176,17 @@ def test_the_extension_checks_sizes_and_formats_itself(call, monkeypatch):
         kernels.run(*call)
 
 
-# These are digests of what an x86-64 wrote. They say nothing of quality. They hold every other
-# machine, and later releases, to the same bytes.
-DIGESTS = {
-    "q4_0": "420d6466",
-    "q4_1": "e500cf92",
-    "q5_0": "f87d0307",
-    "q5_1": "2c1f6367",
-    "q8_0": "769092f3",
-    "q8_1": "4ba5d3a6",
-    "q2k": "5a54ec37",
-    "q3k": "1e78c7c7",
-    "q4k": "2a567eb9",
-    "q5k": "aacb9a77",
-    "q6k": "dd94c5c1",
-    "q8k": "ddebae2c",
-    "hqq4": "96815343",
-    "hqq8": "dfd40b7d",
-    "fp8": "37381a86",
-    "afq2": "8c184ceb",
-    "afq3": "9f6298c1",
-    "afq4": "46369ac6",
-    "afq6": "06f3f4e7",
-    "afq8": "9422bc03",
-    "f8q8": "950ed029",
-    "mxfp4": "698ac95c",
-    "iq4_nl": "ed543613",
-    "iq4_xs": "6441e1f8",
-}
+RECORD = json.loads(digests.RECORD.read_text("utf-8"))
 
 
 @pytest.mark.parametrize("name", ENCODED_TYPES)
 def test_every_machine_writes_the_same_bytes(name, variant):
-    source, _ = load_mistralrs_sample("k_proj", name)
-    parts = ENCODED_TYPES[name].encode(source[:8192], BF16)
-    weighted = ENCODED_TYPES[name].encode(
-        source[:8192], BF16, importance=np.arange(256, dtype=np.float32) % 7 * 3 + 1
-    )
-    assert hashlib.sha256(joined(parts) + joined(weighted)).hexdigest()[:8] == DIGESTS[name]
+    assert digests.hash_encodings(name) == RECORD["digests"][name]
+
+
+def test_other_bytes_are_not_recorded_under_the_same_revision(tmp_path):
+    assert RECORD["revision"] == ENCODER_REVISION
+    record = tmp_path / "record.json"
+    record.write_text(json.dumps({**RECORD, "digests": {"q4k": "00000000"}}), "utf-8")
+    with pytest.raises(SystemExit, match="q4k have changed; raise ENCODER_REVISION"):
+        digests.update_record(record)

@@ -1,8 +1,8 @@
 """The base class of most quantized types, and the checks that all of them share.
 
 Each such type is written twice, as a C kernel and in numpy, and both give the same bytes.
-`Blockwise` does everything around the arithmetic: it checks sizes, prepares the importance
-weights, calls the kernel if there is one, and otherwise feeds numpy a chunk at a time.
+`Blockwise` does everything around the arithmetic: it checks sizes, calls the kernel if there is
+one, and otherwise feeds numpy a chunk at a time.
 """
 
 from abc import abstractmethod
@@ -20,7 +20,7 @@ from uqff.quant.searches import NO_WEIGHTS, Search
 from uqff.storage.buffers import Array, Bytes, allocate
 
 LEAST_IMPORTANCE = np.float32(2**-14)
-"""The least weight of a value, relative to the largest in its group.
+"""The least weight of a value against the largest in its group, and of a group within its block.
 
 A column that the calibration text happened to leave idle must not be given up.
 """
@@ -87,32 +87,31 @@ class Blockwise(Codec):
         count = count_blocks(self, data, dtype)
         if importance is None or not count:
             return self._encode_blocks(data, dtype, count, NO_WEIGHTS)
-        weights, is_idle = self._normalize_importance(importance)
-        if is_idle.all():
-            return self._encode_blocks(data, dtype, count, NO_WEIGHTS)
-        parts = self._encode_blocks(data, dtype, count, weights)
-        if is_idle.any():
-            self._redo_idle_blocks(data, dtype, np.resize(is_idle, count), parts)
-        return parts
-
-    def _normalize_importance(self, importance: Importance) -> tuple[Array, Array]:
-        """Scale the importance so that the largest weight of each group is 1.
-
-        Returns:
-            The weights, with a row for each block, and for each block whether it is *idle*, which
-            means that all its importance is zero.
-        """
         if not importance.size or importance.size % self.block_size:
             message = f"{self.name} needs importance for whole blocks of {self.block_size} values"
             raise ValueError(message)
+        importance = np.ascontiguousarray(importance, "<f4").reshape(-1, self.block_size)
+        # The kernel checks the importance itself, without the GIL, and gives up if it is unusual.
+        parts = allocate_parts(self.parts((count, self.block_size)))
+        if self._run_kernel(data, dtype, importance, parts):
+            return parts
+        return self._encode_with_checks(data, dtype, count, importance)
+
+    def _encode_with_checks(
+        self, data: Bytes, dtype: DType, count: int, importance: Array
+    ) -> dict[str, Bytes]:
+        """Encode with importance that may be unfit, or may leave blocks *idle*: all zero."""
         if not (importance.min() >= 0 and np.isfinite(importance.max())):
             raise ValueError("importance must be finite and not negative")
-        groups = np.ascontiguousarray(importance, np.float32).reshape(-1, self._group_size)
-        largest = groups.max(1, keepdims=True)
-        with np.errstate(all="ignore"):
-            weights = np.fmax(groups / largest, LEAST_IMPORTANCE).reshape(-1, self.block_size)
-        is_idle = ~largest.reshape(len(weights), -1).any(1)
-        return weights, is_idle
+        is_idle = ~importance.any(1)
+        if is_idle.all():
+            return self._encode_blocks(data, dtype, count, NO_WEIGHTS)
+        importance = importance.copy()
+        importance[is_idle] = 1
+        parts = self._encode_blocks(data, dtype, count, importance)
+        if is_idle.any():
+            self._redo_idle_blocks(data, dtype, np.resize(is_idle, count), parts)
+        return parts
 
     def _redo_idle_blocks(
         self, data: Bytes, dtype: DType, is_idle: Array, parts: dict[str, Bytes]
@@ -128,25 +127,45 @@ class Blockwise(Codec):
                 parts[name].reshape(count, -1)[chosen] = part.reshape(len(chosen), -1)
 
     def _encode_blocks(
-        self, data: Bytes, dtype: DType, count: int, weights: Array
+        self, data: Bytes, dtype: DType, count: int, importance: Array
     ) -> dict[str, Bytes]:
-        """Encode `count` blocks with the kernel, or with numpy if there is none."""
+        """Encode `count` blocks with the kernel, or with numpy if there is none.
+
+        `importance` has a row for each block until it repeats, and no block is idle.
+        """
         parts = allocate_parts(self.parts((count, self.block_size)))
-        search = self._plan_search(weights.size > 0)
-        inputs = data, DTYPE_CODES[dtype], weights.astype("<f4", copy=False)
-        succeeded = kernels.run("encode", self._format, *inputs, *search, *parts.values())
+        succeeded = self._run_kernel(data, dtype, importance, parts)
         if succeeded is None:
-            succeeded = self._encode_in_numpy(data, dtype, weights, search, parts)
+            succeeded = self._encode_in_numpy(data, dtype, importance, parts)
         if not succeeded:
             raise explain_refusal(self.name, floats.find_peak(data, dtype))
         return parts
 
+    def _run_kernel(
+        self, data: Bytes, dtype: DType, importance: Array, parts: dict[str, Bytes]
+    ) -> bool | None:
+        """Have the kernel fill `parts`. Return whether it could, or None if there is no kernel."""
+        inputs = data, DTYPE_CODES[dtype], importance, *self._plan_search(importance.size > 0)
+        succeeded: bool | None = kernels.run("encode", self._format, *inputs, *parts.values())
+        return succeeded
+
+    def _make_weights(self, importance: Array) -> Array:
+        """Scale each block's importance so that its largest weight is 1, and none is too small."""
+        groups = importance.reshape(len(importance), -1, self._group_size)
+        largest = groups.max(2, keepdims=True)
+        with np.errstate(all="ignore"):
+            shares = np.fmax(largest / largest.max(1, keepdims=True), LEAST_IMPORTANCE)
+            weights: Array = np.fmax(groups / largest, LEAST_IMPORTANCE) * shares
+        return weights.reshape(importance.shape)
+
     def _encode_in_numpy(
-        self, data: Bytes, dtype: DType, weights: Array, search: Search, parts: dict[str, Bytes]
+        self, data: Bytes, dtype: DType, importance: Array, parts: dict[str, Bytes]
     ) -> bool:
         """Fill `parts`. As the kernel does, return False if the type cannot hold the values."""
         if not np.isfinite(floats.find_peak(data, dtype)):
             return False
+        search = self._plan_search(importance.size > 0)
+        weights = self._make_weights(importance) if importance.size else NO_WEIGHTS
         rows = data.reshape(-1, dtype.nbytes(self.block_size))
         with np.errstate(all="ignore"):
             for start, stop in floats.split_range(len(rows), floats.CHUNK // self.block_size):

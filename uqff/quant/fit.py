@@ -87,7 +87,7 @@ def sum_in_order(terms: Array, w: Array | None = None) -> Array:
     return total
 
 
-def _clamp_and_round(values: Array, low: Array | int, high: Array | int) -> Array:
+def clamp_and_round(values: Array, low: Array | int, high: Array | int) -> Array:
     """Replace each value with the nearest integer from `low` to `high`, in place."""
     np.maximum(values, low, out=values)
     np.minimum(values, high, out=values)
@@ -97,7 +97,7 @@ def _clamp_and_round(values: Array, low: Array | int, high: Array | int) -> Arra
 
 def find_codes(x: Array, scale: Array, low: int, high: int) -> Array:
     """Return the codes from `low` to `high` for which `code * scale` is nearest to `x`."""
-    return _clamp_and_round(x * invert(scale), low, high)
+    return clamp_and_round(x * invert(scale), low, high)
 
 
 def measure_error(x: Array, w: Array | None, scale: Array, low: int, high: int) -> Array:
@@ -167,6 +167,49 @@ def find_factor(
     return best_factor
 
 
+class Slope(NamedTuple):
+    """A least-squares line from codes to values that passes through the origin.
+
+    Attributes:
+        scale: The slope of the line.
+        code_square: The weighted sum of the squares of the codes.
+    """
+
+    scale: Array
+    code_square: Array
+
+
+def find_slope(
+    x: Array, w: Array, peak: Array, round_codes: Callable[[Array], Array], trials: Iterable[Array]
+) -> Slope:
+    """Find each group's best scale, for values that are coded as `code * scale`.
+
+    A trial stretches the group until its peak lands on the trial's level, and gives each value the
+    nearest code. One pass then gives both the least-squares scale for those codes and its error.
+
+    Args:
+        x: The values.
+        w: Their weights.
+        peak: Each group's value of the largest magnitude.
+        round_codes: A function that gives the nearest code to each number.
+        trials: Pairs whose first number is a level.
+
+    Returns:
+        The slope with the least squared error, of those that were tried.
+    """
+    position = x * invert(peak)  # It runs from -1 to 1, so no sum can overflow.
+    best = Best(np.zeros_like(peak), np.zeros_like(peak))
+    for level, _ in trials:
+        q = round_codes(position * level)
+        weighted_q = w * q
+        product, square = sum_in_order(weighted_q * position), sum_in_order(weighted_q * q)
+        slope = product / square
+        # This is the squared error, less a term that is the same for every trial.
+        best.offer(-slope * product, slope, square)
+    slope, square = best.values
+    return Slope(slope * peak + ZERO, square)
+
+
 class Line(NamedTuple):
     """A least-squares line from codes to values, which passes through the weighted means of both.
 
@@ -175,12 +218,14 @@ class Line(NamedTuple):
         mean_code: The mean of the codes.
         mean: The mean of the values.
         code_variance: The variance of the codes.
+        weight: The sum of the weights.
     """
 
     scale: Array
     mean_code: Array
     mean: Array
     code_variance: Array
+    weight: Array
 
 
 def find_line(x: Array, w: Array | None, top: int, low: Array, trials: Iterable[Array]) -> Line:
@@ -222,7 +267,7 @@ def find_line(x: Array, w: Array | None, top: int, low: Array, trials: Iterable[
         base = np.rint(middle)
         q = position * gain
         q += middle - base
-        q = _clamp_and_round(q, -base, top - base)
+        q = clamp_and_round(q, -base, top - base)
         weighted_q = q if w is None else w * q
         sum_q = sum_in_order(weighted_q)
         covariance = sum_in_order(weighted_q * position)
@@ -234,7 +279,7 @@ def find_line(x: Array, w: Array | None, top: int, low: Array, trials: Iterable[
         cost = np.where(is_sound, -slope * covariance, np.inf)
         best.offer(cost, slope, mean_q + base, variance * share)
     slope, mean_code, code_variance = best.values
-    return Line(slope * step, mean_code, low + centre * step, code_variance)
+    return Line(slope * step, mean_code, low + centre * step, code_variance, total_weight)
 
 
 def find_scale_and_offset(

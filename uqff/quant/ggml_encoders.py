@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from uqff.quant import fit, floats
+from uqff.quant import fit, floats, steps
 from uqff.quant.dtypes import F16, F32, DType
 from uqff.quant.searches import Search
 from uqff.storage.buffers import Array
@@ -25,19 +25,28 @@ The codes are floats, and the packing drops their fractions.
 
 _ONE = np.ones((), np.float32)
 _BYTE_CODES = -127, 127
+_LARGEST_F16 = 65504
 
 
-def _search_scale(
-    x: Array, w: Array, code_range: tuple[int, int], peak: Array, search: Search, dtype: DType
-) -> BlockFields:
-    """Encode with the one scale `d`, stored as `dtype`, that gives the least weighted error."""
+def _search_byte_scale(x: Array, w: Array, search: Search, dtype: DType) -> BlockFields:
+    """Encode as signed bytes, with the scale `d` of `dtype` that gives the least weighted error."""
 
     def snap(scale: Array) -> Array:
         return floats.round_to(scale, dtype)
 
-    fit.round_scale(peak / code_range[0], dtype)  # This refuses a peak that is too large.
-    d = fit.find_factor(x, w, code_range, peak, _ONE, snap, search.trials)
-    return fit.find_codes(x, d, *code_range), {"d": d}
+    peak = np.abs(x).max(0)
+    fit.round_scale(peak / 127, dtype)  # This refuses a peak that is too large.
+    d = fit.find_factor(x, w, _BYTE_CODES, peak, _ONE, snap, search.trials)
+    return fit.find_codes(x, d, *_BYTE_CODES), {"d": d}
+
+
+def _find_centred_slope(x: Array, w: Array, peak: Array, middle: int, search: Search) -> fit.Slope:
+    """Find each group's best scale for the codes from `-middle` to `middle - 1`."""
+
+    def round_codes(values: Array) -> Array:
+        return fit.clamp_and_round(values, -middle, middle - 1)
+
+    return fit.find_slope(x, w, peak, round_codes, search.trials)
 
 
 def encode_centred(x: Array, w: Array | None, bits: int, search: Search) -> BlockFields:
@@ -45,8 +54,10 @@ def encode_centred(x: Array, w: Array | None, bits: int, search: Search) -> Bloc
     middle = 1 << (bits - 1)
     peak = fit.find_signed_peak(x)
     if w is not None:
-        q, fields = _search_scale(x, w, (-middle, middle - 1), peak, search, F16)
-        return q + middle, fields
+        fit.round_scale(peak / middle, F16)  # This refuses a peak that is too large.
+        scale = _find_centred_slope(x, w, peak, middle, search).scale
+        d = fit.round_step(np.clip(scale, -_LARGEST_F16, _LARGEST_F16), F16)
+        return fit.find_codes(x, d, -middle, middle - 1) + middle, {"d": d}
     d = peak / -middle
     q = np.minimum(x * fit.invert(d) + (middle + 0.5), 2 * middle - 1)
     return q, {"d": fit.round_scale(d, F16)}
@@ -68,10 +79,9 @@ def encode_offset(x: Array, w: Array | None, bits: int, search: Search) -> Block
 
 def encode_q8_0(x: Array, w: Array | None, bits: int, search: Search) -> BlockFields:
     """Encode Q8_0, in which a value is `code * d`."""
-    peak = np.abs(x).max(0)
     if w is not None:
-        return _search_scale(x, w, _BYTE_CODES, peak, search, F16)
-    d = peak / 127
+        return _search_byte_scale(x, w, search, F16)
+    d = np.abs(x).max(0) / 127
     return fit.round_away(x * fit.invert(d)), {"d": fit.round_scale(d, F16)}
 
 
@@ -85,7 +95,7 @@ def encode_q8_1(x: Array, w: Array | None, bits: int, search: Search) -> BlockFi
 def encode_q8k(x: Array, w: Array | None, bits: int, search: Search) -> BlockFields:
     """Encode Q8K, in which a value is `code * d`, and `bsums` has the sum of each 16 codes."""
     if w is not None:
-        q, fields = _search_scale(x, w, _BYTE_CODES, np.abs(x).max(0), search, F32)
+        q, fields = _search_byte_scale(x, w, search, F32)
     else:
         gain = -127 / fit.find_signed_peak(x)
         gain = np.where(np.isfinite(gain), gain, fit.ZERO)
@@ -97,8 +107,9 @@ def encode_q8k(x: Array, w: Array | None, bits: int, search: Search) -> BlockFie
 def encode_k_centred(x: Array, w: Array | None, bits: int, search: Search) -> BlockFields:
     """Encode Q3K or Q6K, in which a value is `(code - middle) * scale * d`.
 
-    `d` is fixed first, so that each group's integer scale is judged by the error that it really
-    gives.
+    `d` is fixed before the integer scales, so that each of them is judged by the error that it
+    really gives. Without weights, `d` follows from the block's peak. With weights, every group
+    first gets its best scale, and `d` is the step that suits those best.
     """
     middle = 1 << (bits - 1)
     code_range = -middle, middle - 1
@@ -111,9 +122,14 @@ def encode_k_centred(x: Array, w: Array | None, bits: int, search: Search) -> Bl
     x = fit.split_groups(x, 16)
     w = None if w is None else fit.split_groups(w, 16)
     peaks = fit.find_signed_peak(x)
-    first_level = search.trials[0, 0]
-    d = fit.round_step(fit.find_signed_peak(peaks) / (first_level * -scale_limit), F16)
-    scales = fit.find_factor(x, w, code_range, peaks, d, snap, search.trials)
+    if w is None:
+        first_level = search.trials[0, 0]
+        d = fit.round_step(fit.find_signed_peak(peaks) / (first_level * -scale_limit), F16)
+        scales = fit.find_factor(x, w, code_range, peaks, d, snap, search.trials)
+    else:
+        slope = _find_centred_slope(x, w, peaks, middle, search)
+        d = steps.find_signed_step(slope, scale_limit, search.steps)
+        scales = fit.find_factor(x, w, code_range, slope.scale, d, snap, search.nudges)
     q = fit.find_codes(x, scales * d, *code_range)
     return fit.join_groups(q) + middle, {"d": d, "scales": scales}
 
@@ -122,7 +138,8 @@ def encode_k_offset(x: Array, w: Array | None, bits: int, search: Search) -> Blo
     """Encode Q2K, Q4K or Q5K, in which a value is `code * scale * d - offset * dmin`.
 
     A line is fitted to each group. The steepest line of a block sets `d`, and the one that starts
-    deepest below zero sets `dmin`. Then the integer scales and offsets near each line are tried.
+    deepest below zero sets `dmin`. With weights, a search then refines those two. At last the
+    integer scales and offsets near each line are tried.
     """
     top = (1 << bits) - 1
     group_size, limit = (16, 15) if bits == 2 else (32, 63)
@@ -135,6 +152,8 @@ def encode_k_offset(x: Array, w: Array | None, bits: int, search: Search) -> Blo
     # again, through the origin.
     slope = np.where(depth < 0, _fit_through_origin(line), line.scale)
     d, dmin = _find_block_step(slope, limit), _find_block_step(depth, limit)
+    if len(search.steps):
+        d, dmin = steps.refine_steps(line, slope, (d, dmin), limit, search.steps)
 
     nearest_scales = fit.find_codes(slope, d, 0, limit)
     dmin_gain = fit.invert(dmin)

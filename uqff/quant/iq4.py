@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from uqff.quant import fit, searches
+from uqff.quant import fit, searches, steps
 from uqff.quant.bits import pack_planes, unpack_planes
 from uqff.quant.blockwise import Blockwise
 from uqff.quant.codec import MAIN, Family, Part, ScaleLayout, Shape
@@ -98,7 +98,7 @@ class Iq4(Blockwise):
         return _GROUP_SIZE
 
     def _plan_search(self, weighted: bool) -> Search:
-        return searches.plan_iq4()
+        return searches.plan_iq4(weighted)
 
     def _decode_chunk(self, *parts: Array) -> Array:
         d_bytes, scale_bytes, code_bytes = np.hsplit(parts[0], [2, self._codes_offset])
@@ -112,16 +112,15 @@ class Iq4(Blockwise):
     def _encode_chunk(self, x: Array, w: Array | None, search: Search) -> tuple[Array, ...]:
         x = fit.split_groups(x, _GROUP_SIZE)
         w = None if w is None else fit.split_groups(w, _GROUP_SIZE)
-        scales = _find_scale(x, w, search)
+        slope = _find_slope(x, w, search)
         scale_fields = []
         if self._has_integer_scales:
-            # The largest scale goes to the negative side, which has one integer more.
-            d = fit.round_step(fit.find_signed_peak(scales) / -_SCALE_LIMIT, F16)
-            integers = fit.find_codes(scales, d, -_SCALE_LIMIT, _SCALE_LIMIT - 1)
+            d = steps.find_signed_step(slope, _SCALE_LIMIT, search.steps)
+            integers = fit.find_codes(slope.scale, d, -_SCALE_LIMIT, _SCALE_LIMIT - 1)
             scales = integers * d
             scale_fields.append(_pack_integer_scales(integers.T))
         else:
-            d = scales = fit.round_scale(scales[0], F16)
+            d = scales = fit.round_scale(slope.scale[0], F16)
         codes = fit.join_groups(_find_nearest_codes(x * fit.invert(scales))).T
         d_bytes = d.astype("<f2")[:, None].view(np.uint8)
         return (np.hstack([d_bytes, *scale_fields, pack_planes(codes, 4, 16)]),)
@@ -134,27 +133,19 @@ def _find_nearest_codes(values: Array) -> Array:
     return codes
 
 
-def _find_scale(x: Array, w: Array | None, search: Search) -> Array:
-    """Return each group's scale with the least squared error, of those that the trials lead to.
+def _find_slope(x: Array, w: Array | None, search: Search) -> fit.Slope:
+    """Find each group's best scale for the levels."""
 
-    A trial stretches the group until its peak lands on the trial's level, and gives each value the
-    nearest level. One pass then gives both the least-squares scale for those and its error.
-    """
+    def round_to_levels(values: Array) -> Array:
+        levels: Array = _LEVELS[_find_nearest_codes(values)]
+        return levels
+
     peak = fit.find_signed_peak(x)
-    position = x * fit.invert(peak)  # It runs from -1 to 1, so no sum can overflow.
     if w is None:
         # Large weights tend to matter more to a model, so the peak counts four times as much as 0.
+        position = x * fit.invert(peak)
         w = 1 + 3 * (position * position)
-    best = fit.Best(np.zeros_like(peak))
-    for peak_level, _ in search.trials:
-        levels = _LEVELS[_find_nearest_codes(position * peak_level)]
-        weighted_levels = w * levels
-        product = fit.sum_in_order(weighted_levels * position)
-        slope = product / fit.sum_in_order(weighted_levels * levels)
-        # This is the squared error, less a term that is the same for every trial.
-        best.offer(-slope * product, slope)
-    scale: Array = best.values[0] * peak + fit.ZERO
-    return scale
+    return fit.find_slope(x, w, peak, round_to_levels, search.trials)
 
 
 def _unpack_integer_scales(data: Array) -> Array:

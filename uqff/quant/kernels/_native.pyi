@@ -21,15 +21,17 @@ def encode(
     format: BlockFormat,
     data: Bytes,
     dtype: int,
-    weights: Array,
+    importance: Array,
     trials: Array,
+    steps: Array,
     nudges: Array,
     /,
     *parts: Bytes,
 ) -> bool:
-    """Fill `parts`, or return False if a value is not finite or a scale overflows.
+    """Fill `parts`. `importance` is empty when all values count alike.
 
-    `weights` is empty when all values count alike.
+    The result is False if a value is not finite, if a scale overflows, if some importance is
+    negative or not finite, or if all the importance of a block is zero.
     """
 
 def decode(variant: str, format: BlockFormat, out: Bytes, dtype: int, /, *parts: Bytes) -> bool:

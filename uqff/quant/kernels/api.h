@@ -39,8 +39,8 @@ enum kernel {
     KERNELS
 };
 
-/* The most values and bytes in a block, pairs in a search, and parts in a tensor. */
-enum { MAX_BLOCK = 256, MAX_BLOCK_NBYTES = 292, MAX_PAIRS = 64, MAX_PARTS = 3 };
+/* The most values, groups and bytes in a block, pairs in a search, and parts in a tensor. */
+enum { MAX_BLOCK = 256, MAX_GROUPS = 16, MAX_BLOCK_NBYTES = 292, MAX_PAIRS = 64, MAX_PARTS = 3 };
 
 static inline size_t size_of(enum dtype dtype) { return dtype == F32 ? 4 : dtype == E4M3 ? 1 : 2; }
 
@@ -51,7 +51,7 @@ static inline int hqq_slabs(int bits) { return 8 * hqq_word_nbytes(bits) / bits;
 
 static inline int hqq_lanes(int bits, int n) { return (n + hqq_slabs(bits) - 1) / hqq_slabs(bits); }
 
-/* The trials or the nudges of a search, as searches.py lists them. */
+/* The trials, the steps or the nudges of a search, as searches.py lists them. */
 struct pairs {
     int count;
     float at[MAX_PAIRS][2];
@@ -62,6 +62,7 @@ struct blocks {
     enum kernel kernel;
     int bits; /* The width of a code. */
     int n;    /* How many values a block holds. */
+    int group_size; /* How many of them share a scale. */
     enum dtype scale_dtype;
     size_t count;
     uint8_t *part[MAX_PARTS];
@@ -73,9 +74,9 @@ struct job {
     struct blocks out;
     const uint8_t *data;
     enum dtype dtype;
-    const uint8_t *weights; /* These are F32. They cover `period` blocks, and then repeat. */
-    size_t period;          /* This is 0 if all values count alike. */
-    struct pairs trials, nudges;
+    const uint8_t *importance; /* This is F32. It covers `period` blocks, and then repeats. */
+    size_t period;             /* This is 0 if all values count alike. */
+    struct pairs trials, steps, nudges;
 };
 
 /* What `convert` does to each value on its way from one dtype to another. */
@@ -109,7 +110,7 @@ struct variant {
     void (*convert)(const uint8_t *, enum dtype, uint8_t *, enum dtype, size_t count,
                     enum conversion, float factor);
     float (*peak)(const uint8_t *, enum dtype, size_t count);
-    /* This returns false if a value is not finite or a scale overflows. */
+    /* This returns false for the reasons that _native.pyi gives. */
     bool (*encode)(const struct job *);
     void (*decode)(const struct blocks *, uint8_t *, enum dtype);
     void (*decode_hqq)(const struct hqq_row *, uint8_t *, enum dtype);

@@ -25,7 +25,7 @@ static vi encode_afq(const struct job *job, const vf *x, const vf *w, vi *bytes)
 static vi encode_f8q8(const struct job *job, const vf *x, const vf *w, vi *bytes) {
     const struct group g = {x, w, 32};
     vf peak = find_peak(g), unit = splat(1.0f / 416);
-    vf scale = find_factor(g, -127, 127, peak, unit, (struct factors){E4M3, 0}, &job->trials);
+    vf scale = find_factor(g, -127, 127, peak, unit, E4M3, &job->trials);
     put_float(bytes, scale, E4M3);
     find_codes(g, ZERO, scale * unit, -127, 127, 0, bytes + 1);
     return peak <= 137;
@@ -84,8 +84,7 @@ static bool encode_hqq(const struct job *job) {
             x[row] = require_finite(load(values, job->dtype), &ok);
         }
         if (!all(ok)) return false;
-        struct line line;
-        find_line(g, top, find_least(g), &job->trials, &line, &ok);
+        struct line line = find_line(g, top, find_least(g), &job->trials, &ok);
         vf smallest = absolute(line.mean) / (scale_dtype == F32 ? 32768 : top);
         vf scale = round_step(greater(line.scale, smallest) + 0.0f, scale_dtype, &ok);
         vf gain = invert(scale);
@@ -121,27 +120,57 @@ static encoder *const ENCODERS[KERNELS] = {
     [IQ4_NL] = encode_iq4_nl, [IQ4_XS] = encode_iq4_xs,
 };
 
-/* Encode all the blocks of a job, a tile at a time. */
-static bool encode(const struct job *job) {
+/* Load the importance of the tile that starts at the block `first`, and turn it into weights as
+ * `_make_weights` of blockwise.py does. Return false if it is unfit, or if a block has none. */
+OUTLINE bool load_weights(const struct job *job, size_t first, vf *w) {
+    const int n = job->out.n, group_size = job->out.group_size;
+    const struct group block = {w, NULL, n};
+    const vf least = splat(0x1p-14f);
+    const uint8_t *rows[LANES];
+    EACH_LANE(lane) rows[lane] = job->importance + (first + lane) % job->period * n * 4;
+    if (!all(load_tile(rows, F32, n, LANES * n * 4, w))) return false;
+    vf block_most = find_most(block);
+    if (!all((find_least(block) >= 0) & (block_most > 0))) return false;
+    for (vf *group = w; group < w + n; group += group_size) {
+        vf most = find_most((struct group){group, NULL, group_size});
+        vf share = greater(most / block_most, least);
+        for (int i = 0; i < group_size; i++) group[i] = greater(group[i] / most, least) * share;
+    }
+    return true;
+}
+
+/* Encode the tile that starts at the block `first`. The next will start `stride` blocks later. */
+static bool encode_tile(const struct job *job, size_t first, size_t stride, const vf *w,
+                        vi *bytes) {
     const struct blocks *out = &job->out;
-    if (out->kernel == HQQ) return encode_hqq(job);
-    vf x[MAX_BLOCK], w[MAX_BLOCK];
+    const size_t nbytes = out->n * size_of(job->dtype), count = at_most(out->count - first, LANES);
+    const uint8_t *rows[LANES];
+    vf x[MAX_BLOCK];
+    /* Spare lanes repeat the last block, and what comes of them is ignored. */
+    EACH_LANE(lane) rows[lane] = job->data + at_most(first + lane, out->count - 1) * nbytes;
+    size_t ahead = stride * nbytes + (stride == LANES ? AHEAD : 0);
+    if (!all(load_tile(rows, job->dtype, out->n, ahead, x))) return false;
+    vi ok = ENCODERS[out->kernel](job, x, w, bytes);
+    for (size_t lane = count; lane < LANES; lane++) ok[lane] = -1;
+    if (!all(ok)) return false;
+    for (int part = 0; part < MAX_PARTS && out->step[part]; bytes += out->step[part++]) {
+        store_tile(bytes, out->step[part], (int)count, out->part[part] + first * out->step[part]);
+    }
+    return true;
+}
+
+/* Encode all the blocks of a job. Tiles that lie `stride` blocks apart have the same weights, so
+ * they are taken one after another, and their weights are made only once. */
+static bool encode(const struct job *job) {
+    if (job->out.kernel == HQQ) return encode_hqq(job);
+    size_t stride = job->period ? job->period : LANES;
+    while (stride % LANES) stride *= 2;
+    vf w[MAX_BLOCK];
     vi bytes[TILE_NBYTES] = {{0}};
-    for (size_t first = 0; first < out->count; first += LANES) {
-        int count = (int)at_most(out->count - first, LANES);
-        const uint8_t *rows[LANES];
-        size_t blocks[LANES]; /* Spare lanes repeat the last block. */
-        EACH_LANE(lane) blocks[lane] = at_most(first + lane, out->count - 1);
-        EACH_LANE(lane) rows[lane] = job->data + blocks[lane] * out->n * size_of(job->dtype);
-        if (!all(load_tile(rows, job->dtype, out->n, x))) return false;
-        if (job->period) {
-            EACH_LANE(lane) rows[lane] = job->weights + blocks[lane] % job->period * out->n * 4;
-            load_tile(rows, F32, out->n, w);
-        }
-        if (!all(ENCODERS[out->kernel](job, x, job->period ? w : NULL, bytes))) return false;
-        const vi *next = bytes;
-        for (int part = 0; part < MAX_PARTS && out->step[part]; next += out->step[part++]) {
-            store_tile(next, out->step[part], count, out->part[part] + first * out->step[part]);
+    for (size_t start = 0; start < at_most(job->out.count, stride); start += LANES) {
+        if (job->period && !load_weights(job, start, w)) return false;
+        for (size_t first = start; first < job->out.count; first += stride) {
+            if (!encode_tile(job, first, stride, job->period ? w : NULL, bytes)) return false;
         }
     }
     return true;

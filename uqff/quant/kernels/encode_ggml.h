@@ -1,12 +1,13 @@
 /* The encoders of the GGML types. This is the twin of ggml_encoders.py, which explains the
  * arithmetic. The byte offsets follow the fields in the table of ggml.py. */
 
-/* Return the one scale that gives the least weighted error, and write its codes to `q`. */
-INLINE vf search_scale(const struct job *job, struct group g, float low, float high, vf peak,
-                       enum dtype dtype, int bias, vi *q, vi *ok) {
-    round_scale(peak / low, dtype, ok);
-    vf d = find_factor(g, low, high, peak, splat(1), (struct factors){dtype, 0}, &job->trials);
-    find_codes(g, ZERO, d, low, high, bias, q);
+/* Return the one scale that gives signed bytes the least weighted error, and write them to `q`. */
+INLINE vf search_byte_scale(const struct job *job, struct group g, enum dtype dtype, vi *q,
+                            vi *ok) {
+    vf peak = find_peak(g);
+    round_scale(peak / 127, dtype, ok);
+    vf d = find_factor(g, -127, 127, peak, splat(1), dtype, &job->trials);
+    find_codes(g, ZERO, d, -127, 127, 0, q);
     return d;
 }
 
@@ -22,7 +23,11 @@ INLINE vi encode_centred(const struct job *job, struct group g, int bits, vi *by
     vi q[32], ok = ~(vi){0};
     vf peak = find_signed_peak(g), d;
     if (g.w) {
-        d = search_scale(job, g, -half, half - 1, peak, F16, half, q, &ok);
+        struct slope slope;
+        round_scale(peak / (float)half, F16, &ok);
+        find_slopes(as_groups(g), half, &peak, &job->trials, &slope);
+        d = round_step(clamp(slope.scale, splat(-65504), splat(65504)), F16, &ok);
+        find_codes(g, ZERO, d, -half, half - 1, half, q);
     } else {
         d = peak / (float)-half;
         vf gain = invert(d);
@@ -83,11 +88,11 @@ static vi encode_q8(const struct job *job, const vf *x, const vf *w, vi *bytes) 
     const struct group g = {x, w, 32};
     bool with_sum = job->out.kernel == Q8_1;
     vi *q = bytes + (with_sum ? 4 : 2), ok = ~(vi){0};
-    vf peak = find_peak(g), d;
+    vf d;
     if (g.w) {
-        d = search_scale(job, g, -127, 127, peak, F16, 0, q, &ok);
+        d = search_byte_scale(job, g, F16, q, &ok);
     } else {
-        d = peak / 127;
+        d = find_peak(g) / 127;
         vf gain = invert(d);
         UNROLL(32)
         for (int i = 0; i < 32; i++) q[i] = round_away(g.x[i] * gain);
@@ -106,7 +111,7 @@ static vi encode_q8k(const struct job *job, const vf *x, const vf *w, vi *bytes)
     vi *q = bytes + 4, ok = ~(vi){0};
     vf d;
     if (g.w) {
-        d = search_scale(job, g, -127, 127, find_peak(g), F32, 0, q, &ok);
+        d = search_byte_scale(job, g, F32, q, &ok);
     } else {
         vf gain = zero_unless_finite(-127 / find_signed_peak(g));
         for (int i = 0; i < 256; i++) q[i] = round_away(g.x[i] * gain);
@@ -120,20 +125,26 @@ static vi encode_q8k(const struct job *job, const vf *x, const vf *w, vi *bytes)
 
 /* Encode Q3K or Q6K. */
 static vi encode_k_centred(const struct job *job, const vf *x, const vf *w, vi *bytes) {
-    const struct group block = {x, w, 256};
+    const struct groups block = {x, w, 16, 16};
     int half = 1 << (job->out.bits - 1);
     float limit = job->out.kernel == Q3K ? 32 : 128;
     vi q[256], scales[16], ok = ~(vi){0};
-    vf peaks[16];
-    for (int j = 0; j < 16; j++) peaks[j] = find_signed_peak(take_group(block, j, 16));
-    vf block_peak = find_signed_peak((struct group){peaks, NULL, 16});
-    vf d = round_step(block_peak / (job->trials.at[0][0] * -limit), F16, &ok);
+    vf anchors[16], factors[16], d;
+    for (int j = 0; j < 16; j++) anchors[j] = find_signed_peak(take_group(block, j));
+    if (w) {
+        struct slope slopes[16];
+        find_slopes(block, half, anchors, &job->trials, slopes);
+        d = find_signed_step(slopes, 16, limit, &job->steps, &ok);
+        for (int j = 0; j < 16; j++) anchors[j] = slopes[j].scale;
+    } else {
+        vf block_peak = find_signed_peak((struct group){anchors, NULL, 16});
+        d = round_step(block_peak / (job->trials.at[0][0] * -limit), F16, &ok);
+    }
+    find_factors(block, -half, half - 1, anchors, d, (struct factors){F32, limit},
+                 w ? &job->nudges : &job->trials, factors);
     for (int j = 0; j < 16; j++) {
-        struct group g = take_group(block, j, 16);
-        vf scale = find_factor(g, -half, half - 1, peaks[j], d, (struct factors){F32, limit},
-                               &job->trials);
-        find_codes(g, ZERO, scale * d, -half, half - 1, half, q + 16 * j);
-        scales[j] = to_int(scale);
+        find_codes(take_group(block, j), ZERO, factors[j] * d, -half, half - 1, half, q + 16 * j);
+        scales[j] = to_int(factors[j]);
     }
     if (job->out.kernel == Q3K) {
         for (int j = 0; j < 16; j++) scales[j] += 32;
@@ -151,51 +162,77 @@ static vi encode_k_centred(const struct job *job, const vf *x, const vf *w, vi *
     return ok;
 }
 
-/* Encode Q2K, Q4K or Q5K. */
-static vi encode_k_offset(const struct job *job, const vf *x, const vf *w, vi *bytes) {
-    const struct group block = {x, w, 256};
-    int bits = job->out.bits, n = bits == 2 ? 16 : 32, groups = 256 / n;
-    float top = (1 << bits) - 1;
-    vf limit = splat(bits == 2 ? 15 : 63), widest = ZERO, deepest = ZERO;
-    vi q[256], scales[32], *mins = scales + groups, ok = ~(vi){0};
+/* Choose the steps of a Q2K, Q4K or Q5K block, its integer scales and offsets, and its codes. */
+INLINE struct steps search_k_offset(const struct job *job, struct groups block, vf limit, vi *q,
+                                    vi *scales, vi *offsets, vi *ok) {
+    const float top = (1 << job->out.bits) - 1;
     /* Fit a line to each group. The steepest sets `d`, and the deepest sets `dmin`. */
-    struct line lines[16];
-    for (int j = 0; j < groups; j++) {
-        struct group g = take_group(block, j, n);
-        struct line *line = lines + j;
-        find_line(g, top, lesser(find_least(g), ZERO), &job->trials, line, &ok);
+    struct line lines[MAX_GROUPS];
+    vf lows[MAX_GROUPS], slopes[MAX_GROUPS], widest = ZERO, deepest = ZERO;
+    for (int j = 0; j < block.count; j++) lows[j] = lesser(find_least(take_group(block, j)), ZERO);
+    find_lines(block, top, lows, &job->trials, lines, ok);
+    for (int j = 0; j < block.count; j++) {
+        const struct line *line = lines + j;
         vf depth = line->mean_code * line->scale - line->mean;
         vf through_origin = (line->code_variance * line->scale + line->mean_code * line->mean) *
                             invert(line->code_variance + line->mean_code * line->mean_code);
-        line->scale = pick(depth < 0, through_origin, line->scale);
-        widest = greater(require_finite(line->scale, &ok), widest);
-        deepest = greater(require_finite(depth, &ok), deepest);
+        slopes[j] = pick(depth < 0, through_origin, line->scale);
+        widest = greater(require_finite(slopes[j], ok), widest);
+        deepest = greater(require_finite(depth, ok), deepest);
     }
-    vf d = round_step(widest / limit, F16, &ok), dmin = round_step(deepest / limit, F16, &ok);
-    vf d_gain = invert(d), dmin_gain = invert(dmin);
+    struct steps steps =
+        make_steps(round_step(widest / limit, F16, ok), round_step(deepest / limit, F16, ok));
+    if (job->steps.count) {
+        steps = refine_steps(lines, slopes, block.count, steps, limit, &job->steps);
+    }
     /* Try the integer scales and offsets near each line. */
-    for (int j = 0; j < groups; j++) {
-        struct group g = take_group(block, j, n);
-        vf near = clamp_and_round(lines[j].scale * d_gain, ZERO, limit);
-        vf best_scale = near, best_min = ZERO, best_cost = splat(INF);
-        for (int nudge = 0; nudge < job->nudges.count; nudge++) {
-            vf scale = clamp(near + job->nudges.at[nudge][0], ZERO, limit);
-            vf depth = lines[j].mean_code * (scale * d) - lines[j].mean;
-            vf min = clamp_and_round(depth * dmin_gain + job->nudges.at[nudge][1], ZERO, limit),
-               shift = min * dmin;
-            vf cost = measure_error(g, &shift, scale * d, ZERO, splat(top));
-            best_scale = pick(cost < best_cost, scale, best_scale);
-            best_min = pick(cost < best_cost, min, best_min);
-            best_cost = lesser(cost, best_cost);
-        }
-        find_codes(g, best_min * dmin, best_scale * d, 0, top, 0, q + n * j);
-        scales[j] = to_int(best_scale);
-        mins[j] = to_int(best_min);
+    struct {
+        vf nearest, scale, offset, best_scale, best_offset, best_cost;
+    } at[MAX_GROUPS];
+    for (int j = 0; j < block.count; j++) {
+        at[j].nearest = at[j].best_scale = clamp_and_round(slopes[j] * steps.d_gain, ZERO, limit);
+        at[j].best_offset = ZERO;
+        at[j].best_cost = splat(INF);
     }
+    for (int index = 0; index < job->nudges.count; index++) {
+        const float *nudge = job->nudges.at[index];
+        vf units[MAX_GROUPS], shifts[MAX_GROUPS], costs[MAX_GROUPS];
+        for (int j = 0; j < block.count; j++) {
+            at[j].scale = clamp(at[j].nearest + nudge[0], ZERO, limit);
+            units[j] = at[j].scale * steps.d;
+            vf depth = lines[j].mean_code * units[j] - lines[j].mean;
+            at[j].offset = clamp_and_round(depth * steps.dmin_gain + nudge[1], ZERO, limit);
+            shifts[j] = at[j].offset * steps.dmin;
+        }
+        measure_errors(block, shifts, units, 0, top, costs);
+        for (int j = 0; j < block.count; j++) {
+            vi better = costs[j] < at[j].best_cost;
+            at[j].best_scale = pick(better, at[j].scale, at[j].best_scale);
+            at[j].best_offset = pick(better, at[j].offset, at[j].best_offset);
+            at[j].best_cost = lesser(costs[j], at[j].best_cost);
+        }
+    }
+    for (int j = 0; j < block.count; j++) {
+        find_codes(take_group(block, j), at[j].best_offset * steps.dmin, at[j].best_scale * steps.d,
+                   0, top, 0, q + block.n * j);
+        scales[j] = to_int(at[j].best_scale);
+        offsets[j] = to_int(at[j].best_offset);
+    }
+    return steps;
+}
+
+/* Encode Q2K, Q4K or Q5K. */
+static vi encode_k_offset(const struct job *job, const vf *x, const vf *w, vi *bytes) {
+    int bits = job->out.bits;
+    vi q[256], scales[32], *mins = scales + (bits == 2 ? 16 : 8), ok = ~(vi){0};
+    const struct groups short_groups = {x, w, 16, 16}, long_groups = {x, w, 32, 8};
+    struct steps steps = bits == 2
+                             ? search_k_offset(job, short_groups, splat(15), q, scales, mins, &ok)
+                             : search_k_offset(job, long_groups, splat(63), q, scales, mins, &ok);
     /* Pack the block. Q2K has `d` and `dmin` at its end, and the others at their start. */
     vi *header = bits == 2 ? bytes + 80 : bytes;
-    put_float(header, d, F16);
-    put_float(header + 2, dmin, F16);
+    put_float(header, steps.d, F16);
+    put_float(header + 2, steps.dmin, F16);
     if (bits == 2) {
         put_planes(bytes, scales, 32, 0, 4, 16);
         put_planes(bytes + 16, q, 256, 0, 2, 32);

@@ -31,15 +31,15 @@ OUTLINE void find_level_codes(struct group g, vf scale, vi *q) {
     }
 }
 
-/* Find the best scale for a group of 32 values. */
-OUTLINE vf find_level_scale(struct group g, const struct pairs *trials) {
+/* Find the best slope for a group of 32 values. */
+OUTLINE struct slope find_level_slope(struct group g, const struct pairs *trials) {
     vf position[32], peak = find_signed_peak(g), gain = invert(peak);
     vf w[32];
     for (int i = 0; i < 32; i++) {
         position[i] = g.x[i] * gain;
         w[i] = g.w ? g.w[i] : 1 + 3 * (position[i] * position[i]);
     }
-    vf best_slope = ZERO, best_cost = splat(INF);
+    struct best_slope best = {.cost = splat(INF)};
     for (int trial = 0; trial < trials->count; trial++) {
         float peak_level = trials->at[trial][0];
         vf product = ZERO, square = ZERO;
@@ -52,17 +52,15 @@ OUTLINE vf find_level_scale(struct group g, const struct pairs *trials) {
             product += weighted_level * position[i];
             square += weighted_level * level;
         }
-        vf slope = product / square, cost = -slope * product;
-        best_slope = pick(cost < best_cost, slope, best_slope);
-        best_cost = lesser(cost, best_cost);
+        offer_slope(&best, product, square);
     }
-    return best_slope * peak + 0.0f;
+    return (struct slope){best.slope.scale * peak + 0.0f, best.slope.code_square};
 }
 
 static vi encode_iq4_nl(const struct job *job, const vf *x, const vf *w, vi *bytes) {
     const struct group g = {x, w, 32};
     vi q[32], ok = ~(vi){0};
-    vf d = round_scale(find_level_scale(g, &job->trials), F16, &ok);
+    vf d = round_scale(find_level_slope(g, &job->trials).scale, F16, &ok);
     find_level_codes(g, d, q);
     put_float(bytes, d, F16);
     put_planes(bytes + 2, q, 32, 0, 4, 16);
@@ -70,17 +68,14 @@ static vi encode_iq4_nl(const struct job *job, const vf *x, const vf *w, vi *byt
 }
 
 static vi encode_iq4_xs(const struct job *job, const vf *x, const vf *w, vi *bytes) {
-    const struct group block = {x, w, 256};
+    const struct groups block = {x, w, 32, 8};
     vi q[256], integers[8], ok = ~(vi){0};
-    vf scales[8];
+    struct slope slopes[8];
+    for (int j = 0; j < 8; j++) slopes[j] = find_level_slope(take_group(block, j), &job->trials);
+    vf d = find_signed_step(slopes, 8, 32, &job->steps, &ok), gain = invert(d);
     for (int j = 0; j < 8; j++) {
-        scales[j] = find_level_scale(take_group(block, j, 32), &job->trials);
-    }
-    const struct group all_scales = {scales, NULL, 8};
-    vf d = round_step(find_signed_peak(all_scales) / -32, F16, &ok);
-    find_codes(all_scales, ZERO, d, -32, 31, 32, integers);
-    for (int j = 0; j < 8; j++) {
-        find_level_codes(take_group(block, j, 32), to_float(integers[j] - 32) * d, q + 32 * j);
+        integers[j] = to_int(round_slope(slopes[j], gain, 32)) + 32;
+        find_level_codes(take_group(block, j), to_float(integers[j] - 32) * d, q + 32 * j);
     }
     put_float(bytes, d, F16);
     put_planes(bytes + 2, integers, 8, 4, 2, 1);

@@ -18,11 +18,10 @@ static int variant_count;
 #if defined(__x86_64__)
 /* Ask the processor itself. `__builtin_cpu_supports` depends on the compiler's runtime library,
  * which may know no feature at all in a wheel that was built for another system. */
-static bool has_avx2_and_f16c(void) {
+static bool has_avx2_f16c_and_fma(void) {
     unsigned eax, ebx, ecx, edx;
-    if (!__get_cpuid(1, &eax, &ebx, &ecx, &edx) || !(ecx & bit_F16C) || !(ecx & bit_OSXSAVE)) {
-        return false;
-    }
+    const unsigned needed = bit_F16C | bit_FMA | bit_OSXSAVE;
+    if (!__get_cpuid(1, &eax, &ebx, &ecx, &edx) || (ecx & needed) != needed) return false;
     /* These two bits say that the operating system saves the SSE and the AVX registers. */
     const unsigned saved_registers = 0x6;
     __asm__ volatile("xgetbv" : "=a"(eax), "=d"(edx) : "c"(0));
@@ -34,7 +33,7 @@ static bool has_avx2_and_f16c(void) {
 static void find_variants(void) {
     variant_count = 0;
 #if defined(__x86_64__)
-    if (has_avx2_and_f16c()) variants[variant_count++] = &uqff_avx2;
+    if (has_avx2_f16c_and_fma()) variants[variant_count++] = &uqff_avx2;
 #endif
     variants[variant_count++] = &uqff_baseline;
 }
@@ -74,22 +73,22 @@ static int to_pairs(PyObject *array, struct pairs *pairs) {
     return fits;
 }
 
-/* Each type's bits, block size and bytes for one block. For AFQ and HQQ the caller chooses them. */
+/* Each type's bits, block size, group size and bytes for one block. For AFQ and HQQ the caller
+ * chooses them. */
 static const struct {
     const char *name;
-    int bits, n;
+    int bits, n, group_size;
     size_t step[2];
 } FORMATS[KERNELS] = {
-    [Q4_0] = {"q4_0", 4, 32, {18}}, [Q4_1] = {"q4_1", 4, 32, {20}},
-    [Q5_0] = {"q5_0", 5, 32, {22}}, [Q5_1] = {"q5_1", 5, 32, {24}},
-    [Q8_0] = {"q8_0", 8, 32, {34}}, [Q8_1] = {"q8_1", 8, 32, {36}},
-    [Q2K] = {"q2k", 2, 256, {84}},  [Q3K] = {"q3k", 3, 256, {110}},
-    [Q4K] = {"q4k", 4, 256, {144}}, [Q5K] = {"q5k", 5, 256, {176}},
-    [Q6K] = {"q6k", 6, 256, {210}}, [Q8K] = {"q8k", 8, 256, {292}},
-    [F8Q8] = {"f8q8", 8, 32, {33}}, [MXFP4] = {"mxfp4", 4, 32, {16, 1}},
-    [AFQ] = {"afq", 0, 0, {0}},     [HQQ] = {"hqq", 0, 0, {0}},
-    [IQ4_NL] = {"iq4_nl", 4, 32, {18}},
-    [IQ4_XS] = {"iq4_xs", 4, 256, {136}},
+    [Q4_0] = {"q4_0", 4, 32, 32, {18}},     [Q4_1] = {"q4_1", 4, 32, 32, {20}},
+    [Q5_0] = {"q5_0", 5, 32, 32, {22}},     [Q5_1] = {"q5_1", 5, 32, 32, {24}},
+    [Q8_0] = {"q8_0", 8, 32, 32, {34}},     [Q8_1] = {"q8_1", 8, 32, 32, {36}},
+    [Q2K] = {"q2k", 2, 256, 16, {84}},      [Q3K] = {"q3k", 3, 256, 16, {110}},
+    [Q4K] = {"q4k", 4, 256, 32, {144}},     [Q5K] = {"q5k", 5, 256, 32, {176}},
+    [Q6K] = {"q6k", 6, 256, 16, {210}},     [Q8K] = {"q8k", 8, 256, 256, {292}},
+    [IQ4_NL] = {"iq4_nl", 4, 32, 32, {18}}, [IQ4_XS] = {"iq4_xs", 4, 256, 32, {136}},
+    [F8Q8] = {"f8q8", 8, 32, 32, {33}},     [MXFP4] = {"mxfp4", 4, 32, 32, {16, 1}},
+    [AFQ] = {"afq", 0, 0, 0, {0}},          [HQQ] = {"hqq", 0, 0, 0, {0}},
 };
 
 static bool is_afq_bits(int bits) { return (bits >= 2 && bits <= 4) || bits == 6 || bits == 8; }
@@ -111,11 +110,14 @@ static int to_format(PyObject *format, struct blocks *blocks) {
         if (!require(fits, "the kernels have no such format")) return 0;
         blocks->step[0] = kernel == AFQ ? n * bits / 8 : hqq_lanes(bits, n) * hqq_word_nbytes(bits);
         blocks->step[1] = blocks->step[2] = size_of(scale_dtype);
+        blocks->group_size = n;
         return 1;
     }
     bool known = kernel < KERNELS && bits == FORMATS[kernel].bits && n == FORMATS[kernel].n;
-    if (known) memcpy(blocks->step, FORMATS[kernel].step, sizeof FORMATS[kernel].step);
-    return require(known, "the kernels have no such format");
+    if (!require(known, "the kernels have no such format")) return 0;
+    memcpy(blocks->step, FORMATS[kernel].step, sizeof FORMATS[kernel].step);
+    blocks->group_size = FORMATS[kernel].group_size;
+    return 1;
 }
 
 static bool require_size(const Py_buffer *view, size_t count, size_t size) {
@@ -208,18 +210,20 @@ static PyObject *peak(PyObject *Py_UNUSED(module), PyObject *args) {
 static PyObject *encode(PyObject *Py_UNUSED(module), PyObject *args) {
     const struct variant *variant;
     struct job job = {0};
-    Py_buffer views[2 + MAX_PARTS] = {{0}}, *data = views, *weights = views + 1, *parts = views + 2;
-    if (!PyArg_ParseTuple(args, "O&O&y*O&y*O&O&w*|w*w*", to_variant, &variant, to_format, &job.out,
-                          data, to_dtype, &job.dtype, weights, to_pairs, &job.trials, to_pairs,
-                          &job.nudges, parts, parts + 1, parts + 2)) {
+    Py_buffer views[2 + MAX_PARTS] = {{0}};
+    Py_buffer *data = views, *importance = views + 1, *parts = views + 2;
+    if (!PyArg_ParseTuple(args, "O&O&y*O&y*O&O&O&w*|w*w*", to_variant, &variant, to_format,
+                          &job.out, data, to_dtype, &job.dtype, importance, to_pairs, &job.trials,
+                          to_pairs, &job.steps, to_pairs, &job.nudges, parts, parts + 1,
+                          parts + 2)) {
         return NULL;
     }
     job.data = data->buf;
-    job.weights = weights->buf;
-    job.period = weights->len / (4 * job.out.n);
+    job.importance = importance->buf;
+    job.period = importance->len / (4 * job.out.n);
     bool done = false;
     if (attach_parts(&job.out, data, job.dtype, parts) &&
-        require_size(weights, job.period, 4 * job.out.n)) {
+        require_size(importance, job.period, 4 * job.out.n)) {
         WITHOUT_GIL(done = variant->encode(&job));
     }
     return finish(views, 2 + MAX_PARTS, done);

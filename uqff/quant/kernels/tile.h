@@ -8,22 +8,28 @@
 typedef vi encoder(const struct job *, const vf *x, const vf *w, vi *bytes);
 
 /* Load one block into each lane, and return a mask of the lanes whose values are all finite. `n`
- * must be a multiple of LANES. */
-OUTLINE vi load_tile(const uint8_t *const rows[LANES], enum dtype dtype, int n, vf *x) {
+ * must be a multiple of 2 * LANES. Meanwhile, prefetch the tile that starts `ahead` bytes later. */
+OUTLINE vi load_tile(const uint8_t *const rows[LANES], enum dtype dtype, size_t n, size_t ahead,
+                     vf *x) {
     vi probe = {0}; /* x - x is 0 for a finite x, and NaN for any other. */
-    FOR_DTYPE(
-        dtype, from, for (int i = 0; i < n; i += LANES) {
+    FOR_DTYPE(dtype, from, {
+        /* BF16 is transposed in pairs, which halves the work. */
+        const size_t packed = from == BF16 ? 2 : 1, size = size_of(from);
+        for (size_t i = 0; i < n; i += packed * LANES) {
             vf square[LANES];
-            for (size_t line = 0; line < LANES * LANES * size_of(from); line += 64) {
-                prefetch(rows[0], AHEAD + LANES * (n + i) * size_of(from) + line);
+            for (size_t line = 0; line < packed * LANES * LANES * size; line += 64) {
+                prefetch(rows[0], ahead + LANES * i * size + line);
             }
-            EACH_LANE(lane) square[lane] = load(rows[lane] + i * size_of(from), from);
+            EACH_LANE(lane) square[lane] = load(rows[lane] + i * size, packed == 2 ? F32 : from);
             transpose(square);
-            EACH_LANE(lane) {
-                x[i + lane] = square[lane];
-                probe |= (vi)(square[lane] - square[lane]);
+            EACH_LANE(lane) EACH(half, (int)packed) {
+                vu bits = (vu)square[lane];
+                vf value = (vf)(packed == 1 ? bits : half ? bits & 0xFFFF0000 : bits << 16);
+                *x++ = value;
+                probe |= (vi)(value - value);
             }
-        });
+        }
+    });
     return probe == 0;
 }
 

@@ -10,6 +10,7 @@
 #include "floats.h"
 
 #include "fit.h"
+#include "steps.h"
 #include "tile.h"
 
 #include "encode_ggml.h"

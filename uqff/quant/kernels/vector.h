@@ -22,6 +22,9 @@ typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
 #define EACH_LANE(lane) \
     UNROLL(8)           \
     for (int lane = 0; lane < LANES; lane++)
+#define EACH(index, count) \
+    UNROLL(4)              \
+    for (int index = 0; index < (count); index++)
 #define LITTLE (__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__)
 #define INF __builtin_inff()
 #define ZERO ((vf){0})
@@ -93,6 +96,25 @@ INLINE vf round_to_even(vf v) {
     return _mm256_round_ps(v, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
 #else
     return (v + 0x1.8p23f) - 0x1.8p23f;
+#endif
+}
+
+/* Do the same, and convert to integers. */
+INLINE vi round_to_int(vf v) {
+#if defined(AVX2)
+    return (vi)_mm256_cvtps_epi32(v);
+#else
+    return to_int(round_to_even(v));
+#endif
+}
+
+/* Return `a * b + c`, where `a * b` must be exact in float32. Only then does one fused instruction
+ * round as the two do that numpy and other processors use. */
+INLINE vf add_exact_product(vf a, vf b, vf c) {
+#if defined(AVX2)
+    return _mm256_fmadd_ps(a, b, c);
+#else
+    return a * b + c;
 #endif
 }
 
