@@ -385,3 +385,11 @@ def test_a_descriptor_stays_open_for_a_task_that_an_interrupt_left_behind(monkey
     assert not closed.is_set()
     release.set()
     assert closed.wait(10)
+
+
+def test_work_of_other_encoders_is_not_resumed(source, expected, tmp_path, units, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("uqff.execution.recipe.ENCODER_REVISION", 0)
+        stop_after(10, units, source, tmp_path / "out")
+    uqff.quantize(source, tmp_path / "out", "q8_0")
+    assert (len(units), hashes(tmp_path / "out")) == (UNITS, expected)

@@ -18,6 +18,7 @@ from uqff.core.model import Model
 from uqff.core.plan import OutputFile, Outputs
 from uqff.errors import Findings
 from uqff.opening.models import Reading, open_model
+from uqff.quant.revision import ENCODER_REVISION
 from uqff.storage.folder import Folder, Location
 from uqff.storage.locating import locate
 from uqff.storage.source import Source
@@ -149,7 +150,8 @@ def compute_fingerprint(recipe: Recipe[R], inputs: Inputs) -> str | None:
     identities = [source.identity for source in inputs.sources]
     if None in identities:
         return None
-    return hashlib.sha256(ascii((__version__, recipe, identities)).encode()).hexdigest()
+    facts = __version__, ENCODER_REVISION, recipe, identities
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()
 
 
 def name_staged_file(file: OutputFile, job_id: str = "") -> str:
