@@ -23,7 +23,17 @@ from uqff._version import __version__
 from uqff.cli.output import say
 from uqff.errors import ArgumentError, UqffError, UqffWarning
 
-COMMANDS = ("inspect", "verify", "quantize", "convert", "edit", "diff", "conformance", "fixtures")
+COMMANDS = (
+    "inspect",
+    "verify",
+    "calibrate",
+    "quantize",
+    "convert",
+    "edit",
+    "diff",
+    "conformance",
+    "fixtures",
+)
 """The modules of the commands, in the order in which the help lists them."""
 
 # The exit statuses besides 0.

@@ -79,6 +79,13 @@ add_force_option = click.option("--force", is_flag=True, help="Replace files tha
 add_threads_option = click.option(
     "--threads", type=click.IntRange(1), metavar="N", help="Threads to use.  [default: all cores]"
 )
+add_lora_option = click.option(
+    "--lora",
+    multiple=True,
+    metavar="ADAPTER[:WEIGHT]",
+    callback=_parse_adapters,
+    help="Merge this PEFT adapter into the source. May be repeated.",
+)
 add_shard_size_option = click.option(
     "--max-shard-size", metavar="SIZE", help="Start a new shard above this size, such as 5GB."
 )
@@ -119,13 +126,7 @@ def add_writing_options(function: Function) -> Function:
         click.option(
             "--name", metavar="NAME", help="What to call the GGUF files, or the UQFF variant."
         ),
-        click.option(
-            "--lora",
-            multiple=True,
-            metavar="ADAPTER[:WEIGHT]",
-            callback=_parse_adapters,
-            help="Merge this PEFT adapter into the source. May be repeated.",
-        ),
+        add_lora_option,
         click.option(
             "--set",
             multiple=True,
