@@ -4,6 +4,7 @@
 - `save`, `save_dcp` and `Writer` write tensors, and `encode` quantizes a single one.
 - `quantize` and `convert` make one model from another, and `edit` changes a file's metadata.
 - `verify` lists what is wrong with a model, and `diff` compares two.
+- `calibrate` measures what each weight matters, and `evaluate` what quantizing has cost.
 - `make_model` generates a model for tests.
 
 Each name is imported when it is first used, so that `import uqff` and `uqff --help` cost next to
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
     from uqff.jobs.diff import diff
     from uqff.jobs.diff.result import DiffResult
     from uqff.jobs.edit import EditResult, edit
+    from uqff.jobs.evaluate import evaluate
+    from uqff.jobs.evaluate.result import EvaluateResult
     from uqff.jobs.inspect import FolderSummary, inspect
     from uqff.jobs.quantize import QuantizeResult, quantize
     from uqff.jobs.read import load, open
@@ -49,6 +52,7 @@ _HOMES = {
     "ConvertResult": "jobs.convert",
     "DiffResult": "jobs.diff.result",
     "EditResult": "jobs.edit",
+    "EvaluateResult": "jobs.evaluate.result",
     "Finding": "errors",
     "FolderSummary": "jobs.inspect",
     "InvalidError": "errors",
@@ -69,6 +73,7 @@ _HOMES = {
     "diff": "jobs.diff",
     "edit": "jobs.edit",
     "encode": "core.tensor",
+    "evaluate": "jobs.evaluate",
     "inspect": "jobs.inspect",
     "load": "jobs.read",
     "make_model": "testing.model",
@@ -85,6 +90,7 @@ __all__ = [
     "ConvertResult",
     "DiffResult",
     "EditResult",
+    "EvaluateResult",
     "Finding",
     "FolderSummary",
     "InvalidError",
@@ -106,6 +112,7 @@ __all__ = [
     "diff",
     "edit",
     "encode",
+    "evaluate",
     "inspect",
     "load",
     "make_model",

@@ -28,6 +28,7 @@ COMMANDS = (
     "verify",
     "calibrate",
     "quantize",
+    "evaluate",
     "convert",
     "edit",
     "diff",

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from uqff._version import __version__
 from uqff.architectures.classifier import Classifier
@@ -15,13 +15,13 @@ from uqff.core.plan import Outputs
 from uqff.errors import ArgumentError, warn
 from uqff.execution.execute import Running, execute
 from uqff.execution.recipe import Inputs
-from uqff.execution.workers import Progress
+from uqff.execution.workers import Progress, choose_thread_count
 from uqff.formats.gguf.writing import plan_gguf_file
 from uqff.formats.imatrix import Activations, lay_out_imatrix
 from uqff.formats.safetensors.writing import PRODUCER
 from uqff.formats.sensitivities import TIED_HEAD, lay_out_sensitivities
 from uqff.gguf_mapping.names import name_gguf_key
-from uqff.jobs.source import Adapters, JobSource, ModelRecipe, describe_source
+from uqff.jobs.source import Adapters, JobConfig, JobSource, ModelRecipe, describe_source
 from uqff.jobs.texts import DEFAULT_CONTEXT, Texts, check_counts, read_texts
 from uqff.opening.models import Reading
 from uqff.running import require_extra
@@ -98,15 +98,15 @@ class CalibrateRecipe(ModelRecipe[CalibrateResult]):
         from uqff.running.calibration import measure
         from uqff.running.network import Network, set_up_torch
         from uqff.running.texts.calibration import PASSAGES
-        from uqff.running.windows import cut_windows, load_tokenizer, spread_windows
+        from uqff.running.windows import load_tokenizer, take_spread_windows
 
         model = make_plain(self.open_source(inputs))
         self._check_output(inputs)
         with set_up_torch(self.device, self.threads) as device:
             network = Network(model, device)
             passages = self.texts.values() or PASSAGES
-            windows = cut_windows(load_tokenizer(model), passages, self.context)
-            windows = spread_windows(windows, self.tokens or DEFAULT_TOKENS)
+            wanted = self.tokens or DEFAULT_TOKENS
+            windows = take_spread_windows(load_tokenizer(model), passages, self.context, wanted)
             token_count = sum(map(len, windows))
             if token_count < (self.tokens or 0):
                 warn(f"the text has only {token_count:,} tokens; give more with --text (text=)")
@@ -180,7 +180,7 @@ def calibrate(
     context: int | None = None,
     device: str | None = None,
     lora: Adapters = (),
-    config: Mapping[str, Any] | None = None,
+    config: JobConfig | None = None,
     labels: Mapping[str, str] | None = None,
     variant: str | None = None,
     allow_newer: bool = False,
@@ -221,6 +221,7 @@ def calibrate(
         ModuleNotFoundError: torch or transformers is not installed.
     """
     check_counts(tokens, context)
+    threads = None if threads is None else choose_thread_count(threads)
     recipe = CalibrateRecipe(
         **describe_source(source, config, lora),
         output=make_path(output),

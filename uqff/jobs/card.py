@@ -2,6 +2,7 @@
 
 It has front matter, a table with a row for each variant, and a command that runs one. A later job
 adds its rows to that table, and leaves the rest of the card as its owner has edited it.
+`evaluate` adds columns to it, and a note below it that says how they were measured.
 """
 
 import contextlib
@@ -31,8 +32,22 @@ _COLUMNS = ("Variant", "Files", "Size", "Bits a weight")
 _TABLE = re.compile(
     rf"^(?P<head>\| *{' *[|] *'.join(_COLUMNS)} *\|.*\n\|.*(\n|\Z))(?P<rows>(\|.*(\n|\Z))*)", re.M
 )
+_FIGURES = ("KL divergence", "Same top token", "Perplexity")
+_NOTE_START = "`uqff evaluate` compared these with the original on "
+_NOTE = re.compile(rf"^{_NOTE_START}.*", re.M)
+_CELL_BORDER = re.compile(r"(?<!\\)\|")
 _LINK_TARGET = re.compile(r"(?<!\\)\]\(([^)]+)\)")
 _MARKUP = re.compile(r"[\\`*\[\]<>|&#!~$]|(?<![^\W_])_|_(?![^\W_])")  # Q4_K_M needs no escape
+
+
+def read_card(path: Path) -> str:
+    """Return the text of a card, which is empty if there is none."""
+    return path.read_text("utf-8-sig", "surrogateescape") if path.is_file() else ""
+
+
+def has_table(card: str) -> bool:
+    """Tell whether a card has the table of variants."""
+    return _TABLE.search(card) is not None
 
 
 def add_card(
@@ -48,7 +63,7 @@ def add_card(
         ArgumentError: The card would replace that of the source.
     """
     path = (request.output.parent if request.file else request.output) / CARD
-    old_card = path.read_text("utf-8-sig", "surrogateescape") if path.is_file() else ""
+    old_card = read_card(path)
     old_table = _TABLE.search(old_card)
     if old_card and not old_table and _is_card_of(model, path):
         raise ArgumentError(f"--card would replace the source's own {path}; use another folder")
@@ -66,6 +81,51 @@ def add_card(
         card = _write_card(model, request, facts, head + "".join(rows), variants[0].files[0])
     file = OutputFile.of_bytes(CARD, card.encode("utf-8", "surrogateescape"))
     return replace(outputs, files=[*outputs.files, file])
+
+
+def put_figures(
+    card: str, figures: Sequence[tuple[VariantSummary, Sequence[str]]], method: str
+) -> str:
+    """Return a card with the three figures of some variants in its table.
+
+    Args:
+        card: The text of the card.
+        figures: Each variant, with its cells. One that the table lacks gets a row.
+        method: How they were measured. Figures from another method are removed, since a reader
+            would compare them.
+
+    Raises:
+        ArgumentError: The card has no table of variants.
+    """
+    table = _TABLE.search(card)
+    if table is None:
+        raise ArgumentError(f"the {CARD} has no table of variants")
+    titles, rules = map(_split_cells, table["head"].splitlines())
+    titles += [title for title in _FIGURES if title not in titles]
+    rules += ["--:"] * (len(titles) - len(rules))
+    note = _NOTE_START + _escape(method)
+    old_note = _NOTE.search(card, table.end())
+
+    rows = table["rows"].splitlines()
+    listed = set(map(_find_first_file, rows))
+    variants = {variant.files[0]: variant for variant, _ in figures}
+    rows += [_format_row(variant) for file, variant in variants.items() if file not in listed]
+    cells_by_file = {variant.files[0]: cells for variant, cells in figures}
+    other_cells = [""] * len(_FIGURES) if old_note and old_note[0] != note else []
+    lines = [_join_cells(titles), f"|{'|'.join(rules)}|\n"]
+    for row in rows:
+        cells = _split_cells(row)
+        cells += [""] * (len(titles) - len(cells))
+        new_cells = cells_by_file.get(_find_first_file(row) or "", other_cells)
+        for title, cell in zip(_FIGURES, new_cells, strict=False):
+            cells[titles.index(title)] = cell
+        lines.append(_join_cells(cells))
+
+    if old_note:
+        rest = card[table.end() : old_note.start()] + note + card[old_note.end() :]
+    else:
+        rest = f"\n{note}\n{card[table.end() :]}"
+    return card[: table.start()] + "".join(lines) + rest
 
 
 def _is_card_of(model: Model, path: Path) -> bool:
@@ -88,11 +148,20 @@ def _format_row(variant: VariantSummary) -> str:
     return _join_cells([_escape(name), links, format_size(variant.nbytes), bits])
 
 
+def _split_cells(row: str) -> list[str]:
+    cells = [cell.strip() for cell in _CELL_BORDER.split(row.strip())[1:]]
+    return cells[:-1] if cells[-1:] == [""] else cells  # The last border may be left out.
+
+
+def _find_first_file(row: str) -> str | None:
+    link = _LINK_TARGET.search(row)
+    return unquote(link[1]) if link else None
+
+
 def _list_kept_rows(rows: str, folder: Path, changed: set[str]) -> Iterator[str]:
     """Yield the rows whose first file stays as it is, and those without a link, which are notes."""
     for row in rows.splitlines():
-        link = _LINK_TARGET.search(row)
-        name = unquote(link[1]) if link else None
+        name = _find_first_file(row)
         if name is None or (name not in changed and os.path.isfile(folder / name)):
             yield f"{row}\n"
 

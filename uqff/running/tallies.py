@@ -76,7 +76,7 @@ class Tally:
         self._uses = uses if self._uses is None else self._uses + uses
 
     def finish(self, token_count: int) -> tuple[Activations, Sensitivity]:
-        """Return the entry for the importance matrix, and the sensitivity for each of the tokens."""
+        """Return the entry for the importance matrix, and the sensitivity for one token."""
         assert self._sums is not None
         counts, squares, rows, columns = (sums.cpu().numpy() for sums in self._sums)
         weights = rows.sum(1, keepdims=True)

@@ -12,11 +12,15 @@ import torch
 import transformers
 
 from uqff.core.model import Model
-from uqff.errors import UnsupportedError
+from uqff.errors import ArgumentError, UnsupportedError
 from uqff.running.texts import Chat, Passage
 
 Window: TypeAlias = list[int]
 """Tokens that the model sees together."""
+
+# Tokenizing takes a hundred times the text's size in memory, so of a long text only the parts that
+# are used are tokenized. No real text has more characters than this to a token.
+_MOST_CHARACTERS = 64
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 _TOKENIZER_FILES = (
@@ -64,31 +68,52 @@ def _render_chat(tokenizer: Any, chat: Chat) -> str:
     return f"User: {chat[0]}\n\nAssistant: {chat[1]}"
 
 
-def cut_windows(
-    tokenizer: Any, passages: Iterable[Passage], context: int, limit: int | None = None
-) -> list[Window]:
-    """Tokenize passages as one text, and cut its first `limit` tokens into consecutive windows.
+def _join_passages(tokenizer: Any, passages: Iterable[Passage]) -> str:
+    return "\n\n".join(
+        passage if isinstance(passage, str) else _render_chat(tokenizer, passage)
+        for passage in passages
+    )
+
+
+def _cut_windows(tokenizer: Any, text: str, context: int, limit: int | None = None) -> list[Window]:
+    """Tokenize a text, and cut its first `limit` tokens into consecutive windows.
 
     Models that begin a text with a special token compute nonsense without it. So, as in llama.cpp,
     that token replaces the first one of each window.
     """
-    text = "\n\n".join(
-        passage if isinstance(passage, str) else _render_chat(tokenizer, passage)
-        for passage in passages
-    )
     tokens = tokenizer(text)["input_ids"][:limit]
+    if len(tokens) < 2:
+        raise ArgumentError("the text is too short: it has fewer than two tokens")
     windows = [tokens[start : start + context] for start in range(0, len(tokens), context)]
     if tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]:
         windows = [[tokenizer.bos_token_id, *window[1:]] for window in windows]
     return windows
 
 
-def spread_windows(windows: Sequence[Window], token_count: int) -> list[Window]:
-    """Take so many tokens, in windows that are spread evenly over all that there are."""
-    if sum(map(len, windows)) <= token_count:
-        return list(windows)
-    context = len(windows[0])
-    count = -(-token_count // context)
+def take_first_windows(
+    tokenizer: Any, passages: Iterable[Passage], context: int, token_count: int | None
+) -> list[Window]:
+    """Return so many tokens from the start of a text, or all of them, in consecutive windows."""
+    text = _join_passages(tokenizer, passages)
+    if token_count is not None:
+        text = text[: token_count * _MOST_CHARACTERS]
+    return _cut_windows(tokenizer, text, context, token_count)
+
+
+def take_spread_windows(
+    tokenizer: Any, passages: Iterable[Passage], context: int, token_count: int
+) -> list[Window]:
+    """Return so many tokens of a text, or all that it has, in windows from all over it."""
+    text, count = _join_passages(tokenizer, passages), -(-token_count // context)
+    length = context * _MOST_CHARACTERS
+    if len(text) > count * length:
+        starts = (index * len(text) // count for index in range(count))
+        pieces = (text[start : start + length] for start in starts)
+        windows = [_cut_windows(tokenizer, piece, context, context)[0] for piece in pieces]
+    else:
+        windows = _cut_windows(tokenizer, text, context)
+    if len(windows) < count:
+        return windows
     taken = [windows[index * len(windows) // count] for index in range(count)]
     return [*taken[:-1], taken[-1][: token_count - (count - 1) * context]]
 

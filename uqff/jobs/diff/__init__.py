@@ -11,10 +11,11 @@ from uqff.core.model import Model
 from uqff.core.view import View
 from uqff.errors import ArgumentError, InvalidError, UnsupportedError
 from uqff.execution.workers import Progress, choose_thread_count
-from uqff.jobs.diff.picture import check_drawable, draw
+from uqff.jobs.diff.picture import build_figure
 from uqff.jobs.diff.result import DiffResult, Status, TensorDiff
 from uqff.jobs.distance import Distance, count_compared_bytes, measure_distances
 from uqff.jobs.pairing import add_views, find_spare_head, get_stored_codec, pair_tensors
+from uqff.jobs.pictures import check_drawable, draw
 from uqff.opening.models import Reading, open_model
 from uqff.quant.codec import unravel
 from uqff.sources.plain import decode_checkpoint
@@ -84,7 +85,7 @@ def diff(
         tensors=tuple(sorted(tensors, key=_rank_worst_first)),
     )
     if plot is not None:
-        draw(result, plot)
+        draw(lambda: build_figure(result), plot)
     return result
 
 

@@ -1,55 +1,18 @@
-"""Drawing the heat map of a diff into a PNG, SVG or PDF file. This needs the extra `plot`."""
+"""Drawing the heat map of a diff. This needs the extra `plot`."""
 
-import errno
-import io
 import math
-import os
-import warnings
 from typing import Any
 
 import numpy as np
 
-from uqff import extras
-from uqff.errors import ArgumentError
 from uqff.jobs.diff.grid import Grid, build_grid, shorten
 from uqff.jobs.diff.result import DiffResult
-from uqff.spelling import make_path
-from uqff.storage import disk
+from uqff.jobs.pictures import import_matplotlib
 
-# Each format, with the metadata that removes its time stamp, so that a diff always gives the same
-# bytes.
-_METADATA_BY_SUFFIX = {".png": {}, ".svg": {"Date": None}, ".pdf": {"CreationDate": None}}
-_STYLE = {
-    "text.parse_math": False,  # names come from files, and must never be read as markup
-    "svg.fonttype": "none",
-    "svg.hashsalt": "uqff",
-    "font.size": 9,
-}
 _EQUAL_COLOUR = "#d9d9d9"
 _INCOMPARABLE_COLOUR = "#1f6fd6"
 _CELL_INCHES = 0.3
 _MAX_LABELLED_COLUMNS = 80  # above this, only some columns get a number, and cells get no border
-
-
-def _import_matplotlib(module: str) -> Any:
-    return extras.require(f"matplotlib.{module}", "plot", "drawing a picture")
-
-
-def check_drawable(path: str | os.PathLike[str]) -> None:
-    """Check that a picture can be written to `path`, before any time goes into the comparison.
-
-    Raises:
-        ArgumentError: The name does not end in one of the three formats.
-        FileNotFoundError: Its folder does not exist.
-        ModuleNotFoundError: matplotlib is not installed.
-    """
-    file = make_path(path)
-    if file.suffix.lower() not in _METADATA_BY_SUFFIX:
-        suffixes = ", ".join(_METADATA_BY_SUFFIX)
-        raise ArgumentError(f"a picture's name ends in {suffixes}, and {file.name!r} does not")
-    if not file.parent.is_dir():
-        raise FileNotFoundError(errno.ENOENT, "no such folder", str(file.parent))
-    _import_matplotlib("figure")
 
 
 def _choose_colour(grid: Grid, error: float, palette: Any) -> Any:
@@ -62,7 +25,7 @@ def _choose_colour(grid: Grid, error: float, palette: Any) -> Any:
 
 def _colour_cells(grid: Grid, palette: Any) -> Any:
     """Return an RGBA image with a pixel for each cell. It has one white pixel for an empty grid."""
-    to_rgba = _import_matplotlib("colors").to_rgba
+    to_rgba = import_matplotlib("colors").to_rgba
     pixels = np.ones((max(len(grid.modules), 1), max(len(grid.blocks), 1), 4))
     for row, module in enumerate(grid.modules):
         for column, block in enumerate(grid.blocks):
@@ -89,19 +52,19 @@ def _label_axes(axes: Any, grid: Grid, result: DiffResult) -> None:
 
 
 def _add_colour_bar(figure: Any, grid: Grid, palette: Any) -> None:
-    norm = _import_matplotlib("colors").LogNorm(grid.low, grid.high)
-    scale = _import_matplotlib("cm").ScalarMappable(norm, palette)
+    norm = import_matplotlib("colors").LogNorm(grid.low, grid.high)
+    scale = import_matplotlib("cm").ScalarMappable(norm, palette)
     # Positions are fractions of the figure. Dividing by its width keeps them fixed in inches.
     width = figure.get_figwidth()
     bar = figure.colorbar(scale, cax=figure.add_axes((1 + 0.2 / width, 0, 0.18 / width, 1)))
     bar.set_label("relative RMSE of B against A")
     ticks = np.geomspace(grid.low, grid.high, 5)
     bar.set_ticks(ticks, labels=[f"{tick:.2g}" for tick in ticks])
-    bar.ax.yaxis.set_minor_locator(_import_matplotlib("ticker").NullLocator())
+    bar.ax.yaxis.set_minor_locator(import_matplotlib("ticker").NullLocator())
 
 
 def _add_legend(figure: Any, axes: Any) -> None:
-    make_patch = _import_matplotlib("patches").Patch
+    make_patch = import_matplotlib("patches").Patch
     patches = [
         make_patch(color=_EQUAL_COLOUR, label="equal"),
         make_patch(color=_INCOMPARABLE_COLOUR, label="missing, another shape, or no finite error"),
@@ -112,14 +75,15 @@ def _add_legend(figure: Any, axes: Any) -> None:
     )
 
 
-def _build_figure(result: DiffResult) -> Any:
+def build_figure(result: DiffResult) -> Any:
+    """Return the figure with the heat map."""
     grid = build_grid(result.tensors)
-    palette = _import_matplotlib("cm").YlOrRd
+    palette = import_matplotlib("cm").YlOrRd
     pixels = _colour_cells(grid, palette)
     rows, columns, _ = pixels.shape
     width = min(max(columns * _CELL_INCHES, 3), 24)
     height = max(rows * _CELL_INCHES, 2)
-    figure = _import_matplotlib("figure").Figure((width, height), dpi=120)
+    figure = import_matplotlib("figure").Figure((width, height), dpi=120)
 
     # The cells fill the whole figure. Saving enlarges it to take in the labels around them.
     axes = figure.add_axes((0, 0, 1, 1))
@@ -130,19 +94,3 @@ def _build_figure(result: DiffResult) -> Any:
     _add_colour_bar(figure, grid, palette)
     _add_legend(figure, axes)
     return figure
-
-
-def draw(result: DiffResult, path: str | os.PathLike[str]) -> None:
-    """Draw the heat map into a file that has passed `check_drawable`."""
-    file = make_path(path)
-    suffix = file.suffix.lower()
-    content = io.BytesIO()
-    with _import_matplotlib("style").context(["default", _STYLE]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # such a character is drawn as a box
-        _build_figure(result).savefig(
-            content,
-            format=suffix.removeprefix("."),
-            bbox_inches="tight",
-            metadata=_METADATA_BY_SUFFIX[suffix],
-        )
-    disk.write_file(file, content.getvalue())
