@@ -14,13 +14,14 @@ import transformers
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
+from uqff.architectures.blueprint import is_headless_class
 from uqff.architectures.classifier import Classifier
 from uqff.architectures.experts import is_stack_name
 from uqff.architectures.registry import find_architecture, get_class_name
 from uqff.architectures.roles import Tower
 from uqff.core.model import Config, Model
 from uqff.core.torch_bridge import to_torch
-from uqff.errors import InvalidError, UnsupportedError, quote
+from uqff.errors import InvalidError, UnsupportedError, quote, warn
 from uqff.formats.sensitivities import TIED_HEAD
 from uqff.quant.dtypes import F32
 from uqff.running.tallies import Tally
@@ -73,7 +74,9 @@ def build_module(model: Model, device: torch.device) -> Any:
         raise _refuse(model, "it has no config.json, so it cannot be run")
     module_class = _find_class(model, model.config)
     try:
-        config = module_class.config_class.from_dict(_drop_code_keys(model.config))
+        config_class = module_class.config_class
+        settings = config_class._decode_special_floats(_drop_code_keys(model.config))
+        config = config_class.from_dict(settings)
         with torch.device("meta"):
             module = module_class._from_config(
                 config, dtype=torch.float32, experts_implementation="eager"
@@ -87,6 +90,11 @@ def build_module(model: Model, device: torch.device) -> Any:
         raise _refuse(model, f"transformers cannot build it: {error}") from error
     if config.is_encoder_decoder or module.get_output_embeddings() is None:
         raise _refuse(model, f"{module_class.__name__} is no causal language model")
+    if is_headless_class(model.config):
+        warn(
+            f"{model.name} has no head, as in an embedding model. It is run as a "
+            f"{module_class.__name__}, whose predictions are only a rough guide to its quality"
+        )
     return module.eval()
 
 
