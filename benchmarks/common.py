@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+TINY_LLAMA = Path(__file__).parents[1] / "fixtures" / "tiny-llama"
+
 
 def smollm2() -> Path:
     """The folder that the variable SMOLLM2 names, else the Hub's copy of SmolLM2-135M-Instruct."""
@@ -52,6 +54,17 @@ def make_once(path: Path, make: Callable[[Path], object]) -> Path:
         make(partial := path.with_stem(f"{path.stem}-partial"))
         partial.rename(path)
     return path
+
+
+def race(rounds: int, *runners: Callable[[], object]) -> list[float]:
+    """Run the functions in turns, and return the least CPU time of each."""
+    best = [float("inf")] * len(runners)
+    for _ in range(rounds):
+        for index, run in enumerate(runners):
+            start = time.thread_time()
+            run()
+            best[index] = min(best[index], time.thread_time() - start)
+    return best
 
 
 @dataclass(frozen=True)

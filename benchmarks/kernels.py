@@ -25,7 +25,7 @@ import safetensors
 import safetensors.numpy
 
 from benchmarks import _ggml
-from benchmarks.common import smollm2
+from benchmarks.common import TINY_LLAMA, race, smollm2
 from uqff.quant import floats, kernels
 from uqff.quant.codec import MAIN, Codec
 from uqff.quant.dtypes import BF16, F32, to_array, to_bytes
@@ -33,7 +33,6 @@ from uqff.quant.types import ENCODED_TYPES, TYPES
 from uqff.storage.buffers import Array, Bytes, allocate, as_bytes
 
 LAYERS = (2, 15, 28)
-TOKENIZER = Path(__file__).parents[1] / "fixtures" / "tiny-llama"
 DECODING_GOAL = 1.25
 
 
@@ -77,7 +76,7 @@ def write_excerpt(source: Path, folder: Path) -> tuple[dict[str, Array], int]:
         name: floats.widen(data, BF16).reshape(shape)
         for name, (shape, data) in read_tensors(source / "model.safetensors").items()
     }
-    small = json.loads((TOKENIZER / "config.json").read_text())
+    small = json.loads((TINY_LLAMA / "config.json").read_text())
     excerpt = {"model.norm.weight": tensors["model.norm.weight"]}
     excerpt["model.embed_tokens.weight"] = tensors["model.embed_tokens.weight"][
         : small["vocab_size"]
@@ -98,7 +97,7 @@ def write_excerpt(source: Path, folder: Path) -> tuple[dict[str, Array], int]:
         "torch_dtype": "float32",
     }
     (folder / "config.json").write_text(json.dumps(config))
-    for path in TOKENIZER.glob("tokenizer*.json"):
+    for path in TINY_LLAMA.glob("tokenizer*.json"):
         shutil.copy(path, folder)
     return {name: t for name, t in tensors.items() if "down_proj" in name}, sum(
         t.size for t in excerpt.values()
@@ -125,17 +124,6 @@ def export_with_mistralrs(
         {p: entries[key if p == MAIN else f"{key}.{p}"][1] for p in codec.parts(shape)}
         for key in keys
     ], seconds
-
-
-def race(rounds: int, *runners: Callable[[], object]) -> list[float]:
-    """The least CPU time of each function."""
-    best = [float("inf")] * len(runners)
-    for _ in range(rounds):
-        for index, run in enumerate(runners):
-            start = time.thread_time()
-            run()
-            best[index] = min(best[index], time.thread_time() - start)
-    return best
 
 
 def fresh(nbytes: int) -> Bytes:
