@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _FORMAT_NAMES = {
     "uqff": "UQFF",
     "gguf": "GGUF",
+    "pytorch": "PyTorch checkpoint (zip)",
     "dcp": "PyTorch distributed checkpoint (safetensors)",
 }
 _MAX_VALUE_LENGTH = 70  # of a metadata value in the table
