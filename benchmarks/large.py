@@ -11,11 +11,9 @@ import json
 import math
 import re
 import shutil
-import subprocess
 import sys
 import tempfile
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -125,19 +123,20 @@ def plan(work: Path, scale: float) -> Iterator[Line]:
     yield f"{text} (targets: 30 s, 500 MiB)", run.seconds < 30 and run.peak_mib < 500
 
 
-def _staged_nbytes(output: Path) -> int:
-    return sum(path.stat().st_blocks * 512 for path in output.glob(".uqff-staging/*.part"))
+_JOB_THAT_DIES = """
+import os, sys, uqff
+def die_near_the_end(done, total):
+    if done > 0.9 * total:
+        os._exit(0)
+uqff.quantize(sys.argv[1], sys.argv[2], "q4k", progress=die_near_the_end)
+"""
 
 
 def resume(work: Path, scale: float) -> Iterator[Line]:
     nbytes = _llama(work / "in", 4 * GB * scale)
     full = measure(_quantize(work / "in", "q4k", work / "whole")).seconds
-    near_end = 0.9 * sum(path.stat().st_size for path in (work / "whole").iterdir())
+    measure([sys.executable, "-c", _JOB_THAT_DIES, work / "in", work / "out"])
     command = _quantize(work / "in", "q4k", work / "out")
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as job:
-        while job.poll() is None and _staged_nbytes(work / "out") < near_end:
-            time.sleep(0.01)
-        job.kill()
     rest, same = measure(command).seconds, _hashes(work / "out") == _hashes(work / "whole")
     text = f"{nbytes / GB:.1f} GB to one q4k shard: "
     text += f"{full:.1f} s whole, {rest:.1f} s after a kill at 90%"

@@ -153,24 +153,32 @@ def refuse_faults(strict: bool) -> Iterator[None]:
         raise InvalidError("strict-job", message)
 
 
-@contextmanager
-def locate_errors(
-    file: str | None = None, tensor: str | None = None, offset: int | None = None
-) -> Iterator[None]:
+class locate_errors:
     """Add a file, a tensor and an offset to any `UqffError` from a `with` block that lacks them.
 
-    Code that parses bytes then need not know where they came from.
+    Code that parses bytes then need not know where they came from. A job enters thousands of such
+    blocks, and a class, like `contextlib.suppress`, is much quicker than a generator.
     """
-    try:
-        yield
-    except UqffError as error:
+
+    def __init__(
+        self, file: str | None = None, tensor: str | None = None, offset: int | None = None
+    ) -> None:
+        self._file = file
+        self._tensor = tensor
+        self._offset = offset
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        if not isinstance(error, UqffError):
+            return
         if error.file is None:
-            error.file = file
+            error.file = self._file
         if error.tensor is None:
-            error.tensor = tensor
+            error.tensor = self._tensor
         if error.offset is None:
-            error.offset = offset
-        raise
+            error.offset = self._offset
 
 
 @dataclass(frozen=True, slots=True)

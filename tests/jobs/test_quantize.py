@@ -72,7 +72,7 @@ def test_the_export_has_the_entries_report_and_residual_of_mistral_rs(tmp_path):
 @pytest.mark.parametrize("type", TYPES)
 def test_every_type_is_close_and_the_same_on_any_threads(tmp_path, type, monkeypatch):
     uqff.quantize(TINY, tmp_path / "one", type, threads=1)
-    monkeypatch.setattr("uqff.core.view.UNIT", 12_800)
+    monkeypatch.setattr("uqff.core.view.UNIT", 3_200)
     uqff.quantize(TINY, tmp_path / "many", type, threads=3)
     assert hashes(tmp_path / "one") == hashes(tmp_path / "many")
     loaded, bits = (

@@ -28,8 +28,10 @@ UNITS = 27  # the embedding and the head have 4 each, and 14 layers and 5 norms 
 CHILD = """
 import itertools, os, signal, sys, time
 from uqff.cli import main
+from uqff.core import view
 from uqff.core.view import View
 from uqff.execution import fill, workers
+view._QUANTIZED_UNIT_FACTOR = 1
 fill.SYNC_SECONDS, workers._TICK_SECONDS = 0, 0.001
 signal.signal(signal.SIGINT, signal.default_int_handler)
 number, name, nth, pause = int(sys.argv[1]), sys.argv[2], int(sys.argv[3]), float(sys.argv[4])
@@ -45,6 +47,12 @@ setattr(owner, name, signalling)
 del sys.argv[1:5]
 main()
 """
+
+
+@pytest.fixture(autouse=True)
+def small_units(monkeypatch):
+    """Let a small model have tensors of several units, as it does in the child processes."""
+    monkeypatch.setattr("uqff.core.view._QUANTIZED_UNIT_FACTOR", 1)
 
 
 @pytest.fixture(scope="module")

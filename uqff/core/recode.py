@@ -11,7 +11,7 @@ import numpy as np
 
 from uqff.core.view import UNIT, WORKING_DTYPES, Derived, Elementwise, View
 from uqff.errors import InvalidError
-from uqff.quant.codec import Codec, Importance, PeakExceededError
+from uqff.quant.codec import Codec, Importance, Part, PeakExceededError
 from uqff.quant.dense import DATA, Dense, convert
 from uqff.quant.dtypes import F32
 from uqff.quant.floats import F64, find_peak, split_range
@@ -109,7 +109,15 @@ class Encoded(Derived):
         importance: A weight for each column, or None if there is none that the codec can use.
     """
 
-    __slots__ = ("_lock", "_peak", "_working_dtype", "importance")
+    __slots__ = (
+        "_block_count",
+        "_lock",
+        "_parts",
+        "_peak",
+        "_units",
+        "_working_dtype",
+        "importance",
+    )
 
     def __init__(self, base: View, codec: Codec, importance: Importance | None = None) -> None:
         super().__init__(base, base.shape, codec)
@@ -117,6 +125,22 @@ class Encoded(Derived):
         self._working_dtype = base.dtype if base.dtype in WORKING_DTYPES else F32
         self._peak: float | None = None
         self._lock = threading.Lock()
+
+        # A job asks for these again for every unit, while it holds the GIL.
+        self._parts = super().parts
+        self._block_count = super().block_count
+        self._units = super().list_units()
+
+    @property
+    def parts(self) -> dict[str, Part]:
+        return self._parts
+
+    @property
+    def block_count(self) -> int:
+        return self._block_count
+
+    def list_units(self) -> range:
+        return self._units
 
     def read_blocks(self, start: int, stop: int) -> dict[str, Bytes]:
         importance = self.importance
@@ -153,15 +177,17 @@ class Encoded(Derived):
         if self.codec.interleaved:
             return self._read_columns(start, stop)
         dtype = self._working_dtype
-        low, high = start * self.codec.block_size, stop * self.codec.block_size
+        block_size = self.codec.block_size
+        low, high = start * block_size, stop * block_size
+        out = allocate(dtype.nbytes(high - low))
         if high <= self.size:
-            return self.base.read_values(low, high, dtype)
+            self.base.read_values_into(low, high, dtype, out)
+            return out
         # The tensor ends within the last block, which is padded with zeros.
-        padded = allocate(dtype.nbytes(high - low))
         held_nbytes = dtype.nbytes(self.size - low)
-        self.base.read_values_into(low, self.size, dtype, padded[:held_nbytes])
-        padded[held_nbytes:] = 0
-        return padded
+        self.base.read_values_into(low, self.size, dtype, out[:held_nbytes])
+        out[held_nbytes:] = 0
+        return out
 
     def _read_columns(self, start: int, stop: int) -> Bytes:
         """Read the blocks of an interleaved codec, which are columns of a matrix, row by row."""

@@ -33,6 +33,12 @@ UNIT = 1 << 20
 That is enough to hide Python's overhead, and few enough to stay in the processor's cache.
 """
 
+_QUANTIZED_UNIT_FACTOR = 4
+"""How many times as large the units are in which a quantized tensor is written.
+
+The Python around each call of an encoder holds the GIL, so fewer calls let more cores work.
+"""
+
 WORKING_DTYPES = (F32, F16, BF16)
 """The dtypes that quantized codecs read and write directly. Any other passes through F32."""
 
@@ -128,7 +134,8 @@ class View(ABC):
 
         An empty tensor has one unit too, because it may have parts that belong to no block.
         """
-        blocks_per_unit = max(1, UNIT // self.codec.block_size)
+        unit_size = UNIT if self.is_dense else UNIT * _QUANTIZED_UNIT_FACTOR
+        blocks_per_unit = max(1, unit_size // self.codec.block_size)
         return range(0, max(1, self.block_count), blocks_per_unit)
 
     def read_unit(self, start: int) -> Iterator[tuple[str, int, Bytes]]:

@@ -15,7 +15,6 @@ import errno
 import logging
 import os
 import re
-import secrets
 import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -134,7 +133,7 @@ def _write_outputs(
     _adopt_earlier_work(stage, fingerprint)
     _log_unversioned_input(inputs)
     stage.keep = resumable
-    job_id = fingerprint or secrets.token_hex()
+    job_id = fingerprint or os.urandom(32).hex()
     files = {stage.path / name_staged_file(file, job_id): file for file in outputs.files}
     try:
         _check_free_space(files, stage)

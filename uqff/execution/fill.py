@@ -1,9 +1,10 @@
 """Writes the bytes of one planned file, on several threads and in a way that can be resumed.
 
 1. The file gets its final size, and its constant bytes are written.
-2. Its views are computed and written unit by unit. A *unit* is about a million values of one
+2. Its views are computed and written unit by unit. A *unit* is a few million values of one
    view. The units have a fixed order, though the threads may finish them in another.
-3. Each entry is hashed as soon as it is complete, while its pages are still in memory.
+3. Each entry is hashed as soon as it is complete: from memory if a single unit makes all of it,
+   and otherwise by reading it back while its pages are still in the cache.
 4. The header, which holds those digests, is written last.
 
 Several times a second the file is synced. A journal beside it then records the digests so far,
@@ -11,6 +12,7 @@ and how many units from the first on are finished without a gap. A later run sta
 """
 
 import contextlib
+import hashlib
 import io
 import itertools
 import operator
@@ -26,12 +28,18 @@ from typing import TypeAlias
 from uqff.core.plan import Hashed, OutputFile
 from uqff.core.view import View
 from uqff.errors import warn_of_fault
-from uqff.execution.hashing import hash_span, hash_staged_range, schedule_hashes
+from uqff.execution.hashing import (
+    hash_constant_entries,
+    hash_span,
+    hash_staged_range,
+    schedule_hashes,
+)
 from uqff.execution.workers import Crew
 from uqff.storage import disk, system_calls
+from uqff.storage.buffers import Bytes
 from uqff.storage.journal import Journal
 
-SYNC_SECONDS = 0.25
+SYNC_SECONDS = 0.1
 """The time between syncs. They also make the disk work while the processors do, not after them."""
 
 _Task: TypeAlias = Callable[[], int]
@@ -68,6 +76,7 @@ def fill(
                 has_full_size = os.fstat(fd).st_size == file.nbytes
                 journal = stack.enter_context(Journal(path, trusted=has_full_size))
             system_calls.resize(fd, file.nbytes)
+            disk.reserve(fd, file.nbytes)
             with contextlib.closing(_Filler(file, fd, journal)) as filler:
                 filler.run(threads, report)
                 if journal is not None:
@@ -81,6 +90,19 @@ def fill(
             error.filename = error.filename or str(path)
         raise
     report(file.nbytes)
+
+
+def _join_neighbours(constants: list[tuple[int, bytes]]) -> Iterator[tuple[int, bytes]]:
+    """Join the constants that follow each other in the file, so that one call writes them."""
+    start = stop = 0
+    run: list[bytes] = []
+    for offset, content in constants:
+        if offset != stop:
+            yield start, b"".join(run)
+            start, run = offset, []
+        run.append(content)
+        stop = offset + len(content)
+    yield start, b"".join(run)
 
 
 class _Filler:
@@ -106,10 +128,10 @@ class _Filler:
         self._digests = {
             target: recorded[number] for number, target in enumerate(targets) if number in recorded
         }
+        self._digests.update(hash_constant_entries(file))
         self._unrecorded_digests: dict[int, str] = {}
-        self._unhashed = deque(
-            due for due in schedule_hashes(file) if due.target not in self._digests
-        )
+        self._unhashed = deque(schedule_hashes(file, self._digests))
+        self._entries_by_range = {byte_range: name for name, byte_range in file.hashed.items()}
 
         # An interrupt may leave threads behind. They get a descriptor of their own, which stays
         # open until they end, so that its number cannot come to mean another file.
@@ -117,7 +139,7 @@ class _Filler:
 
     def run(self, threads: int, report: Callable[[int], object]) -> None:
         """Write everything that is missing, and warn of sources that differ from their digests."""
-        for offset, content in self._file.constants:
+        for offset, content in _join_neighbours(self._file.constants):
             disk.write_at(self._fd, content, offset)
         try:
             self._write_and_hash(threads, report)
@@ -170,20 +192,31 @@ class _Filler:
 
     def _take_due_hashes(self) -> Iterator[_Task]:
         while self._unhashed and self._unhashed[0].unit_count <= self._written_count:
-            yield partial(self._hash, self._unhashed.popleft().target)
+            target = self._unhashed.popleft().target
+            if target not in self._digests:
+                yield partial(self._hash, target)
 
     def _write_unit(self, number: int, view: View, start: int) -> int:
+        nbytes = 0
         for part, offset, data in view.read_unit(start):
             # The file may hold a part in several places, or not at all.
             for placed_part, part_offset in self._file.placements[view]:
                 if placed_part == part:
-                    disk.write_at(self._fd, data, part_offset + offset)
+                    self._write_bytes(data, part_offset + offset)
+                    nbytes += data.size
         with self._lock:
             self._written_past_gap.add(number)
             while self._written_count in self._written_past_gap:
                 self._written_past_gap.remove(self._written_count)
                 self._written_count += 1
-        return self._measure_unit(view, start)
+        return nbytes
+
+    def _write_bytes(self, data: Bytes, offset: int) -> None:
+        """Write bytes into the file. If they are a whole entry, hash them too."""
+        disk.write_at(self._fd, data, offset)
+        name = self._entries_by_range.get((offset, data.size))
+        if name is not None:
+            self._note_digest(name, hashlib.sha256(data.data).hexdigest())
 
     def _hash(self, target: Hashed) -> int:
         if isinstance(target, str):
@@ -191,10 +224,13 @@ class _Filler:
             digest = hash_staged_range(self._fd, offset, nbytes)
         else:
             digest = hash_span(target)
+        self._note_digest(target, digest)
+        return 0
+
+    def _note_digest(self, target: Hashed, digest: str) -> None:
         with self._lock:
             self._digests[target] = digest
             self._unrecorded_digests[self._digest_numbers[target]] = digest
-        return 0
 
     def record_progress(self, *, always: bool = False) -> None:
         """Sync the file, and then write into the journal what was finished before that sync.

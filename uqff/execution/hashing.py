@@ -1,14 +1,13 @@
 """Computes the SHA-256 digests that a planned file asks for, and says when each can be computed.
 
-A file asks for two kinds. The digests of its own entries go into its header, and are computed by
-reading the entries back. The digests of its sources' payloads are compared with those that the
-sources record (see `source_digests`).
+A file asks for two kinds. The digests of its own entries go into its header. The digests of its
+sources' payloads are compared with those that the sources record (see `source_digests`).
 """
 
 import bisect
 import errno
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from typing import NamedTuple
 
@@ -18,7 +17,7 @@ from uqff.storage import disk
 from uqff.storage.buffers import Bytes, allocate
 from uqff.storage.source import Span
 
-_READ_NBYTES = 1 << 20
+_READ_NBYTES = 4 << 20
 
 
 class DueHash(NamedTuple):
@@ -36,8 +35,18 @@ class _PlacedPart(NamedTuple):
     unit_count: int
 
 
-def schedule_hashes(file: OutputFile) -> list[DueHash]:
-    """List all that a file has to hash, in the order in which it becomes due.
+def hash_constant_entries(file: OutputFile) -> dict[str, str]:
+    """Return the digests of the entries that the plan holds already, such as a layer's shape."""
+    constants = {(offset, len(content)): content for offset, content in file.constants}
+    return {
+        name: hashlib.sha256(constants[byte_range]).hexdigest()
+        for name, byte_range in file.hashed.items()
+        if byte_range in constants
+    }
+
+
+def schedule_hashes(file: OutputFile, known: Container[Hashed]) -> list[DueHash]:
+    """List what a file has to hash besides the `known` digests, in the order in which it is due.
 
     An entry is due when every view with a part in it has been written. A source's payload is due
     just after the view that reads it. Either way the bytes are then still in the page cache.
@@ -58,8 +67,14 @@ def schedule_hashes(file: OutputFile) -> list[DueHash]:
     starts = [placed.start for placed in placed_parts]
     stops = [placed.stop for placed in placed_parts]
 
-    schedule = [DueHash(unit_count_after[view], span) for span, view in file.hashed_sources.items()]
+    schedule = [
+        DueHash(unit_count_after[view], span)
+        for span, view in file.hashed_sources.items()
+        if span not in known
+    ]
     for name, (offset, nbytes) in file.hashed.items():
+        if name in known:
+            continue
         first = bisect.bisect_right(stops, offset)
         last = bisect.bisect_left(starts, offset + nbytes)
         needed = max((placed.unit_count for placed in placed_parts[first:last]), default=0)

@@ -13,7 +13,6 @@ from uqff.errors import UqffError
 from uqff.execution.fill import fill
 from uqff.execution.recipe import name_staged_file
 from uqff.execution.workers import choose_thread_count
-from uqff.storage import disk
 from uqff.storage.staging import Staging
 
 
@@ -42,7 +41,6 @@ def stage_files(
     moves = {}
     for file in files:
         path = stage.path / f"{stage.run_id}-{name_staged_file(file)}"
-        disk.reserve(path, file.nbytes)
         fill(file, path, threads=choose_thread_count(None), sync=sync)
         moves[path.name] = file.name
     return moves

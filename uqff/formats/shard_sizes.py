@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterable
-from decimal import Decimal
 from typing import TypeVar
 
 from uqff import limits
@@ -25,6 +24,8 @@ def parse_size(size: int | str) -> int:
     Raises:
         ArgumentError: It is not a size, or is less than one byte.
     """
+    from decimal import Decimal
+
     # A number goes through its text too, which lets numpy's integers pass as plain ones.
     match = _SIZE.fullmatch(str(size).lower())
     nbytes = int(Decimal(match["number"]) * _UNITS[match["unit"]]) if match else 0

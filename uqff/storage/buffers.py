@@ -1,5 +1,6 @@
 """The array types in which bytes travel through the package, and aligned memory for them."""
 
+import ctypes
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,7 +18,9 @@ ALIGNMENT = 64
 def allocate(nbytes: int) -> Bytes:
     """Return uninitialized, writable memory that starts on a multiple of `ALIGNMENT`."""
     memory = np.empty(nbytes + ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % ALIGNMENT
+    # numpy's own `memory.ctypes.data` takes longer than all the rest of this function.
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    start = -address % ALIGNMENT
     return memory[start : start + nbytes]
 
 

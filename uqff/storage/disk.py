@@ -4,7 +4,9 @@ Every read and write names its own offset, so many threads can share one file de
 is synced to the disk unless a function says so.
 """
 
+import ctypes
 import errno
+import io
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -144,7 +146,7 @@ def read_runs(path: Path, base: int, nbytes: int) -> Iterator[tuple[int, Bytes]]
         yield offset, data
 
 
-def _fallocate(path: Path, mode: int, nbytes: int) -> bool:
+def _fallocate(fd: int, mode: int, nbytes: int) -> bool:
     """Call Linux's `fallocate` on the first bytes of a file, and return whether that worked.
 
     `os.posix_fallocate` will not do: it has no modes, and may fall back on writing zeros.
@@ -152,26 +154,21 @@ def _fallocate(path: Path, mode: int, nbytes: int) -> bool:
     is_64_bit = sys.maxsize > 2**32
     if sys.platform != "linux" or not is_64_bit:
         return False
-    import ctypes
-
-    fd = create(path)
-    try:
-        libc = ctypes.CDLL(None)
-        status: int = libc.fallocate(fd, mode, ctypes.c_int64(0), ctypes.c_int64(nbytes))
-        return status == 0
-    finally:
-        os.close(fd)
+    status: int = ctypes.CDLL(None).fallocate(fd, mode, ctypes.c_int64(0), ctypes.c_int64(nbytes))
+    return status == 0
 
 
-def reserve(path: Path, nbytes: int) -> None:
+def reserve(fd: int, nbytes: int) -> None:
     """Claim a large file's blocks all at once where possible, which makes writing it faster."""
     if nbytes > _RUN_NBYTES:
-        _fallocate(path, _ALLOCATE, nbytes)
+        _fallocate(fd, _ALLOCATE, nbytes)
 
 
 def insert_front(path: Path, nbytes: int) -> None:
     """Put zeros before the content of a staged file, copying it if there is no other way."""
-    if not _fallocate(path, _INSERT_RANGE, nbytes):
+    with io.FileIO(create(path), "r+") as file:
+        is_inserted = _fallocate(file.fileno(), _INSERT_RANGE, nbytes)
+    if not is_inserted:
         moved = path.with_suffix(".moved")
         write_runs(moved, nbytes, read_runs(path, 0, path.stat().st_size))
         os.replace(moved, path)

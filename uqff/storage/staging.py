@@ -18,10 +18,9 @@ the staged files, so that a later run knows whether it can go on from them.
 
 import contextlib
 import errno
-import hashlib
 import json
 import os
-import shutil
+import stat
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -50,8 +49,11 @@ def name_staging_folder(file: str | None) -> str:
     if file is None:
         return SUFFIX
     encoded = os.fsencode(file)
-    stem = file if len(encoded) < _LONG_NAME_NBYTES else hashlib.sha256(encoded).hexdigest()
-    return f".{stem}{SUFFIX}"
+    if len(encoded) < _LONG_NAME_NBYTES:
+        return f".{file}{SUFFIX}"
+    import hashlib  # Every reader imports this module, and few need OpenSSL.
+
+    return f".{hashlib.sha256(encoded).hexdigest()}{SUFFIX}"
 
 
 def list_affected_names(commit: Mapping[str, object]) -> list[object]:
@@ -294,7 +296,7 @@ def _check_can_change(target: Path) -> None:
 
 def _copy_mode(old: Path, new: Path) -> None:
     try:
-        shutil.copymode(old, new)
+        new.chmod(stat.S_IMODE(old.stat().st_mode))
     except OSError as error:
         if error.errno not in _NO_MODE_ERRNOS:
             raise

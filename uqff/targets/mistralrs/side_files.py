@@ -34,16 +34,17 @@ def review_side_files(model: Model) -> Review:
     files = SideFiles(model)
     _stop_truncation(files)
     rowless = tokenizer.add_declared_tokens(files)
+    token_ids = tokenizer.read_token_ids(files)
     _state_special_tokens(files)
-    _state_end_tokens(files)
+    _state_end_tokens(files, token_ids)
     for name in SETTINGS_FILES:
         _retype_fields(files, name)
-    _drop_unknown_ids(files)
+    _drop_unknown_ids(files, token_ids)
     _state_picture_defaults(files)
     make_json_strict(files)
 
     if (rows := tokenizer.count_embedding_rows(model)) is not None:
-        rowless += [text for text, id in tokenizer.read_token_ids(files).items() if id >= rows]
+        rowless += [text for text, id in token_ids.items() if id >= rows]
     faults = [*tokenizer.explain_rowless_tokens(files, rowless), *_explain_templates(files)]
     return Review(files.finish(), faults)
 
@@ -64,7 +65,7 @@ def _state_special_tokens(files: SideFiles) -> None:
         files.update(TOKENIZER_CONFIG, keys, change)
 
 
-def _state_end_tokens(files: SideFiles) -> None:
+def _state_end_tokens(files: SideFiles, token_ids: dict[str, int]) -> None:
     """Without a generation config, transformers stops at the ids that config.json names."""
     config = files.model.config
     if config is None or GENERATION_CONFIG in files or TOKENIZER not in files:
@@ -72,16 +73,16 @@ def _state_end_tokens(files: SideFiles) -> None:
     stated = config.get("eos_token_id", get_text_config(config).get("eos_token_id"))
     ends = [id for id in (stated if isinstance(stated, list) else [stated]) if _is_count(id)]
     own_end = get_token_text(files.read(TOKENIZER_CONFIG).get("eos_token"))
-    if set(ends) - {tokenizer.read_token_ids(files).get(own_end or "")}:
+    if set(ends) - {token_ids.get(own_end or "")}:
         change = "set eos_token_id from config.json, where mistral.rs does not look for it"
         files.update(GENERATION_CONFIG, {"eos_token_id": ends}, change)
 
 
-def _drop_unknown_ids(files: SideFiles) -> None:
+def _drop_unknown_ids(files: SideFiles, token_ids: dict[str, int]) -> None:
     """mistral.rs panics on an end token that the tokenizer cannot spell."""
     stated = files.read(GENERATION_CONFIG).get("eos_token_id")
     ends = [] if stated is None else stated if isinstance(stated, list) else [stated]
-    known = set(tokenizer.read_token_ids(files).values())
+    known = set(token_ids.values())
     if known and (unknown := [id for id in ends if id not in known]):
         change = f"cut {quote(unknown)} from eos_token_id, as the tokenizer has no such ids"
         files.update(
