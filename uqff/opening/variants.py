@@ -8,11 +8,13 @@ caller has to choose.
 import errno
 import re
 from collections import Counter
+from contextlib import suppress
 
-from uqff.errors import Findings, InvalidError, UnsupportedError, quote
+from uqff.errors import Findings, InvalidError, UnsupportedError, UqffError, quote
 from uqff.formats.containers import read_containers
 from uqff.formats.pytorch.identity import USUAL_STEM
 from uqff.formats.safetensors.dcp import has_sharding
+from uqff.formats.safetensors.index_file import read_index
 from uqff.formats.uqff1.writing import RESIDUAL
 from uqff.opening.siblings import ShardSet, list_shard_sets
 from uqff.quant.names import normalize_type_name
@@ -137,11 +139,7 @@ def choose_set(folder: Folder, variant: str | None, findings: Findings) -> Shard
     if len(candidates) == 2:
         indexed, single = candidates
         if indexed.index and indexed.variant == single.variant and single.kind != "gguf":
-            message = (
-                "it is ignored, as transformers ignores it, "
-                f"because {single.names[0]} lies beside it"
-            )
-            findings.warn("index-shadowed", message, file=folder.path(indexed.index))
+            _warn_of_shadowed_index(folder, indexed.index, single.names[0], findings)
             return single
     if variant is None and _are_rank_files(folder, candidates):
         return ShardSet("dcp", "dcp", _list_files(candidates))
@@ -153,3 +151,12 @@ def choose_set(folder: Folder, variant: str | None, findings: Findings) -> Shard
         f"name a file in it, or choose with --variant (variant=) from {choices}"
     )
     raise InvalidError("folder-one-model", message, file=folder.name)
+
+
+def _warn_of_shadowed_index(folder: Folder, index: str, file: str, findings: Findings) -> None:
+    """mlx_lm writes an index for a single file too, and nothing is lost by ignoring that."""
+    with suppress(UqffError):
+        if list(read_index(folder, index).shards) == [file]:
+            return
+    message = f"it is ignored, as transformers ignores it, because {file} lies beside it"
+    findings.warn("index-shadowed", message, file=folder.path(index))
