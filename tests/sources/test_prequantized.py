@@ -148,3 +148,17 @@ def test_scales_that_were_saved_as_uqff_are_multiplied_in(tmp_path):
         unpack(tmp_path / "out/q8_0-0.uqff")[0]["fc.weight"][2]
         == f32(CODES.astype(np.float32) * ROWS)[2]
     )
+
+
+def test_load_applies_the_scales_if_it_is_given_a_dtype(tmp_path):
+    entries = {"fc.weight": WEIGHT, "fc.weight_scale": f32(ROWS), "fc.input_scale": f32(1)}
+    folder = checkpoint(tmp_path / "source", entries, quantization_config=FP8)
+    expected = CODES.astype(np.float32) * ROWS
+    for dtype in (np.float32, ml_dtypes.bfloat16):
+        found = uqff.load(folder, dtype=dtype)
+        assert found.keys() == {"fc.weight"}
+        assert found["fc.weight"].tobytes() == expected.astype(dtype).tobytes()
+    with uqff.open(folder, layout="hf") as model:
+        assert np.array_equal(model["fc.weight"].numpy(), expected)
+    stored = uqff.load(folder)
+    assert (stored.keys(), stored["fc.weight"].tobytes()) == (entries.keys(), CODES.tobytes())

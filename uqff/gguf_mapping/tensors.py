@@ -2,33 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 
-import numpy as np
-
 from uqff.architectures.roles import NORMS, Role
 from uqff.architectures.settings import Settings
 from uqff.core.arrange import permute_rope
-from uqff.core.view import Elementwise, View
+from uqff.core.shifted import Shifted
+from uqff.core.view import View
 from uqff.errors import InvalidError
 from uqff.gguf_mapping.forms import GgufArchitecture
 from uqff.quant.codec import Shape
-from uqff.quant.dense import DATA, Dense
-from uqff.quant.dtypes import F32
-from uqff.storage.buffers import Bytes
-
-
-class Shifted(Elementwise):
-    """Float32 values plus a constant."""
-
-    __slots__ = ("shift",)
-
-    def __init__(self, base: View, shift: int) -> None:
-        super().__init__(base, base.shape, Dense(F32))
-        self.shift = shift
-
-    def read_blocks(self, start: int, stop: int) -> dict[str, Bytes]:
-        with np.errstate(all="ignore"):
-            values = self.base.read_values(start, stop, F32).view("<f4") + np.float32(self.shift)
-        return {DATA: values.astype("<f4", copy=False).view(np.uint8)}
 
 
 def translate_values(

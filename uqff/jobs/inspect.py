@@ -8,6 +8,7 @@ from uqff.jobs.reprs import format_briefly
 from uqff.jobs.summary import Summary, VariantSummary, summarize, summarize_variant
 from uqff.opening.models import Reading, open_model
 from uqff.opening.variants import list_variants
+from uqff.sources.prequantized import join_layers_if_possible
 from uqff.storage.folder import Location
 from uqff.storage.locating import locate
 
@@ -70,5 +71,6 @@ def _summarize_folder(source: Location, allow_newer: bool, world_size: int | Non
         with open_model(source, Reading(name, allow_newer, world_size)) as model:
             if model.metadata.get("general.type") != "imatrix":  # a GGUF, but no model
                 file_sizes = {file.name: file.nbytes for file in model.files}
-                variants.append(summarize_variant(name, file_sizes, model.views.values()))
+                views = join_layers_if_possible(model).views
+                variants.append(summarize_variant(name, file_sizes, views.values()))
     return FolderSummary(folder.name, tuple(sorted(variants, key=lambda entry: entry.nbytes)))

@@ -7,10 +7,10 @@ from typing import Any, Literal
 from uqff.core.model import Checkpoint, Model
 from uqff.core.tensor import read_array
 from uqff.core.torch_bridge import to_torch
-from uqff.errors import ArgumentError, InvalidError
+from uqff.errors import ArgumentError, InvalidError, UnsupportedError
 from uqff.opening.models import Reading, open_model
 from uqff.quant.dtypes import find_dtype
-from uqff.sources.plain import show_as_checkpoint
+from uqff.sources.plain import show_as_checkpoint, show_values
 from uqff.spelling import make_path
 from uqff.storage.folder import Location, is_url
 
@@ -33,7 +33,8 @@ def open(
         source: A folder, a file, any one shard, a URL, bytes, or an open binary file.
         variant: Which model to take from a folder that holds several.
         layout: `"stored"` shows the tensors as the files have them. `"hf"` shows the names, the
-            order of rows and the config that transformers' `from_pretrained` expects.
+            order of rows and the config that transformers' `from_pretrained` expects. There a
+            matrix of GPTQ, AWQ, MLX or FP8 is one tensor, with its scales applied.
         mmap: Map local files into memory, so that dense tensors need no copy.
         allow_newer: Try a UQFF 1.x file that is newer than 1.2.
         world_size: How many ranks wrote the model, if it is a distributed checkpoint.
@@ -62,10 +63,19 @@ def open(
 def _open_in_layout(source: Location, reading: Reading, layout: str, mapped: bool) -> Model:
     model = open_model(source, reading, mapped=mapped)
     try:
-        return show_as_checkpoint(model) if layout == "hf" else model
+        return _show_as_hf(model) if layout == "hf" else model
     except BaseException:
         model.folder.close()
         raise
+
+
+def _show_as_hf(model: Model) -> Model:
+    """Codes that are not decoded here stay as they are stored, as transformers has them."""
+    model = show_as_checkpoint(model)
+    try:
+        return show_values(model)
+    except UnsupportedError:
+        return model
 
 
 def _list_identities(model: Model) -> dict[str, str | None]:
@@ -97,8 +107,9 @@ def load(
 
     Args:
         source: A folder, a file, any one shard, a URL, bytes, or an open binary file.
-        dtype: The dtype for all floats. By default dense tensors keep theirs, and decoded ones
-            are float32.
+        dtype: The dtype for all floats. With one, a checkpoint of GPTQ, AWQ, MLX or FP8 is decoded
+            too. By default dense tensors keep theirs, decoded ones are float32, and the codes and
+            scales of such a checkpoint come as they are stored.
         framework: `"numpy"` or `"torch"`.
         variant: Which model to take from a folder that holds several.
         allow_newer: Try a UQFF 1.x file that is newer than 1.2.
@@ -108,7 +119,8 @@ def load(
         A writable array or torch tensor for each name.
 
     Raises:
-        UqffError: The model is damaged, incomplete, or of an unknown version.
+        UqffError: The model is damaged, incomplete, or of an unknown version. Or a dtype is given,
+            and the model is quantized with a method that is not decoded.
         ValueError: An argument is wrong.
         OSError: A file cannot be read.
     """
@@ -118,7 +130,8 @@ def load(
     float_dtype = None if dtype is None else find_dtype(dtype)
     arrays = {}
     with open_model(source, Reading(variant, allow_newer, world_size)) as model:
-        for name, view in show_as_checkpoint(model).views.items():
+        show = show_as_checkpoint if dtype is None else show_values
+        for name, view in show(model).views.items():
             wanted_dtype = float_dtype if view.dtype.is_float else None
             arrays[name] = read(view, wanted_dtype or view.dtype)
     return arrays

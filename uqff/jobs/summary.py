@@ -13,6 +13,7 @@ from uqff.core.view import Stored, View
 from uqff.formats.safetensors.writing import DIGESTS, PRODUCER
 from uqff.jobs.reprs import format_briefly
 from uqff.quant.codec import Shape
+from uqff.sources.prequantized import join_layers_if_possible
 
 OVERHEAD = "headers"
 """The name of the share that holds all those bytes of the files which are no tensor's."""
@@ -132,6 +133,7 @@ class Summary:
 
 def summarize(model: Model) -> Summary:
     """Describe an open model without reading any of its values."""
+    model = join_layers_if_possible(model)
     rows = tuple(_list_rows(model))
     parameters = sum(row.parameters for row in rows)
     payload_nbytes = sum(row.nbytes for row in rows)

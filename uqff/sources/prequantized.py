@@ -1,7 +1,7 @@
 """Recognizing checkpoints that another tool has already quantized.
 
-An FP8 checkpoint is decoded with its scales. Any other is refused with the name of its method,
-because its codes, taken for weights, would give a model that is silently wrong.
+GPTQ, AWQ and MLX's affine mode become quantized views, and FP8 gets its scales. Any other method is
+refused by its name, because its codes, taken for weights, would give a silently wrong model.
 """
 
 import re
@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from uqff.architectures.registry import get_text_config
 from uqff.architectures.settings import QUANTIZATION_KEY
-from uqff.core.model import Config, Model
+from uqff.core.model import Config, Layout, Model
 from uqff.core.view import View
-from uqff.errors import InvalidError, UnsupportedError, quote
+from uqff.errors import InvalidError, UqffError, quote
+from uqff.sources.methods import find_quantization_settings, is_mlx, make_method_error
 from uqff.sources.scaled import scale_weight
 
 _FP8_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")
@@ -23,7 +23,7 @@ _ACTIVATION_SCALE = re.compile(r"[._](input|activation|output|[kqv]|kv|prob)_sca
 
 # The tensor names that give away a method which is not decoded here.
 _FOREIGN_METHODS = {
-    r"\.(qweight|qzeros|g_idx)$": "GPTQ or AWQ",
+    r"\.(qweight|qzeros|g_idx)$": "GPTQ or AWQ in a form that no quantization_config names",
     r"\.(absmax|nested_absmax|quant_map|SCB|quant_state\..*)$": "bitsandbytes",
     r"\.weight_(packed|zero_point)$": "compressed-tensors integers",
     r"\.weight_(scale_2|global_scale)$": "NVFP4",
@@ -32,6 +32,52 @@ _FOREIGN_METHODS = {
     r"\.pre_quant_scale$": "AWQ or SmoothQuant",
 }
 _ANY_FOREIGN_NAME = re.compile("|".join(_FOREIGN_METHODS))
+
+
+def join_quantized_layers(model: Model) -> Model:
+    """Return the model with one quantized view for each matrix of GPTQ, AWQ or MLX.
+
+    Only headers and settings are read. All other tensors, and the config, stay as they are stored.
+
+    Raises:
+        UnsupportedError: The checkpoint has a form of these methods that is not decoded.
+        InvalidError: The tensors of a matrix do not fit each other.
+    """
+    if is_mlx(model):
+        from uqff.sources.mlx import join_affine_layers
+
+        return join_affine_layers(model)
+    if model.layout == Layout.CHECKPOINT and any(n.endswith(".qweight") for n in model.views):
+        from uqff.sources.gptq import join_zero_point_layers
+
+        return join_zero_point_layers(model)
+    return model
+
+
+def join_layers_if_possible(model: Model) -> Model:
+    """Do as `join_quantized_layers` does, but return a model that it refuses as it is."""
+    try:
+        return join_quantized_layers(model)
+    except UqffError:
+        return model
+
+
+def show_quantized_layers(model: Model) -> Model:
+    """Do as `join_quantized_layers` does, and give the model its original's names and config."""
+    joined = join_quantized_layers(model)
+    if is_mlx(model):
+        from uqff.sources.mlx import show_mlx_as_checkpoint
+
+        shown = show_mlx_as_checkpoint(joined)
+    elif joined is not model:
+        from uqff.sources.gptq import show_zero_point_layers_as_dense_ones
+
+        shown = show_zero_point_layers_as_dense_ones(joined)
+    else:
+        return model
+    if shown.config is None or joined is model:
+        return shown
+    return replace(shown, config=drop_quantization_config(shown.config))
 
 
 def apply_scales(model: Model) -> Model:
@@ -46,7 +92,7 @@ def apply_scales(model: Model) -> Model:
     is_checkpoint = model.format in ("safetensors", "dcp", "pytorch")
     if not is_checkpoint and not any(map(_is_fp8, model.views.values())):
         return model
-    settings = _find_quantization_settings(model.config or {})
+    settings = find_quantization_settings(model.config or {})
     _check_method(model, settings.get("quant_method"))
 
     views, dropped = _scale_weights(model.views, settings)
@@ -61,10 +107,8 @@ def apply_scales(model: Model) -> Model:
 
 def is_quantized(model: Model) -> bool:
     """Tell whether any weight has been quantized to blocks or to packed integers."""
-    return any(
-        name.endswith((".qweight", ".biases")) or not all(leaf.is_dense for leaf in view.origins())
-        for name, view in model.views.items()
-    )
+    views = join_layers_if_possible(model).views.values()
+    return not all(origin.is_dense for view in views for origin in view.origins())
 
 
 def drop_quantization_config(config: Config) -> Config:
@@ -76,22 +120,14 @@ def drop_quantization_config(config: Config) -> Config:
     }
 
 
-def _find_quantization_settings(config: Config) -> Config:
-    for level in (config, get_text_config(config)):
-        settings = level.get(QUANTIZATION_KEY)
-        if isinstance(settings, dict):
-            return settings
-    return {}
-
-
 def _check_method(model: Model, declared_method: Any) -> None:
     """Refuse a model whose config or whose tensor names show a method other than FP8."""
     if declared_method is not None and str(declared_method).lower() not in _FP8_METHODS:
-        raise _make_method_error(model, quote(declared_method))
+        raise make_method_error(model, quote(declared_method))
     for name in filter(_ANY_FOREIGN_NAME.search, model.views):
         for pattern, method in _FOREIGN_METHODS.items():
             if re.search(pattern, name):
-                raise _make_method_error(model, method, name)
+                raise make_method_error(model, method, name)
 
 
 def _scale_weights(
@@ -146,9 +182,9 @@ def _check_no_scale_is_left(model: Model, views: Mapping[str, View]) -> None:
         codes = codes_by_module.get(module) or codes_by_module.get(module.removesuffix(".weight"))
         if codes is not None and _is_fp8(codes):
             method = "FP8 whose scales are not named weight_scale or weight_scale_inv"
-            raise _make_method_error(model, method, name)
+            raise make_method_error(model, method, name)
         if codes is not None or leaf in ("weight_scale", "weight_scale_inv"):
-            raise _make_method_error(model, "scaled weights that are not FP8", name)
+            raise make_method_error(model, "scaled weights that are not FP8", name)
 
 
 def _is_fp8(view: View) -> bool:
@@ -164,11 +200,3 @@ def _may_hold_codes(name: str, view: View) -> bool:
         return view.dtype.bits <= 8
     # Integer masks and index tables need none, and only their names tell them from weights.
     return re.search(r"weight|_proj$", name) is not None
-
-
-def _make_method_error(model: Model, method: str, tensor: str | None = None) -> UnsupportedError:
-    message = (
-        f"the model is quantized with {method}, which is not decoded here; "
-        "start from its unquantized release"
-    )
-    return UnsupportedError("source-method", message, file=model.name, tensor=tensor)

@@ -45,13 +45,14 @@ def drop_stale_quantization(model: Model) -> Model:
     entry = next(filter(None, (level.get(QUANTIZATION_KEY) for level in levels)), None)
     if not isinstance(entry, dict) or str(entry.get("quant_method")) not in _PACKING_METHODS:
         return model
-    if entry.get("transform_config") or any(map(_may_hold_codes, model.views.values())):
+    if entry.get("transform_config") or any(map(may_hold_codes, model.views.values())):
         return model
     change = f"cut {QUANTIZATION_KEY}, as no tensor is quantized with {entry['quant_method']}"
     return replace(model, config=drop_quantization_config(model.config)).note_repair(CONFIG, change)
 
 
-def _may_hold_codes(view: View) -> bool:
+def may_hold_codes(view: View) -> bool:
+    """Tell whether a tensor has a dtype in which some method stores its codes."""
     if view.dtype.is_float:
         return view.dtype.bits < 16
     return view.dtype.bits < 64  # 64-bit integers are positions or counters

@@ -149,6 +149,10 @@ def _match_tensors(subject: Subject, source: Model, source_head: dict[str, View]
     absent = [name for name in shapes if name not in views]
     report_absent(subject, "original-matches", absent, "the original has it")
     report_misshapen(subject, "original-matches", views, shapes, "the original's is")
+    if any(view.codec.name.startswith("awq") for view in model.views.values()):
+        message = "AWQ moves scales between a layer and those before it, so no value was compared"
+        subject.findings.warn("original-matches", message, file=model.name)
+        return []
     return [
         _Match(subject, name, originals[name], views[name])
         for name, shape in shapes.items()

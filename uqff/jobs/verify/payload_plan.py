@@ -10,6 +10,7 @@ from uqff.core.view import Stored, View
 from uqff.jobs.verify.screens import Screen, make_screens
 from uqff.jobs.verify.subject import Subject
 from uqff.jobs.verify.values import Tally
+from uqff.sources.prequantized import join_layers_if_possible
 from uqff.storage.source import Span
 
 
@@ -66,7 +67,7 @@ class PayloadPlan:
         self.tallies: list[tuple[Subject, Tally]] = []
         for subject in subjects:
             self._add_digests(subject)
-            for name, view in subject.model.views.items():
+            for name, view in join_layers_if_possible(subject.model).views.items():
                 if view.size and view.dtype.is_float:
                     self._add_tensor(subject, name, view)
 

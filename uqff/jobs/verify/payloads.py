@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from uqff.core.view import UNIT
-from uqff.errors import Finding, UnsupportedError, quote
+from uqff.errors import Finding, InvalidError, UnsupportedError, quote
 from uqff.execution.workers import Crew
 from uqff.jobs.verify.payload_plan import Digest, PayloadPlan, Screening, identify_span
 from uqff.jobs.verify.subject import Subject
@@ -115,6 +115,10 @@ class _Pass:
                 tally.unchecked_cause = error.message
             except ModuleNotFoundError as error:
                 tally.unchecked_cause = str(error)
+            except InvalidError as error:
+                if error.rule != "source-scales":
+                    raise
+                tally.error = error
         self._advance(nbytes)
 
     def _advance(self, nbytes: int) -> None:

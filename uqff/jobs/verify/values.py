@@ -13,7 +13,7 @@ import numpy as np
 
 from uqff.architectures.roles import EMBEDDINGS, EXPERTS, Role
 from uqff.core.view import UNIT, FileOffset, Stored, View
-from uqff.errors import Finding
+from uqff.errors import Finding, UqffError
 from uqff.jobs.verify.screens import SUSPECT, VITAL
 from uqff.quant import floats
 from uqff.quant.codec import MAIN
@@ -48,6 +48,7 @@ class Tally:
         matrix_count: How many equal slices are judged apart. It is 1, except that in a stack
             whose rows are stored on their own each expert is a slice.
         unchecked_cause: Why the values cannot be decoded, or None if they can.
+        error: A fault that has stopped the decoding, such as a group that has no scale.
     """
 
     def __init__(
@@ -57,6 +58,7 @@ class Tally:
         self.view = view
         self.matrix_count = _count_matrices(view, role)
         self.unchecked_cause: str | None = None
+        self.error: UqffError | None = None
         self._is_layer = is_layer or not view.is_dense
         self._is_gain = is_gain
         self._may_end_blank = role in _PADDED_ROLES
@@ -82,6 +84,8 @@ class Tally:
 
     def list_findings(self) -> Iterator[Finding]:
         """List what is wrong with the tensor. One that a screen has doubted is decoded for this."""
+        if self.error is not None:
+            raise self.error
         if self.unchecked_cause is not None:
             message = f"its values were not checked: {self.unchecked_cause}"
             yield self._make_finding("type-known", message, is_error=False)
