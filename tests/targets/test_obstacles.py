@@ -9,11 +9,13 @@ import pytest
 
 import uqff
 from tests.support import TINY, checkpoint, copy, f32, unpack, weights
+from uqff.architectures.mlx_forms import MLX_FORMS
 from uqff.architectures.record_order import HISTORIES
 from uqff.architectures.registry import list_examples
 from uqff.gguf_mapping.forms import GGUF_ARCHITECTURES
 
 EXAMPLES = list_examples()
+FOR_MLX = [name for name, form in MLX_FORMS.items() if form.config and name in EXAMPLES]
 SMALL = {"hidden_size": 64, "intermediate_size": 256, "heads": 2, "experts": 2}
 
 # The verb, its keywords, and the architectures that the target can hold.
@@ -29,6 +31,7 @@ JOBS = {
     "gguf-q4k": (uqff.quantize, {"type": "q4k", "to": "gguf"}, GGUF_ARCHITECTURES),
     "gguf-mxfp4": (uqff.quantize, {"type": "mxfp4", "to": "gguf"}, GGUF_ARCHITECTURES),
     "gguf-dense": (uqff.convert, {"to": "gguf"}, GGUF_ARCHITECTURES),
+    "mlx": (uqff.quantize, {"type": "afq4", "to": "mlx"}, FOR_MLX),
     "safetensors": (uqff.convert, {"to": "safetensors", "dtype": "f16"}, EXAMPLES),
 }
 

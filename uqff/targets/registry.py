@@ -11,6 +11,7 @@ TARGETS = {
     "uqff-0": "uqff.targets.mistralrs.version0:MistralRs0",
     "safetensors": "uqff.targets.transformers:Transformers",
     "gguf": "uqff.targets.llama_cpp.gguf:LlamaCpp",
+    "mlx": "uqff.targets.mlx.target:Mlx",
 }
 
 

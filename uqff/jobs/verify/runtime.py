@@ -9,6 +9,7 @@ from uqff.formats.uqff1.writing import RESIDUAL
 from uqff.jobs.verify.report import check_report
 from uqff.jobs.verify.subject import Subject
 from uqff.sources.adapters import explain_ignored_adapter
+from uqff.sources.methods import is_mlx
 from uqff.sources.plain import mend_as_saved
 from uqff.sources.wrappers import add_body_prefix
 from uqff.storage.folder import LoneFolder
@@ -25,7 +26,7 @@ from uqff.targets.target import Layer, Obstacle
 
 
 def check_runtime(subject: Subject) -> None:
-    """Report what would keep mistral.rs from running a UQFF export, or llama.cpp a GGUF."""
+    """Report what would keep mistral.rs from running a UQFF export, and so for each runtime."""
     model = subject.model
     for repair in mend_as_saved(model).repairs:
         _report_repair(subject, "config-tensors", repair)
@@ -33,6 +34,8 @@ def check_runtime(subject: Subject) -> None:
         subject.findings.warn("config-tensors", message, file=model.name)
     if check := _CHECKS.get(subject.model.layout):
         check(subject)
+    elif is_mlx(model) and subject.is_whole and not isinstance(model.folder, LoneFolder):
+        _check_mlx(subject)
 
 
 def check_runtime_side_files(subject: Subject) -> None:
@@ -60,6 +63,18 @@ def _check_gguf(subject: Subject) -> None:
     if subject.is_whole:
         obstacles = find_gguf_obstacles(model.files[0].metadata, model.views)
         _report_obstacles(subject, "gguf-portable", obstacles, model.name)
+
+
+def _check_mlx(subject: Subject) -> None:
+    from uqff.targets.mlx import config, obstacles  # few models need their tables
+
+    model, folder = subject.model, subject.model.folder
+    shards = [file.name for file in model.files]
+    names = {*folder.names(), *shards, *filter(folder.has, obstacles.TOKENIZER_FILES)}
+    found = obstacles.find_mlx_obstacles(model.config, shards, names)
+    _report_obstacles(subject, "engine-runs", found, folder.name)
+    for repair in config.repair_config(model).repairs:
+        _report_repair(subject, "engine-runs", repair)
 
 
 def _check_export(subject: Subject) -> None:

@@ -1,0 +1,1 @@
+"""The rules of mlx_lm, which runs models on MLX."""
