@@ -1,9 +1,10 @@
 """`uqff quantize`, which quantizes a checkpoint and tells which type each layer got."""
 
+import contextlib
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -17,6 +18,7 @@ from uqff.cli.options import (
     resolve_source,
 )
 from uqff.cli.output import print_json, print_table, say, show_progress
+from uqff.cli.running import show_token_progress
 from uqff.cli.variants import print_variants
 from uqff.cli.written import (
     abbreviate_names,
@@ -142,6 +144,20 @@ def _print_result(result: "QuantizeResult", dry_run: bool, seconds: float) -> No
         print_commands(result.commands)
 
 
+@contextlib.contextmanager
+def _show_calibration_progress() -> Iterator[Callable[[int, int], None]]:
+    """Give a callback whose bar ends with the last token, and so makes room for the job's own."""
+    with contextlib.ExitStack() as stack:
+        show = stack.enter_context(show_token_progress("Calibrating"))
+
+        def update(done: int, total: int) -> None:
+            show(done, total)
+            if done == total:
+                stack.close()
+
+        yield update
+
+
 @click.command("quantize", short_help="Quantize a checkpoint to UQFF or GGUF.")
 @click.argument("source", type=resolve_source)
 @click.option(
@@ -222,8 +238,9 @@ def command(
 
     if kernels.choose_variant() == "numpy" and not keywords["dry_run"]:
         say(_SLOW_PATH_WARNING, err=True)
-    with show_progress("Quantizing") as progress:
-        result = quantize(source, output, types, progress=progress, **keywords)
+    with show_progress("Quantizing") as progress, _show_calibration_progress() as calibrating:
+        keywords |= {"progress": progress, "calibration_progress": calibrating}
+        result = quantize(source, output, types, **keywords)
     if as_json:
         print_json(result)
     else:
