@@ -39,7 +39,9 @@ def test_in_llama_cpp_a_budget_beats_the_mix_of_its_size_about_as_predicted(tmp_
     imatrix = uqff.calibrate(source, tmp_path / "imatrix.gguf", tokens=512, threads=1).output
     uqff.convert(source, tmp_path / "dense.gguf")
     peer, ours = tmp_path / "peer.gguf", tmp_path / "ours.gguf"
-    llama_cpp.run("llama-quantize", "--imatrix", imatrix, tmp_path / "dense.gguf", peer, "Q4_K_M", 1)
+    llama_cpp.run(
+        "llama-quantize", "--imatrix", imatrix, tmp_path / "dense.gguf", peer, "Q4_K_M", 1
+    )
     result = uqff.quantize(source, ours, size=peer.stat().st_size, imatrix=imatrix)
     assert 0.99 <= ours.stat().st_size / peer.stat().st_size <= 1
 
