@@ -6,7 +6,9 @@ the logits, such as scaling or capping them.
 """
 
 import contextlib
+import ctypes
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -46,6 +48,16 @@ def set_up_torch(device: str | None, threads: int | None) -> Iterator[torch.devi
     finally:
         torch.set_num_threads(earlier_threads)
         transformers.logging.set_verbosity(verbosity)
+
+
+def _release_free_memory() -> None:
+    """Give the system back what a block has freed.
+
+    Small objects that live on, such as the nodes of torch's graph, lie between the freed tensors.
+    So glibc can seldom use those gaps again, and the process would grow with every block.
+    """
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 class _ReachedHead(Exception):
@@ -95,6 +107,7 @@ class Network:
         """Keep only the block's input for a backward pass, which runs the block again."""
 
         def run(*args: Any) -> Any:
+            _release_free_memory()
             self.on_block()
             return forward(*args, **kwargs)
 
