@@ -42,7 +42,10 @@ MODELS = {
     "gemma3": ("gemma3", {"text_config": SIZES, "vision_config": VISION, "mm_tokens_per_image": 4}),
     "qwen3_moe": ("qwen3_moe", SIZES | EXPERTS | {"moe_intermediate_size": 16}),
     "mixtral": ("mixtral", SIZES | EXPERTS),
-    "granitemoe": ("granitemoehybrid", SIZES | EXPERTS | {"layer_types": ["attention"] * 2}),
+    "granitemoe": (
+        "granitemoehybrid",
+        SIZES | EXPERTS | {"layer_types": ["attention"] * 2, "mamba_n_heads": 4},
+    ),
     "gpt_oss": ("gpt_oss", SIZES | EXPERTS | {"intermediate_size": 32}),
 }
 STACKS = {

@@ -24,7 +24,7 @@ from uqff.spelling import expand_home
 from uqff.storage.folder import Folder, Location
 
 # These are tried in a folder that cannot be listed, such as one on a plain web server.
-_USUAL_NAMES = ("model.safetensors", "model.safetensors.index.json")
+_USUAL_NAMES = ("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
 _USUAL_PYTORCH_NAMES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin")
 
 

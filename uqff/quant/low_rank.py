@@ -15,9 +15,7 @@ from uqff.quant.floats import divide_up
 from uqff.storage.buffers import Array, Bytes, allocate
 
 _STRIP = 16  # It is `STRIP` in api.h.
-_NUMPY_STEP = (
-    1 << 15
-)  # So many sums stay in the cache while numpy passes over them again and again.
+_NUMPY_STEP = 1 << 15  # So many sums stay in the cache while numpy passes over them.
 
 
 def cut_into_strips(right: Array) -> Array:

@@ -36,7 +36,7 @@ from uqff.storage.source import Source
 
 _SAMPLE_NBYTES = 1024
 _SENDS_OTHER = "the server sends something else in place of the file"
-_USUAL_MODEL_FILES = ("config.json", "model.safetensors")
+_USUAL_MODEL_FILES = ("config.json", "model.safetensors", "adapter_config.json")
 
 _CONTENT_RANGE = re.compile(r"bytes (\d{1,19})-(\d{1,19})/(\d{1,19}|\*)")
 _HTML_START = re.compile(rb"\s*<(!doctype html|html)", re.IGNORECASE)

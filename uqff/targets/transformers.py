@@ -58,7 +58,8 @@ class Transformers(Target[DenseArrangement]):
         return DenseArrangement(replace(model, config=config), {}, model.views, dtype)
 
     def can_repack(self, stored: Model) -> bool:
-        return stored.layout == Layout.CHECKPOINT and self.request.dtype is None
+        is_stored_checkpoint = stored.layout == Layout.CHECKPOINT and not stored.is_converted
+        return is_stored_checkpoint and self.request.dtype is None
 
     def repack(self, stored: Model) -> DenseArrangement:
         if self.request.original is not None:
