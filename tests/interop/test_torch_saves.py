@@ -127,6 +127,8 @@ def test_smollm2_from_torch_save_says_paris(tmp_path):
     shutil.copytree(smollm2(), source, ignore=shutil.ignore_patterns("*.safetensors", ".*"))
     model = need("transformers").AutoModelForCausalLM.from_pretrained(smollm2())
     torch.save(model.state_dict(), source / "pytorch_model.bin")
+    shares = {share.name: share.parameters for share in uqff.inspect(source).components}
+    assert (shares["embedding"], shares["head"]) == (model.lm_head.weight.numel(), 0)
     result = uqff.quantize(source, tmp_path / "out", "q8_0", strict=True)
     assert [each.name for each in result.dropped] == ["lm_head.weight"]
     runner = mistral_rs.load(tmp_path / "out")

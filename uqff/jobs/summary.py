@@ -8,6 +8,7 @@ from typing import Any
 from uqff.architectures import roles
 from uqff.architectures.classifier import Classifier
 from uqff.architectures.roles import Role
+from uqff.architectures.tying import find_head_and_embedding
 from uqff.core.model import Model, Version
 from uqff.core.view import Stored, View
 from uqff.formats.safetensors.writing import DIGESTS, PRODUCER
@@ -189,15 +190,24 @@ def _summarize_rows(
 
 def _list_rows(model: Model) -> Iterator[TensorRow]:
     name_by_path = {file.path: file.name for file in model.files}
-    counted = set()
+    repeated = _find_repeated_names(model) if model.format == "pytorch" else set()
     for name, view in model.views.items():
         file = name_by_path.get(view.file or "") if isinstance(view, Stored) else None
-        nbytes, parameters = view.nbytes, view.size
-        if model.format == "pytorch" and isinstance(view, Stored):
-            if view.main in counted:  # a pickle holds tied weights once, under both names
-                nbytes = parameters = 0
-            counted.add(view.main)
+        nbytes, parameters = (0, 0) if name in repeated else (view.nbytes, view.size)
         yield TensorRow(name, view.shape, view.codec.name, nbytes, parameters, file)
+
+
+def _find_repeated_names(model: Model) -> set[str]:
+    """A pickle holds tied weights once, under both names. They count as the embedding's."""
+    head, _ = find_head_and_embedding(model.views, model.config)
+    counted, repeated = set(), set()
+    for name in sorted(model.views, key=lambda name: name == head):
+        view = model.views[name]
+        if isinstance(view, Stored):
+            if view.main in counted:
+                repeated.add(name)
+            counted.add(view.main)
+    return repeated
 
 
 def _list_file_shares(model: Model, rows: Iterable[TensorRow]) -> Iterator[Share]:
