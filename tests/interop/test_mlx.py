@@ -1,5 +1,7 @@
 """mlx_lm runs what we write, and we read what it writes."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -7,13 +9,28 @@ import uqff
 from tests.interop import mistral_rs, mlx_lm_runs, saved_models
 from tests.interop.mlx_lm_runs import RECIPES, TOKENS, compute_logits
 from tests.peers import need, smollm2
-from tests.support import TINY, checkpoint, unpack
+from tests.support import TINY, checkpoint, relative_rmse, unpack
 from uqff.architectures.mlx_forms import MLX_FORMS
 
 pytestmark = pytest.mark.peer
 
 EXACT = 2e-3
 """How far logits may differ in float32, as a share of their spread. The two GELUs differ most."""
+
+_YARN = {"type": "yarn", "factor": 1.0}
+_LONG = {"type": "longrope", "short_factor": [1.0] * 16, "long_factor": [1.0] * 16}
+_SIZES = {"hidden_size": 64, "intermediate_size": 128, "heads": 2}
+READ_ONLY = {
+    "deepseek_v2": _SIZES | {"config": {"rope_scaling": _YARN}},
+    "phimoe": _SIZES
+    | {
+        "config": {
+            "attention_bias": True,
+            "lm_head_bias": True,
+            "rope_scaling": _LONG | {"short_mscale": 1.0, "long_mscale": 1.0},
+        }
+    },
+}
 
 
 def compute_expected_logits(folder):
@@ -27,6 +44,11 @@ def compute_expected_logits(folder):
     assert not notes["missing_keys"], notes
     with torch.no_grad():
         return model(torch.tensor(TOKENS)).logits.numpy()
+
+
+def read_model_type(folder):
+    config = json.loads((folder / "config.json").read_text())
+    return config.get("text_config", config)["model_type"]
 
 
 def measure_distance(found, expected):
@@ -51,6 +73,36 @@ def test_mlx_lm_computes_what_transformers_does_in_both_directions(name, tmp_pat
     for folder in (ours, theirs):
         uqff.convert(folder, back, "safetensors", dtype="f32", force=True, strict=True)
         assert measure_distance(compute_expected_logits(back), compute_logits(folder)) < EXACT
+        assert read_model_type(back) == read_model_type(source)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_5", "mistral3", "gemma4"])
+def test_the_text_model_is_read_from_what_mlx_lm_makes_of_several_towers(name, tmp_path):
+    recipe, source = saved_models.RECIPES[name], tmp_path / "source"
+    saved_models.build(recipe).save_pretrained(source)
+    saved_models.write_side_files(recipe, source)
+    config = json.loads((source / "config.json").read_text())
+    uqff.convert(source, tmp_path / "dense", "mlx")  # for a config that mlx_lm reads rightly
+    text_config = json.loads((tmp_path / "dense/config.json").read_text())
+    text_config["model_type"] = read_model_type(source)
+    config |= {"text_config": text_config, "vocab_size": text_config["vocab_size"]}
+    (source / "config.json").write_text(json.dumps(config))
+
+    theirs = mlx_lm_runs.convert(source, tmp_path / "theirs", quantize=True, q_group_size=32)
+    assert uqff.verify(theirs, original=source).ok
+    uqff.convert(theirs, tmp_path / "back", "safetensors", dtype="f32", strict=True)
+    assert (
+        measure_distance(compute_expected_logits(tmp_path / "back"), compute_logits(theirs)) < EXACT
+    )
+
+
+@pytest.mark.parametrize("name", READ_ONLY)
+def test_architectures_that_are_only_read_get_their_tensors_back(name, tmp_path):
+    uqff.make_model(source := tmp_path / "source", name, **READ_ONLY[name])
+    theirs = mlx_lm_runs.convert(source, tmp_path / "theirs", quantize=True, q_bits=8)
+    found, expected = (uqff.load(folder, dtype="f32") for folder in (theirs, source))
+    assert found.keys() == expected.keys()
+    assert all(relative_rmse(found[key], expected[key]) < 0.02 for key in expected)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])

@@ -67,9 +67,18 @@ def test_layers_go_to_uqff_and_back_with_their_bytes(tmp_path):
     before, after = (unpack(tmp_path / f"{name}/model.safetensors") for name in ("source", "back"))
     assert all(after[0][name] == entry for name, entry in before[0].items() if "_proj" in name)
     assert json.loads((tmp_path / "back/config.json").read_text())["quantization"] == {
-        **{"group_size": 32, "bits": 4, "mode": "affine"},
+        "group_size": 32,
+        "bits": 4,
+        "mode": "affine",
         KEY: {"group_size": 64, "bits": 8, "mode": "affine"},
     }
+
+
+def test_without_a_dtype_the_tensors_are_copied_and_the_job_says_so(cli, tmp_path):
+    source, _ = pack_llama(tmp_path / "source")
+    status, _, err = cli("convert", source, "--to", "safetensors", "-o", tmp_path / "copy")
+    assert (status, "stay in the form of MLX" in err) == (0, True)
+    assert unpack(tmp_path / "copy/model.safetensors")[0] == unpack(source / "model.safetensors")[0]
 
 
 def test_five_bits_need_a_fallback_and_requantizing_warns(tmp_path):

@@ -18,7 +18,9 @@ def test_a_pin_gets_settings_of_its_own_and_no_layer_is_cut_by_a_shard(tmp_path)
     pin = {r"0\.mlp\.down": "afq8", "lm_head": "bf16"}
     uqff.quantize(TINY, tmp_path, "afq3", to="mlx", pin=pin, max_shard_size="40KB")
     assert read_config(tmp_path)["quantization"] == {
-        **{"group_size": 64, "bits": 3, "mode": "affine"},
+        "group_size": 64,
+        "bits": 3,
+        "mode": "affine",
         "model.layers.0.mlp.down_proj": {"group_size": 64, "bits": 8, "mode": "affine"},
     }
     shards = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]

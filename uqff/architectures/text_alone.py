@@ -14,15 +14,15 @@ def extract_text_model(model: Model, reason: str, prefix: str | None = None) -> 
     """Return a model's text model, with the other tensors in `dropped`.
 
     Args:
-        model: A checkpoint. If its architecture has no other towers, it is returned as it is.
+        model: A checkpoint. If its architecture has no other towers, it loses at most the prefix.
         reason: Why the other tensors are dropped.
         prefix: What stands before the names that the text model has alone, if its tensors do not
             have their published names.
     """
     whole = find_architecture(model.config)
-    if model.config is None or whole is None or whole.text_model is None:
+    if model.config is None or whole is None or (whole.text_model is None and prefix is None):
         return model
-    text = whole.text_model
+    text = whole.text_model or whole
     starts = {whole.prefix + whole.body: text.body, whole.prefix + whole.head: text.head}
     if prefix is not None:
         starts = {prefix: ""}

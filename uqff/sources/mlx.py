@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from uqff.architectures.experts import restack_foreign_experts
-from uqff.architectures.mlx_forms import find_mlx_form, is_saved_unchanged
+from uqff.architectures.mlx_forms import TEXT_PREFIX, find_mlx_form, is_saved_unchanged
 from uqff.architectures.registry import quote_architecture
 from uqff.architectures.text_alone import extract_text_model
 from uqff.core.model import Config, Model
@@ -27,7 +27,6 @@ LEAVES = {MAIN: "weight", "scales": "scales", "biases": "biases"}
 """What MLX calls each part of AFQ, after the key of the layer."""
 
 _LAYER_DEFAULTS = {"bits": 4, "group_size": 64}
-_TEXT_PREFIX = "language_model."
 _OTHER_TOWER = "only the text model is read from a checkpoint of MLX"
 
 
@@ -97,8 +96,8 @@ def show_mlx_as_checkpoint(model: Model) -> Model:
     Raises:
         UnsupportedError: The model is quantized, and what mlx_lm does to it is not known.
     """
-    if any(name.startswith(_TEXT_PREFIX) for name in model.views):
-        text = extract_text_model(model, _OTHER_TOWER, _TEXT_PREFIX)
+    if any(name.startswith(TEXT_PREFIX) for name in model.views):
+        text = extract_text_model(model, _OTHER_TOWER, TEXT_PREFIX)
         model = model if find_mlx_form(text.config) is None else text
     config, form = model.config or {}, find_mlx_form(model.config)
     if form is not None:

@@ -12,6 +12,7 @@ from uqff.core.model import Model
 from uqff.errors import quote
 from uqff.formats.assets import MODULES
 from uqff.sources.adapters import has_adapter_weights
+from uqff.sources.methods import is_mlx
 
 # torch.compile, FSDP and activation checkpointing wrap any module, at any depth.
 _INNER_WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
@@ -22,9 +23,10 @@ _OUTER_WRAPPERS = re.compile(r"(module\.|base_model\.model\.)+")
 def remove_wrappers(model: Model) -> Model:
     """Cut from the names what a trainer's wrappers around the model have put into them.
 
-    Tensors without a config are no model, and an adapter's names are meant to have a prefix.
+    Tensors without a config are no model, and an adapter's names are meant to have a prefix. So
+    are some of MLX's, by which its config knows the layers.
     """
-    if model.config is None or has_adapter_weights(model.views):
+    if model.config is None or has_adapter_weights(model.views) or is_mlx(model):
         return model
     for wrapper in (*_INNER_WRAPPERS, "base_layer"):  # PEFT's, left when an adapter was merged
         model = _cut_component(model, wrapper)

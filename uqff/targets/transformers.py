@@ -5,6 +5,7 @@ as they are, even if another tool has quantized them.
 """
 
 import contextlib
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -16,15 +17,16 @@ from uqff.formats.safetensors.writing import Entry
 from uqff.quant.dense import Dense
 from uqff.quant.dtypes import BF16, DType
 from uqff.sources.adapters import is_adapter
-from uqff.sources.methods import find_mlx_settings, is_mlx
+from uqff.sources.methods import is_mlx
 from uqff.sources.misfits import warn_of_misfits
 from uqff.sources.plain import decode_checkpoint
-from uqff.sources.prequantized import drop_quantization_config, show_quantized_layers
+from uqff.sources.prequantized import drop_quantization_config
 from uqff.sources.side_files import SideFiles, make_json_strict
 from uqff.targets.checkpoint_folder import check_holds_no_export, plan_checkpoint
 from uqff.targets.target import Arrangement, Target, TypeChoice, Variant
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
+_COPIED_FOR_MLX = "the tensors stay in the form of MLX; for that of transformers, add --dtype"
 _UNUSED_OPTION = (
     "--fallback does not apply to safetensors, nor --original to tensors that are only copied"
 )
@@ -64,9 +66,8 @@ class Transformers(Target[DenseArrangement]):
     def repack(self, stored: Model) -> DenseArrangement:
         if self.request.original is not None:
             raise ArgumentError(_UNUSED_OPTION)
-        if is_mlx(stored) and find_mlx_settings(stored.config) is None:
-            shown = show_quantized_layers(stored)  # mlx_lm may have altered dense tensors too
-            stored = stored if shown.views == stored.views else shown
+        if is_mlx(stored):
+            logging.getLogger("uqff").info("note: %s", _COPIED_FOR_MLX)
         return DenseArrangement(stored, {}, stored.views, None)
 
     def repair(self, model: Model) -> Model:

@@ -190,8 +190,8 @@ def _rename_expert_scales(views: dict[str, View], config: Config) -> None:
         views.setdefault(name.replace(".moe.", ".router."), views.pop(name))
 
 
-def _restate_global_heads(settings: Settings) -> Config:
-    """mistral.rs has two keys for the heads of global blocks, and ignores `per_layer_config`."""
+def restate_global_heads(settings: Settings) -> Config:
+    """The runtimes have two keys for the heads of global blocks, and ignore `per_layer_config`."""
     last = _read_block_settings(settings, settings.blocks - 1)
     blocks = range(settings.blocks)
     kinds = ["full_attention" if _is_global(settings, n) else "sliding_attention" for n in blocks]
@@ -207,13 +207,13 @@ _GEMMA4_DEFAULTS = _DEFAULTS | {
     "global_head_dim": 512,
 }
 _GEMMA4_LOADER = MistralRsLoader(
-    config=ConfigReader(needed_keys=("sliding_window",), restate=_restate_global_heads),
+    config=ConfigReader(needed_keys=("sliding_window",), restate=restate_global_heads),
     is_multimodal=True,
     assumes_tied=True,
     export_repairs=(_rename_expert_scales,),
 )
 
-GEMMA4 = Architecture(
+_GEMMA4 = Architecture(
     name="gemma4",
     class_name="Gemma4ForConditionalGeneration",
     attention=_list_attention,
@@ -247,8 +247,8 @@ def _repair_positions(views: dict[str, View], config: Config) -> None:
         )
 
 
-GEMMA4_UNIFIED = replace(
-    GEMMA4,
+_GEMMA4_UNIFIED = replace(
+    _GEMMA4,
     name="gemma4_unified",
     class_name="Gemma4UnifiedForConditionalGeneration",
     renames={
@@ -291,8 +291,10 @@ def _remove_towers(whole: Architecture, class_name: str) -> Architecture:
     )
 
 
-GEMMA4_TEXT = _remove_towers(GEMMA4, "Gemma4ForCausalLM")
-GEMMA4_UNIFIED_TEXT = _remove_towers(GEMMA4_UNIFIED, "Gemma4UnifiedForCausalLM")
+GEMMA4_TEXT = _remove_towers(_GEMMA4, "Gemma4ForCausalLM")
+GEMMA4_UNIFIED_TEXT = _remove_towers(_GEMMA4_UNIFIED, "Gemma4UnifiedForCausalLM")
+GEMMA4 = replace(_GEMMA4, text_model=GEMMA4_TEXT)
+GEMMA4_UNIFIED = replace(_GEMMA4_UNIFIED, text_model=GEMMA4_UNIFIED_TEXT)
 
 
 def _list_self_conditioning(settings: Settings) -> Iterator[ModulePart]:
@@ -304,7 +306,7 @@ def _list_self_conditioning(settings: Settings) -> Iterator[ModulePart]:
 
 # Its encoder shares all weights with the decoder but for one factor in each block.
 DIFFUSION_GEMMA = replace(
-    GEMMA4,
+    _GEMMA4,
     name="diffusion_gemma",
     class_name="DiffusionGemmaForBlockDiffusion",
     other_parts=_list_self_conditioning,

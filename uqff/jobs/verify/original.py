@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 from uqff.core.model import Layout, Model
+from uqff.core.shifted import Shifted
 from uqff.core.view import View
 from uqff.errors import Finding, UqffError, quote
 from uqff.jobs.distance import Distance, count_compared_bytes, measure_distances
@@ -154,10 +155,17 @@ def _match_tensors(subject: Subject, source: Model, source_head: dict[str, View]
         subject.findings.warn("original-matches", message, file=model.name)
         return []
     return [
-        _Match(subject, name, originals[name], views[name])
+        _Match(subject, name, *_undo_shift(originals[name], views[name]))
         for name, shape in shapes.items()
         if name in views and views[name].shape == shape
     ]
+
+
+def _undo_shift(original: View, view: View) -> tuple[View, View]:
+    """A norm that is stored in 16 bits with its 1 added is as exact as that sum, and no more."""
+    if isinstance(view, Shifted) and view.base.dtype.bits < 32:
+        return Shifted(original, -view.shift), view.base
+    return original, view
 
 
 def _explain_excess(match: _Match, distance: Distance) -> tuple[_Severity, str] | None:

@@ -8,6 +8,7 @@ from uqff.architectures.classifier import Classifier
 from uqff.architectures.experts import name_stack
 from uqff.architectures.guessing import guess_place
 from uqff.architectures.mlx_forms import MLX_FORMS, MlxForm, find_mlx_form
+from uqff.architectures.parts import PROJECTION_ROLES
 from uqff.architectures.registry import quote_architecture
 from uqff.architectures.roles import ROUTED_EXPERTS, ROUTERS, Place, Role
 from uqff.architectures.text_alone import extract_text_model
@@ -21,6 +22,7 @@ from uqff.targets.target import Arrangement, Layer
 
 TEXT_MODEL_ALONE = "mlx_lm runs the text model alone, and so the output takes no images or sound"
 
+_FUSED = ".experts.gate_up_proj"
 _SWITCH_GROUP = re.compile(r"\.switch_mlp\.")
 
 
@@ -51,9 +53,9 @@ def arrange_plain_model(model: Model) -> Arrangement:
     return Arrangement(edited, layers, residual)
 
 
-def name_in_mlx(key: str) -> str:
-    """Return what mlx_lm calls a layer of `arrange_plain_model`."""
-    return key.replace(".experts.", ".switch_mlp.")
+def name_in_mlx(key: str, form: MlxForm) -> str:
+    """Return what mlx_lm calls a layer or a tensor of `arrange_plain_model`."""
+    return form.prefix + key.replace(".experts.", form.experts)
 
 
 def _is_layer(name: str, view: View, place: Place) -> bool:
@@ -70,6 +72,8 @@ def _drop_surplus(model: Model) -> Model:
     blueprint = draw_blueprint_of(model)
     assert blueprint is not None  # the architecture has a form, so it is known
     wanted = set(map(name_stack, blueprint.list_shapes()))
+    for group in [name.removesuffix(".gate_up_proj") for name in wanted if name.endswith(_FUSED)]:
+        wanted |= {f"{group}.{stack}.weight" for stack in PROJECTION_ROLES}
     views = {name: view for name, view in model.views.items() if name in wanted}
     surplus = dict.fromkeys(model.views.keys() - wanted, "mlx_lm has no place for it")
     return replace(model, views=views, dropped={**model.dropped, **surplus})

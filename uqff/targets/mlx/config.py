@@ -36,11 +36,13 @@ def repair_config(model: Model) -> Model:
         keys = _restate(read_settings(config), form.config)
     except InvalidError:  # other checks report a config that makes no sense
         return model
-    keys.setdefault("model_type", config.get("model_type") or architecture.name)
+    keys["model_type"] = form.model_type or config.get("model_type") or architecture.name
     if form.is_tied is None and config.get(TIE_KEY) is None:
         head, _ = find_head_and_embedding(model.views, config)
         keys |= {TIE_KEY: False} if head is not None else {}
-    changes = {key: value for key, value in keys.items() if config.get(key) != value}
+    changes = {
+        key: value for key, value in keys.items() if key not in config or config[key] != value
+    }
     if not changes:
         return model
     listed = ", ".join(f"{key} to {_show(value)}" for key, value in changes.items())
@@ -60,10 +62,14 @@ def _restate(settings: Settings, reader: ConfigReader) -> Config:
         **{key: rope.get(key) for key in _NO_PART_OF_SCALING},
     }
     keys = {key: derived.get(key, settings.get(key)) for key in reader.needed_keys}
-    for key in _NO_PART_OF_SCALING:
-        if rope.get(key) != (settings.get(key) or 1):  # it is stated in `rope_parameters` alone
-            keys[key] = rope.get(key)
-    keys |= _state_scaling(settings, reader)
+    if not reader.reads_rope_parameters:
+        for key in _NO_PART_OF_SCALING:
+            if rope.get(key) != (settings.get(key) or 1):  # it is in `rope_parameters` alone
+                keys[key] = rope.get(key)
+        keys |= _state_scaling(settings, reader)
+    keys = {
+        key: value for key, value in keys.items() if value is not None or key in settings.config
+    }
     return keys | reader.restate(replace(settings, config={**settings.config, **keys}))
 
 

@@ -5,9 +5,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from uqff.architectures.mlx_forms import MlxForm, find_mlx_form
 from uqff.architectures.settings import QUANTIZATION_KEY
 from uqff.core.model import Config, Model
 from uqff.core.plan import Outputs, PartOf
+from uqff.core.shifted import Shifted
 from uqff.core.view import View
 from uqff.errors import ArgumentError, UnsupportedError, collect_faults
 from uqff.formats.safetensors.writing import Entry
@@ -35,6 +37,11 @@ _DTYPES = {dtype.array_name: dtype for dtype in (BF16, F16, F32)}
 @dataclass(frozen=True, slots=True)
 class MlxArrangement(Arrangement):
     dtype: DType | None  # of new scales and dense weights, or None if every tensor is copied
+    form: MlxForm | None  # likewise
+
+    def name(self, key: str) -> str:
+        """Return what mlx_lm calls a layer or a tensor."""
+        return key if self.form is None else name_in_mlx(key, self.form)
 
 
 class Mlx(Target[MlxArrangement]):
@@ -61,9 +68,8 @@ class Mlx(Target[MlxArrangement]):
     def arrange(self, model: Model) -> MlxArrangement:
         plain, dtype = arrange_plain_model(model), self.request.dtype or _choose_dtype(model)
         config = describe_dense_model(plain.model.config or {}, dtype)
-        return MlxArrangement(
-            replace(plain.model, config=config), plain.layers, plain.residual, dtype
-        )
+        arranged, form = replace(plain.model, config=config), find_mlx_form(config)
+        return MlxArrangement(arranged, plain.layers, plain.residual, dtype, form)
 
     def can_repack(self, stored: Model) -> bool:
         request = self.request
@@ -71,7 +77,7 @@ class Mlx(Target[MlxArrangement]):
         return is_mlx(stored) and request.keeps_types and not any(changes)
 
     def repack(self, stored: Model) -> MlxArrangement:
-        return MlxArrangement(stored, {}, stored.views, None)
+        return MlxArrangement(stored, {}, stored.views, None, None)
 
     def repair(self, model: Model) -> Model:
         files = SideFiles(repair_config(model))
@@ -121,6 +127,8 @@ class Mlx(Target[MlxArrangement]):
             return TypeChoice(view.codec)
         if list_quantized_types(view):
             return TypeChoice(Dense(arrangement.dtype), "it is written as a plain tensor")
+        if isinstance(view, Shifted):  # a norm with its 1 added, which is F32 only as a sum
+            return TypeChoice(Dense(arrangement.dtype))
         # Others, such as a router's correction, are kept in F32 on purpose.
         is_weight = (view.name or "").endswith((".weight", ".bias"))
         is_cast = self.request.dtype is not None or (is_weight and not self.request.keeps_types)
@@ -128,8 +136,9 @@ class Mlx(Target[MlxArrangement]):
 
     def plan_files(self, arrangement: MlxArrangement, variants: Sequence[Variant]) -> Outputs:
         (variant,) = variants
-        weights = {name_in_mlx(key): layer.weight for key, layer in variant.layers.items()}
-        tensors = {name: [Entry.of_view(name, view)] for name, view in variant.residual.items()}
+        weights = {arrangement.name(key): layer.weight for key, layer in variant.layers.items()}
+        residual = {arrangement.name(name): view for name, view in variant.residual.items()}
+        tensors = {name: [Entry.of_view(name, view)] for name, view in residual.items()}
         tensors |= {f"{key}.weight": _list_entries(key, view) for key, view in weights.items()}
         model = arrangement.model
         if settings := _describe_quantization(weights):
