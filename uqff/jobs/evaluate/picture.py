@@ -17,6 +17,16 @@ def _shorten_paths(paths: Sequence[str]) -> list[str]:
     return [shorten(path[start:], 40) for path in paths]
 
 
+def _label_plainly(axis: Any) -> None:
+    """Label a logarithmic axis with decimals. Its own labels are markup, which we switch off."""
+    ticker = import_matplotlib("ticker")
+    low, high = axis.get_data_interval()
+    is_narrow = high < 3 * low
+    axis.set_major_locator(ticker.AutoLocator() if is_narrow else ticker.LogLocator(subs=(1, 2, 5)))
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_locator(ticker.NullLocator())
+
+
 def build_figure(result: EvaluateResult) -> Any:
     """Return a figure with a labelled point for each model whose divergence is finite."""
     labels = _shorten_paths([model.source for model in result.models])
@@ -39,12 +49,13 @@ def build_figure(result: EvaluateResult) -> Any:
     # An exact copy has no place on a logarithmic axis.
     if points and all(model.kl > 0 for _, model in points):
         axes.set_yscale("log")
+        _label_plainly(axes.yaxis)
     axes.set_xlabel(f"size ({unit})")
     axes.set_ylabel("KL divergence (lower is better)")
     axes.set_title(
         f"Against {shorten(result.original, 60)}, on {result.tokens:,} tokens", loc="left"
     )
-    axes.grid(which="both", color="#e6e6e6")
+    axes.grid(color="#e6e6e6")
     axes.margins(0.1)
     axes.spines[["top", "right"]].set_visible(False)
     return figure
