@@ -34,6 +34,14 @@ def test_a_card_lists_the_files_and_says_how_to_run_one(cli, tmp_path):
     assert "llama-cli -m Tuned-Q8_0.gguf" in text
 
 
+def test_the_card_of_an_embedding_model_serves_it(tmp_path):
+    uqff.make_model(tmp_path / "source", "qwen3")
+    (tmp_path / "source" / "modules.json").write_text("[]")
+    uqff.quantize(tmp_path / "source", tmp_path / "out", "q8_0", card=True)
+    _, _, text = read_card(tmp_path / "out")
+    assert "mistralrs serve embedding -m . --from-uqff q8_0-0.uqff" in text
+
+
 def test_a_later_job_adds_its_row_and_keeps_what_the_owner_wrote(tmp_path):
     uqff.quantize(TINY, tmp_path, "q4k", card=True)
     with (tmp_path / "README.md").open("a") as card:

@@ -26,6 +26,7 @@ from uqff.formats.cards import CARD, read_front_matter
 from uqff.jobs.summary import VariantSummary
 from uqff.sources.labels import CARD_LISTS, CARD_TEXTS, NAME, list_base_models, read_labels
 from uqff.spelling import format_size
+from uqff.targets.mistralrs.commands import is_embedding_model
 from uqff.targets.target import CardFacts, Request
 
 _COLUMNS = ("Variant", "Files", "Size", "Bits a weight")
@@ -170,7 +171,8 @@ def _write_card(model: Model, request: Request, facts: CardFacts, table: str, fi
     labels = read_labels(model) | dict(request.keys)
     name = _escape(str(labels.get(NAME, request.source_name)))
     fields = _make_front_matter(model, labels, request, facts)
-    command = escape_unprintable(facts.command.format(file=shlex.quote(file)))
+    template = (is_embedding_model(model) and facts.embedding_command) or facts.command
+    command = escape_unprintable(template.format(file=shlex.quote(file)))
     paragraphs = [
         f"---\n{yaml.safe_dump(fields, allow_unicode=True, sort_keys=False, width=1 << 20)}---",
         f"# {name} in {facts.format}",

@@ -109,6 +109,7 @@ class CardFacts(NamedTuple):
     format: str
     runtime: str
     command: str  # runs the variant whose first file stands in place of `{file}`
+    embedding_command: str | None = None  # the same for an embedding model, if it differs
 
 
 ArrangementT = TypeVar("ArrangementT", bound=Arrangement)

@@ -19,13 +19,20 @@ _COMPLETE = (
 _EMBED = 'send_embedding_request(m.EmbeddingRequest("Once upon a time"))'
 
 
+def is_embedding_model(model: Model) -> bool:
+    """Tell whether mistral.rs is to load a model for its embeddings, and not to generate text."""
+    if model.config is None or not find_mistralrs_loader(model.config).embedding_class:
+        return False
+    has_modules = "modules.json" in model.assets()  # as sentence-transformers saves a model
+    return has_modules or is_headless_class(model.config)
+
+
 def list_commands(model: Model, folder: Path, first_shard: str) -> tuple[str, ...]:
     """Return a command for the Python package and one for the program, if there is a loader."""
     if model.config is None or explain_missing_loader(model.config):
         return ()
     loader = find_mistralrs_loader(model.config)
-    has_modules = "modules.json" in model.assets()  # as sentence-transformers saves a model
-    if loader.embedding_class and (has_modules or is_headless_class(model.config)):
+    if is_embedding_model(model):
         verb, kind, request = ["serve", "embedding"], "Embedding", _EMBED
     else:
         verb, kind, request = (

@@ -27,7 +27,12 @@ from uqff.targets.types import COMMON_GGML_TYPES, choose_portable_dtype
 
 
 class MistralRs1(MistralRs):
-    card_facts = CardFacts("UQFF", "mistral.rs", "mistralrs run -m . --from-uqff {file}")
+    card_facts = CardFacts(
+        "UQFF",
+        "mistral.rs",
+        "mistralrs run -m . --from-uqff {file}",
+        "mistralrs serve embedding -m . --from-uqff {file}",
+    )
     budget_types = COMMON_GGML_TYPES
 
     @property
