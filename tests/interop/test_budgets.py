@@ -72,6 +72,13 @@ def test_mistral_rs_computes_what_the_chosen_types_hold(name, tmp_path):
     assert np.median(np.abs(found - expected).max(1)) < NOISE
 
 
+def test_layers_that_the_target_renames_are_guided(tmp_path):
+    saved_models.save(RECIPES["gemma4_text"], tmp_path / "source")
+    result = uqff.quantize(tmp_path / "source", tmp_path / "out", "q4_0", calibrate=True, **BRIEFLY)
+    assert "model.language_model.layers.0.per_layer_input_gate" in {x.name for x in result.layers}
+    assert [layer.name for layer in result.layers if layer.importance is False] == []
+
+
 @pytest.mark.parametrize(
     ("output", "left"), [("out", "out/imatrix.gguf"), ("out/m.gguf", "out/m.imatrix.gguf")]
 )
@@ -95,6 +102,15 @@ def test_a_later_job_uses_the_calibration_only_if_it_would_make_the_same(tmp_pat
     monkeypatch.setitem(sys.modules, "torch", None)
     assert uqff.quantize(TINY, tmp_path, bits=4, **BRIEFLY).calibration == first.calibration
     assert [variant.name for variant in uqff.inspect(tmp_path).variants] == ["4bpw", "q4k"]
+
+
+@pytest.mark.parametrize("to", ["gguf", "mlx"])
+def test_the_calibration_in_a_folder_is_not_taken_for_a_model(to, tmp_path):
+    result = uqff.quantize(TINY, tmp_path, bits=5, to=to, **BRIEFLY)
+    assert uqff.inspect(tmp_path).bits_per_weight == result.variants[0].bits_per_weight
+    assert uqff.verify(tmp_path).ok
+    uqff.quantize(TINY, tmp_path, bits=5, to=to, force=True, **BRIEFLY)
+    assert (tmp_path / "imatrix.gguf").exists()
 
 
 def test_a_dry_run_calibrates_and_leaves_nothing(tmp_path):

@@ -1,6 +1,7 @@
 """Assigning a type to every layer of a model. Each way of doing so is an `Assignment`."""
 
 import functools
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -153,11 +154,17 @@ def add_importance(
     is_copied = choice.codec == layer.weight.codec
     if importances is None or is_copied or not uses_importance(choice.codec, layer.weight):
         return choice
-    importance = importances.read_entry(key, layer.place)
+    importance = importances.read_entry(key, layer.place, *_list_source_keys(layer))
     if importance is not None and (cause := find_importance_misfit(importance, layer.weight.shape)):
         message = f"{cause}; is the matrix from another model?"
         raise InvalidError("imatrix-fits", message, file=importances.name, tensor=f"{key}.weight")
     return choice._replace(importance=importance, is_guided=importance is not None)
+
+
+def _list_source_keys(layer: Layer) -> list[str]:
+    """Return the layer's key before a target renamed it, unless it is joined from several."""
+    names = [view.name for view in itertools.islice(layer.weight.origins(), 2)]
+    return [name.removesuffix(".weight") for name in names if name and len(names) == 1]
 
 
 def add_even_importance(choice: LayerType, layer: Layer) -> LayerType:

@@ -28,9 +28,9 @@ class ImportanceMatrix:
         self.name = name
         self.entries = {key: cache(read) for key, read in entries.items()}
 
-    def read_entry(self, key: str, place: Place) -> Importance | None:
+    def read_entry(self, key: str, place: Place, *other_keys: str) -> Importance | None:
         """Return a weight for each column of a layer, or None if there is no entry for it."""
-        for name in _list_entry_names(key, place):
+        for name in (*_list_entry_names(key, place), *other_keys):
             if name in self.entries:
                 return self.entries[name]()
         return None
