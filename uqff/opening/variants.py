@@ -32,6 +32,7 @@ _UNREADABLE = {
     ),
 }
 _USUAL_CHECKPOINTS = (("safetensors", "model"), ("pytorch", USUAL_STEM))
+_IMATRIX_STEM = re.compile(r"(.*\.)?imatrix", re.I)  # as `quantize` leaves one beside its output
 
 
 def _make_no_model_error(folder: Folder) -> Exception:
@@ -83,7 +84,12 @@ def _select_by_default(sets: list[ShardSet]) -> list[ShardSet]:
     checkpoints = [
         shard_set for shard_set in sets if (shard_set.kind, shard_set.variant) in _USUAL_CHECKPOINTS
     ]
-    return exports or checkpoints or sets
+    models = [
+        shard_set
+        for shard_set in sets
+        if shard_set.kind != "gguf" or not _IMATRIX_STEM.fullmatch(shard_set.variant)
+    ]
+    return exports or checkpoints or models or sets
 
 
 def _list_choices(sets: list[ShardSet]) -> list[str]:
