@@ -10,6 +10,7 @@ import pytest
 import uqff
 from tests.interop import llama_cpp, saved_models
 from tests.interop.saved_models import RECIPES
+from tests.interop.server import serving
 from tests.peers import need
 from tests.support import REAL, TINY, copy
 
@@ -174,6 +175,23 @@ def test_a_model_that_computes_nan_fails_and_the_others_are_still_measured(cli, 
     assert "model.safetensors computes NaN" in cli(*call).out
     with pytest.raises(uqff.InvalidError, match="not finite"):
         uqff.evaluate(TINY, broken, tokens=8)
+
+
+def test_a_remote_model_is_not_fetched_again_for_each_window(tmp_path, monkeypatch):
+    need("requests")
+    monkeypatch.setattr("uqff.storage.cache.CACHE_NBYTES", 1)  # as for a far larger model
+    monkeypatch.setattr("uqff.running.network._ACTIVATIONS_SIZE", 1)
+    uqff.quantize(TINY, tmp_path, "hqq4")  # It has several parts, which are not in rows.
+    [near] = uqff.evaluate(tmp_path, TINY, tokens=40, context=8).models
+    with serving() as server:
+        urls = server.add("/q", tmp_path), server.add("/m", TINY)
+        sent = []
+        for tokens in (8, 40):
+            server.log.clear()
+            [far] = uqff.evaluate(*urls, tokens=tokens, context=8).models
+            sent.append(sum(len(exchange.body) for exchange in server.log))
+    assert sent[1] < 1.5 * sent[0]
+    assert far.kl == near.kl
 
 
 def test_another_vocabulary_is_refused(tmp_path):

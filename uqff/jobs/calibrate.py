@@ -3,6 +3,7 @@
 import errno
 import os
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -102,8 +103,8 @@ class CalibrateRecipe(ModelRecipe[CalibrateResult]):
 
         model = make_plain(self.open_source(inputs))
         self._check_output(inputs)
-        with set_up_torch(self.device, self.threads) as device:
-            network = Network(model, device)
+        with set_up_torch(self.device, self.threads) as device, ExitStack() as stack:
+            network = Network(model, device, stack)
             passages = self.texts.values() or PASSAGES
             wanted = self.tokens or DEFAULT_TOKENS
             windows = take_spread_windows(load_tokenizer(model), passages, self.context, wanted)

@@ -20,6 +20,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from uqff.core.model import Model
 from uqff.errors import ArgumentError, UnsupportedError, UqffError
 from uqff.quant.floats import split_range
+from uqff.running.copies import copy_if_remote
 from uqff.running.loading import build_module, load_weights
 
 # How many values the activations of a batch, and its logits at any one time, may have on the CPU.
@@ -71,6 +72,11 @@ def _stop(*_: object) -> None:
 class Network:
     """A plain model, ready to run in float32.
 
+    Args:
+        model: The model, which must stay open.
+        device: Where to compute.
+        stack: Removes the local copy of a remote model when it is closed.
+
     Attributes:
         name: The path or URL of the model.
         device: Where it computes.
@@ -80,10 +86,11 @@ class Network:
         on_block: Is called whenever a block begins to run, also when it is run again.
     """
 
-    def __init__(self, model: Model, device: torch.device) -> None:
+    def __init__(self, model: Model, device: torch.device, stack: contextlib.ExitStack) -> None:
         self.name, self.device = model.name, device
         self._module = build_module(model, device)
-        self.tallies = load_weights(self._module, model, device)
+        local = stack.enter_context(copy_if_remote(model))
+        self.tallies = load_weights(self._module, local, device)
         config = self._module.config.get_text_config()
         self.block_count: int = getattr(config, "num_hidden_layers", 1)
         self.vocabulary_size, self._width = self._module.get_output_embeddings().weight.shape

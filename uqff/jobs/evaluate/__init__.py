@@ -107,7 +107,7 @@ def evaluate(
         from uqff.running.windows import load_tokenizer, take_first_windows
 
         with set_up_torch(device, threads) as chosen:
-            first, *networks = (Network(model, chosen) for model in (plain, *others))
+            first, *networks = (Network(model, chosen, stack) for model in (plain, *others))
             passages = texts.values() or PASSAGES
             windows = take_first_windows(load_tokenizer(plain), passages, context, tokens)
             first_scores, *scores = compare(first, networks, windows, progress)
