@@ -20,7 +20,7 @@ import re
 import sys
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import transformers
@@ -96,7 +96,7 @@ def _compute_divergences(folder: Path, text: str) -> Any:
 
 
 def compare_programs(work: Path) -> None:
-    def decode(source: Path, name: str, to: str) -> Path:
+    def decode(source: Path, name: str, to: Literal["gguf", "safetensors"]) -> Path:
         return make_once(work / name, lambda path: uqff.convert(source, path, to=to, dtype="f32"))
 
     def run_llama_cpp(model: Path, *more: object) -> str:

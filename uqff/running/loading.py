@@ -5,6 +5,7 @@ the text model that finds no parameter is refused at once. A parameter that find
 refused when it is first used, since text reaches no other tower.
 """
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -147,11 +148,11 @@ def _list_needed(module: Any, model: Model, names: list[str]) -> Iterator[str]:
     """Yield those of the names that would take part in predicting the next token of a text."""
     classifier = Classifier(model)
     ignored = [*_COMPUTED, *(module._keys_to_ignore_on_load_unexpected or ())]
-    block_count = getattr(module.config.get_text_config(), "num_hidden_layers", None)
+    block_count = getattr(module.config.get_text_config(), "num_hidden_layers", math.inf)
     for name in names:
         place = classifier.find_place(name)
         # A block after the last one drafts further tokens.
-        is_draft = None not in (place.block, block_count) and place.block >= block_count
+        is_draft = place.block is not None and place.block >= block_count
         is_ignored = any(re.search(pattern, name) for pattern in ignored)
         if place.tower == Tower.TEXT and not is_draft and not is_ignored:
             yield name

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
-Report: TypeAlias = Callable[[int, int], None]
+Report: TypeAlias = Callable[[int, int], object]
 """Is told the tokens that are done, and the tokens in all."""
 
 
