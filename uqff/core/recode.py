@@ -147,7 +147,7 @@ class Encoded(Derived):
         if importance is not None:
             # The range may start within a row, but the codec always starts at the first weight.
             first_column = (start * self.codec.block_size) % len(importance)
-            importance = np.roll(importance, -first_column)
+            importance = np.concatenate((importance[first_column:], importance[:first_column]))
         with self.locate_errors():
             peak = self._find_whole_peak() if self.codec.needs_peak else None
             values = self._read_base(start, stop)

@@ -50,4 +50,4 @@ def merge_entries(
                 message = f"it is also in {holders[name].source.name}"
                 findings.fail(InvalidError("names-unique", message, file=file, tensor=name))
         holders.update(dict.fromkeys(container.entries, container))
-    return Lazy(holders, lambda name, container: container.entries[name])
+    return Lazy(holders, lambda name, container: container.entries[name], keep=False)

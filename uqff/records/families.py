@@ -18,7 +18,7 @@ from uqff.errors import InvalidError, UnsupportedError, locate_errors
 from uqff.quant.afq import Afq
 from uqff.quant.codec import Codec, Family, Part, Shape
 from uqff.quant.dense import DATA, GGML_DENSE, Dense
-from uqff.quant.dtypes import BF16, F16, F32, U8, U32, DType
+from uqff.quant.dtypes import BF16, DTYPES, F16, F32, U8, U32, DType
 from uqff.quant.f8q8 import F8q8
 from uqff.quant.fp8 import Fp8
 from uqff.quant.ggml import GGML_TYPES, Ggml
@@ -33,6 +33,9 @@ _GGML_CODES = tuple(sorted([*GGML_TYPES, *GGML_DENSE]))
 _F8_E4M3_CODE = 9
 
 
+_DENSE_CODECS = {name: Dense(dtype) for name, dtype in DTYPES.items()}  # Many views share each.
+
+
 class Slot(NamedTuple):
     """An array in a file: the dtype and shape that the file declares, and where its bytes are."""
 
@@ -42,7 +45,7 @@ class Slot(NamedTuple):
 
     def view(self, name: str | None = None) -> Stored:
         """View the array as a dense tensor."""
-        return Stored(self.shape, Dense(self.dtype), {DATA: self.span}, name)
+        return Stored(self.shape, _DENSE_CODECS[self.dtype.name], {DATA: self.span}, name)
 
 
 class LayerArray(NamedTuple):

@@ -46,7 +46,9 @@ def test_refused(case):
     assert caught.value.rule == rule
 
 
-def test_whatever_the_bulk_path_takes_the_plain_path_reads_alike():
+@pytest.mark.parametrize("run_length", [1, 60, 1000])
+def test_whatever_the_bulk_path_takes_the_plain_path_reads_alike(monkeypatch, run_length):
+    monkeypatch.setattr("uqff.formats.safetensors.reading._RUN_LENGTH", run_length)
     sound = of(
         '"__metadata__":{"k":"v"}',
         A,

@@ -5,13 +5,14 @@ one, and decides what is valid. `read_usual_header` is a fast path for the form 
 writer produces, which matters because a header may have a hundred thousand entries.
 """
 
+import functools
 import itertools
 import json
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeGuard
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 from uqff import limits
 from uqff.core.lazy import Lazy
@@ -50,6 +51,11 @@ _USUAL_ENTRY = re.compile(
     # Then comes either another entry or the end of the header.
     r"(?:, ?+|\}\Z)"
 )
+
+# The entries are matched in runs of about this many characters, so that the many short strings
+# which that makes stay in the processor's cache.
+_RUN_LENGTH = 1 << 15
+_ENTRY_END = re.compile(r"\]\}, ?+")
 
 Contents: TypeAlias = tuple[dict[str, str] | None, Mapping[str, Slot]]
 """A header's metadata, and its entries in the order of their payloads."""
@@ -253,10 +259,63 @@ def read_any_header(text: str, source: Source, payload_offset: int) -> Contents:
     return metadata, entries
 
 
-def _parse_form(form: str) -> tuple[DType, Shape]:
-    """Parse the second group of `_USUAL_ENTRY`."""
-    fields = json.loads(form + "]}")
-    return _parse_dtype_and_shape(fields["dtype"], fields["shape"])
+class _Form(NamedTuple):
+    """What the entries with one dtype and shape have in common."""
+
+    dtype: DType
+    shape: Shape
+    nbytes: int
+
+
+def _parse_form(text: str) -> _Form:
+    """Parse the second group of `_USUAL_ENTRY`. Raise `ValueError` if it fills no whole bytes."""
+    fields = json.loads(text + "]}")
+    dtype, shape = _parse_dtype_and_shape(fields["dtype"], fields["shape"])
+    nbytes, spare_bits = divmod(math.prod(shape) * dtype.bits, 8)
+    if spare_bits:
+        raise ValueError(f"{spare_bits} bits are left over")
+    return _Form(dtype, shape, nbytes)
+
+
+def _cut_into_runs(text: str, start: int) -> Iterator[str]:
+    """Cut the text from `start` on, at places that look like the end of an entry."""
+    while end := _ENTRY_END.search(text, start + _RUN_LENGTH):
+        yield text[start : end.end()]
+        start = end.end()
+    yield text[start:]
+
+
+def _parse_usual_entries(text: str, start: int) -> tuple[list[str], list[_Form], list[int]]:
+    """Return the names and forms of the entries from `start` on, and the offsets between them.
+
+    Raises:
+        ValueError: The text holds something else, or the payloads do not follow each other.
+        UqffError: An entry is faulty.
+    """
+    names: list[str] = []
+    forms: list[_Form] = []
+    offsets = [0]
+    parse_form = functools.cache(_parse_form)
+    for run in _cut_into_runs(text, start):
+        # Splitting gives the text before, between and after the entries, and their four groups.
+        columns = _USUAL_ENTRY.split(run)
+        gaps, run_names, form_texts, starts, stops = (columns[column::5] for column in range(5))
+        if any(gaps):
+            raise ValueError("something lies between the entries")
+        _check_names(run_names)
+        names += run_names
+        limits.TENSOR_COUNT.check(len(names))
+        run_forms = list(map(parse_form, form_texts))
+        forms += run_forms
+
+        # The sizes fix every offset. Comparing those as text also catches a spelling such as 007.
+        sizes = [form.nbytes for form in run_forms]
+        run_offsets = list(itertools.accumulate(sizes, initial=offsets.pop()))
+        offset_texts = list(map(str, run_offsets))
+        if starts != offset_texts[:-1] or stops != offset_texts[1:]:
+            raise ValueError("the payloads do not follow each other")
+        offsets += run_offsets
+    return names, forms, offsets
 
 
 def read_usual_header(text: str, source: Source, payload_offset: int) -> Contents | None:
@@ -266,47 +325,27 @@ def read_usual_header(text: str, source: Source, payload_offset: int) -> Content
     asked for. This function never raises an error. At the first doubt it returns None, and leaves
     the verdict to `read_any_header`.
     """
-    # Splitting gives the text before the first entry. Then, for each entry, it gives the four
-    # groups and the text that lies between this entry and the next.
-    front, *columns = _USUAL_ENTRY.split(text, limits.TENSOR_COUNT.maximum)
-    names, forms, starts, stops, gaps = (columns[column::5] for column in range(5))
-    if not names or any(gaps) or not text.endswith("}"):
+    first = _USUAL_ENTRY.search(text)
+    if first is None or not text.endswith("}"):
+        return None
+    try:
+        names, forms, offsets = _parse_usual_entries(text, first.start())
+        # With a dummy entry added, the front parses only if it ends where a key of the outermost
+        # object is due. That rules out entries that were matched inside a string or another entry.
+        front_entries, metadata = parse_header(text[: first.start()] + '"":0}')
+    except (UqffError, ValueError):
+        return None
+    if list(front_entries) != [""] or payload_offset + offsets[-1] != source.size:
         return None
     rows = dict(zip(names, range(len(names)), strict=True))
     if len(rows) < len(names) or METADATA in rows:
         return None
 
-    try:
-        # With a dummy entry added, the front parses only if it ends where a key of the outermost
-        # object is due. That rules out entries that were matched inside a string or another entry.
-        front_entries, metadata = parse_header(front + '"":0}')
-        _check_names(names)
-        parsed_forms = {form: _parse_form(form) for form in set(forms)}
-    except (UqffError, ValueError):
-        return None
-    if list(front_entries) != [""]:
-        return None
-
-    nbytes_by_form = {}
-    for form, (dtype, shape) in parsed_forms.items():
-        nbytes_by_form[form], spare_bits = divmod(math.prod(shape) * dtype.bits, 8)
-        if spare_bits:
-            return None
-
-    # The sizes fix every offset. Comparing those as text also catches a spelling such as 007.
-    offsets = list(itertools.accumulate(map(nbytes_by_form.__getitem__, forms), initial=0))
-    offset_texts = list(map(str, offsets))
-    if starts != offset_texts[:-1] or stops != offset_texts[1:]:
-        return None
-    if payload_offset + offsets[-1] != source.size:
-        return None
-
     def make_slot(_name: str, row: int) -> Slot:
-        form = forms[row]
-        dtype, shape = parsed_forms[form]
-        return Slot(dtype, shape, Span(source, payload_offset + offsets[row], nbytes_by_form[form]))
+        dtype, shape, nbytes = forms[row]
+        return Slot(dtype, shape, Span(source, payload_offset + offsets[row], nbytes))
 
-    return metadata, Lazy(rows, make_slot)
+    return metadata, Lazy(rows, make_slot, keep=False)
 
 
 def read_container(source: Source, name: str = "") -> Container:
