@@ -1,5 +1,7 @@
 """What the benchmarks share: real models, and ways to run and time a whole process."""
 
+import compileall
+import functools
 import math
 import os
 import subprocess
@@ -9,7 +11,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-TINY_LLAMA = Path(__file__).parents[1] / "fixtures" / "tiny-llama"
+_PROJECT = Path(__file__).parents[1]
+TINY_LLAMA = _PROJECT / "fixtures" / "tiny-llama"
 
 
 def smollm2() -> Path:
@@ -85,8 +88,15 @@ sys.exit(os.waitstatus_to_exitcode(status))
 """
 
 
+@functools.cache
+def compile_package() -> None:
+    """Give a checkout the bytecode that an installed package has, whatever the environment says."""
+    compileall.compile_dir(_PROJECT / "uqff", quiet=1)
+
+
 def measure(command: Sequence[object], env: Mapping[str, str] | None = None) -> Run:
     """Run a command to its end, and return its wall time, peak RSS and CPU time."""
+    compile_package()
     start = time.perf_counter()
     launch = [sys.executable, "-S", "-c", _LAUNCHER, *map(str, command)]
     done = subprocess.run(

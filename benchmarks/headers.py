@@ -1,5 +1,9 @@
-"""Measure start-up, and how time and memory grow with the tensors and the size of a header."""
+"""Measure how time and memory grow with the number of tensors and the size of a header.
 
+python -m benchmarks.headers [FORMAT | metadata]...
+"""
+
+import argparse
 import gc
 import sys
 import tempfile
@@ -11,7 +15,7 @@ import numpy as np
 import safetensors
 
 import uqff
-from benchmarks.common import Run, measure, smollm2
+from benchmarks.common import Run, measure
 
 _OPEN = """
 import sys, uqff
@@ -19,11 +23,6 @@ model = uqff.open(sys.argv[1])
 sum(tensor.nbytes for tensor in model.values())
 """
 _FORMATS = ("safetensors", "dcp", "uqff-0", "uqff", "gguf")
-
-
-def _best(*arguments: object, repeats: int = 3) -> Run:
-    runs = [measure([sys.executable, *arguments]) for _ in range(repeats)]
-    return Run(min(run.seconds for run in runs), min(run.peak_mib for run in runs))
 
 
 def _model(folder: Path, format: str, blocks: int) -> Path:
@@ -41,7 +40,7 @@ def _model(folder: Path, format: str, blocks: int) -> Path:
 def _seconds(call: Callable[[Path], object], path: Path) -> float:
     """Timed within this process, as starting one varies by more than the smaller files take."""
     return min(
-        timeit.repeat(lambda: call(path), "gc.enable()", repeat=3, number=1, globals={"gc": gc})
+        timeit.repeat(lambda: call(path), "gc.enable()", repeat=5, number=1, globals={"gc": gc})
     )
 
 
@@ -55,7 +54,7 @@ def _peer_metadata(path: Path) -> object:
 
 
 def _opening(path: Path) -> Run:
-    return Run(_seconds(_list, path), _best("-c", _OPEN, path, repeats=1).peak_mib)
+    return Run(_seconds(_list, path), measure([sys.executable, "-c", _OPEN, path]).peak_mib)
 
 
 def _growth(label: str, paths: list[Path]) -> None:
@@ -71,29 +70,32 @@ def _growth(label: str, paths: list[Path]) -> None:
     )
 
 
+def _grow_tensors(work: Path, format: str) -> None:
+    paths = [_model(work / f"{format}-{blocks}", format, blocks) for blocks in (1, 1000, 10_000)]
+    _growth(f"{format}, 9,000 to 90,000 tensors", paths)
+
+
+def _grow_metadata(work: Path) -> None:
+    paths = [work / f"{keys}.safetensors" for keys in (1, 80_000, 800_000)]
+    for path in paths:
+        metadata = {f"{number:08}": "x" * 86 for number in range(int(path.stem))}
+        uqff.save(path, {"t": np.zeros(1)}, metadata=metadata)
+    _growth("metadata of 8 to 80 MB", paths)
+    usual, tenfold = (_seconds(_peer_metadata, path) for path in paths[1:])
+    print(f"the same in safetensors: {usual:.2f} to {tenfold:.2f} s ({tenfold / usual:.1f} times)")
+
+
 def main() -> None:
-    print(f"uqff --help: {_best('-m', 'uqff', '--help', repeats=7).seconds:.2f} s")
-    with tempfile.TemporaryDirectory() as scratch:
-        work = Path(scratch)
-        uqff.quantize(smollm2(), work / "export", "q4k")
-        for label, source in (("SmolLM2", smollm2()), ("its q4k export", work / "export")):
-            seconds = _best("-m", "uqff", "inspect", source, repeats=7).seconds
-            print(f"uqff inspect of {label}: {seconds:.2f} s")
-        print("Opening, beyond what the smallest file takes:")
-        for format in _FORMATS:
-            paths = [
-                _model(work / f"{format}-{blocks}", format, blocks) for blocks in (1, 1000, 10_000)
-            ]
-            _growth(f"{format}, 9,000 to 90,000 tensors", paths)
-        paths = [work / f"{keys}.safetensors" for keys in (1, 80_000, 800_000)]
-        for path in paths:
-            metadata = {f"{number:08}": "x" * 86 for number in range(int(path.stem))}
-            uqff.save(path, {"t": np.zeros(1)}, metadata=metadata)
-        _growth("a header of 8 to 80 MB", paths)
-        usual, tenfold = (_seconds(_peer_metadata, path) for path in paths[1:])
-        print(
-            f"the same in safetensors: {usual:.2f} to {tenfold:.2f} s ({tenfold / usual:.1f} times)"
-        )
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=[*_FORMATS, "metadata"])
+    names = parser.parse_args().names
+    print("Opening, beyond what the smallest file takes:")
+    for name in names:
+        with tempfile.TemporaryDirectory() as work:
+            if name == "metadata":
+                _grow_metadata(Path(work))
+            else:
+                _grow_tensors(Path(work), name)
 
 
 if __name__ == "__main__":

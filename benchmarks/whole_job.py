@@ -147,26 +147,26 @@ def main() -> None:
     parser.add_argument("types", nargs="*", default=["q4k"])
     parser.add_argument("--only", choices=PARTS, action="append")
     parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--hidden-size", type=int, default=1024)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--work", type=Path, help="a folder that keeps the model between runs")
     arguments = parser.parse_args()
     make_source = partial(
         uqff.make_model,
-        hidden_size=1024,
-        intermediate_size=3584,
+        hidden_size=arguments.hidden_size,
+        intermediate_size=arguments.hidden_size * 7 // 2,
         layers=arguments.layers,
         vocab_size=32_000,
         heads=16,
     )
+    name = f"llama-{arguments.hidden_size}-{arguments.layers}"
     with tempfile.TemporaryDirectory(dir=arguments.work) as scratch:
-        source = make_once(
-            Path(arguments.work or scratch, f"llama-{arguments.layers}"), make_source
-        )
+        source = make_once(Path(arguments.work or scratch, name), make_source)
         gigabytes = (source / "model.safetensors").stat().st_size / 1e9
         for type in arguments.types:
             print(f"{gigabytes:.2f} GB to {type}, best of {arguments.repeats}:")
-            for name in arguments.only or PARTS:
-                PARTS[name](Job(source, Path(scratch, "output"), type, arguments.repeats))
+            for part in arguments.only or PARTS:
+                PARTS[part](Job(source, Path(scratch, "output"), type, arguments.repeats))
 
 
 if __name__ == "__main__":
