@@ -88,6 +88,7 @@ FORMS = {
 )
 def test_any_range_of_values_is_decoded(form, bits, group, reorder, tmp_path, monkeypatch):
     monkeypatch.setattr("uqff.core.view.UNIT", 1000)
+    monkeypatch.setattr("uqff.sources.packed_views.UNIT", 200)
     monkeypatch.setattr("uqff.sources.packed_views._CHEAP_TO_SKIP", 20)
     entries, values = pack_layer("fc", (48, 320), form, bits, group, reorder)
     settings = FORMS[form] | {"bits": bits, "group_size": -1 if group == 320 else group}

@@ -1,6 +1,6 @@
 """The types that other tools write into checkpoints, and that are decoded but never encoded."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NoReturn
@@ -29,6 +29,7 @@ WORD_BITS = 32
 _MAX_ERROR_BY_BITS = {2: COARSEST_ERROR, 4: 0.4, 8: 0.04}
 ZERO_POINT_BITS = tuple(_MAX_ERROR_BY_BITS)
 
+_VALUES_IN_CACHE = 1 << 16
 _AWQ_FIELDS = (0, 4, 1, 5, 2, 6, 3, 7)  # the field of a word that holds each of 8 rows
 
 
@@ -204,14 +205,19 @@ class ZeroPoint(_DecodedOnly):
             scales: Their scales as float32, likewise.
             groups: The group of each of the columns.
         """
-        if self.method == "awq":
-            unpacked = self._unpack_across_rows(codes)
-        else:
-            unpacked = self._unpack_along_rows(codes)
-        values: Array = unpacked.astype(np.float32)
-        values -= np.take(self.unpack_zeros(zeros), groups, axis=1)
-        with np.errstate(all="ignore"):  # A file may hold any scale.
-            values *= np.take(scales, groups, axis=1)
+        unpack = self._unpack_across_rows if self.method == "awq" else self._unpack_along_rows
+        difference = np.int16 if self.bits == 8 else np.int8
+        points = self.unpack_zeros(zeros).astype(difference)
+        spread, word_rows = _make_spreader(groups, scales.shape[1]), self.word_shape[0]
+        values: Array = np.empty((len(scales), len(groups)), np.float32)
+        step = max(1, _VALUES_IN_CACHE // (len(groups) * word_rows))
+        for start in range(0, len(codes), step):
+            rows = slice(start * word_rows, (start + step) * word_rows)
+            unpacked = unpack(codes[start : start + step]).astype(difference)
+            unpacked -= spread(points[rows])
+            values[rows] = unpacked
+            with np.errstate(all="ignore"):  # A file may hold any scale.
+                values[rows] *= spread(scales[rows])
         return values
 
     def unpack_zeros(self, words: Array) -> Array:
@@ -231,9 +237,21 @@ class ZeroPoint(_DecodedOnly):
         return codes.reshape(-1, words.shape[1])
 
     def _unpack_along_rows(self, words: Array) -> Array:
+        """Widen each byte to an integer that has a byte for each of its codes."""
         data = np.ascontiguousarray(words, "<u4").view(np.uint8)
-        shifts = range(0, 8, self.bits)
-        codes = np.empty((*data.shape, len(shifts)), np.uint8)
-        for index, shift in enumerate(shifts):
-            codes[..., index] = (data >> shift) & ((1 << self.bits) - 1)
-        return codes.reshape(len(words), -1)
+        per_byte = 8 // self.bits
+        wide = data.astype(f"<u{per_byte}")
+        codes = wide.copy()
+        for index in range(1, per_byte):
+            codes |= wide << (index * (8 - self.bits))
+        codes &= int.from_bytes(bytes([(1 << self.bits) - 1] * per_byte))
+        return codes.view(np.uint8)
+
+
+def _make_spreader(groups: Array, group_count: int) -> Callable[[Array], Array]:
+    """Return what turns a column for each group into a column for each entry of `groups`."""
+    if (groups[1:] >= groups[:-1]).all():  # repeating is several times faster than gathering
+        sizes = np.bincount(groups, minlength=group_count)
+        return lambda per_group: np.repeat(per_group, sizes, axis=1)
+    indexes = groups.astype(np.intp)
+    return lambda per_group: np.take(per_group, indexes, axis=1, mode="clip")

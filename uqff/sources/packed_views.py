@@ -1,6 +1,8 @@
 """Making one quantized view of the several tensors in which a checkpoint holds a matrix."""
 
+import threading
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -43,14 +45,31 @@ def locate_parts(codec: Codec, shape: Shape, tensors: Mapping[str, View]) -> dic
     return spans
 
 
+class _Band(NamedTuple):
+    """The words of zero points and the scales of some rows, with a column for each group."""
+
+    owner: object
+    rows: range
+    zeros: Array
+    scales: Array
+
+
+class _Recent(threading.local):
+    band: _Band | None = None
+
+
+_RECENT = _Recent()
+
+
 class ZeroPointMatrix(Stored):
     """A matrix of GPTQ or AWQ. Although it is one block, it is decoded a few rows at a time."""
 
-    __slots__ = ("_arrays", "_codes_by_row", "_type")
+    __slots__ = ("_arrays", "_codes_by_row", "_identity", "_type")
 
     def __init__(self, codec: ZeroPoint, tensors: Mapping[str, View], name: str) -> None:
         super().__init__(codec.shape, codec, locate_parts(codec, codec.shape, tensors), name)
         self._type = codec
+        self._identity = object()  # A band that named the view itself would keep its files open.
         self._arrays = {
             key: Stored(part.shape, Dense(part.dtype), {DATA: self.spans[key]}, tensors[key].name)
             for key, part in self.parts.items()
@@ -80,13 +99,36 @@ class ZeroPointMatrix(Stored):
         floats.cast(floats.narrow(values[skipped:][: stop - start], F32), F32, dtype, out)
 
     def _read_matrix(self, rows: range, columns: range) -> Array:
-        codec, arrays = self._type, self._arrays
-        groups = self._read_groups(columns)
-        used = range(int(groups.min()), int(groups.max()) + 1)
-        zeros = _read_window(arrays["zeros"], used, _count_in_words(rows, codec.codes_per_word))
-        scales = _read_window(arrays["scales"], used, rows)
+        codec, groups = self._type, self._read_groups(columns)
+        if len(columns) < self.shape[1]:
+            used = range(int(groups.min()), int(groups.max()) + 1)
+            band, groups = self._read_band(rows, used), groups - used.start
+        else:
+            band = self._find_band(rows)
+        within = range(rows.start - band.rows.start, rows.stop - band.rows.start)
+        words = _count_in_words(within, codec.codes_per_word)
+        zeros, scales = (
+            band.zeros[words.start : words.stop],
+            band.scales[within.start : within.stop],
+        )
         codes = self._read_codes(*map(_count_in_words, (rows, columns), codec.word_shape))
-        return codec.decode_window(codes, zeros.T, scales.T, groups - used.start)
+        return codec.decode_window(codes, zeros, scales, groups)
+
+    def _find_band(self, rows: range) -> _Band:
+        """Reading a row's scales takes a read for each group, so this reads those of many rows."""
+        band, codec = _RECENT.band, self._type
+        if band and band.owner is self._identity and rows[0] in band.rows and rows[-1] in band.rows:
+            return band
+        stop = min(max(rows.stop, rows.start + UNIT // codec.group_count), self.shape[0])
+        wide = _widen_to_words(rows.start, stop, codec.codes_per_word)
+        _RECENT.band = self._read_band(wide, range(codec.group_count))
+        return _RECENT.band
+
+    def _read_band(self, rows: range, groups: range) -> _Band:
+        words = _count_in_words(rows, self._type.codes_per_word)
+        zeros = _read_window(self._arrays["zeros"], groups, words)
+        scales = _read_window(self._arrays["scales"], groups, rows)
+        return _Band(self._identity, rows, zeros.T.copy(), scales.T.copy())
 
     def _read_codes(self, rows: range, columns: range) -> Array:
         by_row = self._codes_by_row
