@@ -74,7 +74,28 @@ def test_the_entries_are_llama_imatrixs_and_llama_quantize_takes_them(name, text
     assert llama_cpp.find_failure(tmp_path / "q.gguf") is None
 
 
-def test_sensitivities_predict_what_noise_in_a_weight_costs(torch, text, tmp_path):
+def test_sensitivities_are_those_of_a_plain_backward_pass(torch, text, tmp_path):
+    model = saved_models.save(RECIPES["llama"], tmp_path / "model")
+    windows = write_tokens(text, 128)
+    output = calibrate(tmp_path / "model", tmp_path / "imatrix.gguf", text=text).output
+    passed = {}
+    for name in ("model.layers.0.self_attn.v_proj", "model.layers.0.mlp.gate_proj"):
+        model.get_submodule(name).register_forward_hook(
+            lambda _, inputs, outputs, name=name: passed.update({name: (inputs[0], outputs)})
+        )
+    logits = model(windows).logits.flatten(0, 1)
+    draws = torch.tensor(np.random.default_rng(0).random((128, 1), np.float32))  # the same seed
+    labels = (logits.softmax(-1).cumsum(-1) < draws).sum(-1)
+    loss = torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
+    for name, (inputs, outputs) in passed.items():
+        [gradients] = torch.autograd.grad(loss, outputs, retain_graph=True)
+        x, g = (each.detach().flatten(0, 1).square().numpy() for each in (inputs, gradients))
+        [rows], [columns] = read_sensitivity(output, f"{name}.weight")
+        np.testing.assert_allclose(rows, g.mean(0), rtol=1e-3)
+        np.testing.assert_allclose(columns, g.sum(1) @ x / g.sum(), rtol=1e-3)
+
+
+def test_sensitivities_predict_what_noise_after_the_last_attention_costs(torch, text, tmp_path):
     model = saved_models.save(RECIPES["llama"], tmp_path / "model").requires_grad_(False)
     windows = write_tokens(text, 1024)
     output = calibrate(tmp_path / "model", tmp_path / "imatrix.gguf", text=text).output
