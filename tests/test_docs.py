@@ -16,6 +16,7 @@ from tests.support import FIXTURES, ROOT
 
 README = ROOT / "README.md"
 PAGES = [README, ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES_THAT_RUN_MODELS = ("calibrating.md",)
 BLOCK = re.compile(r"^```(python|console)\n(.*?)^```", re.M | re.S)
 # This section needs the network and both runtimes, so only a test against peers runs it.
 HUB_SECTION = re.compile(r"^## From the Hub to a running model\n.*?(?=^## )", re.M | re.S)
@@ -65,10 +66,17 @@ def run_examples(text, page, cli):
 @pytest.mark.filterwarnings("ignore::uqff.errors.UqffWarning")
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))],
+    [
+        pytest.param(page, marks=[pytest.mark.peer] if page.name in PAGES_THAT_RUN_MODELS else [])
+        for page in PAGES
+        if BLOCK.search(page.read_text("utf-8"))
+    ],
     ids=lambda page: page.name,
 )
 def test_the_examples_run(page, cli, tmp_path):
+    if page.name in PAGES_THAT_RUN_MODELS:
+        need("torch")
+        need("transformers")
     provide_fixtures(tmp_path, page.read_text("utf-8"))
     with contextlib.chdir(tmp_path):
         run_examples(HUB_SECTION.sub("", page.read_text("utf-8")), page, cli)
