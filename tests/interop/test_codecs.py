@@ -9,7 +9,7 @@ from tests.quant.common import decode, pack, relative_error, round_trip, unpack
 from uqff.quant import kernels
 from uqff.quant.codec import MAIN
 from uqff.quant.dtypes import BF16, F32
-from uqff.quant.types import TYPES
+from uqff.quant.types import ENCODED_TYPES, TYPES
 
 pytestmark = pytest.mark.peer
 
@@ -61,7 +61,7 @@ def test_ggml_reads_our_k_blocks_closer_to_the_source_than_its_own(name, weight,
 @pytest.mark.parametrize("name", CODES)
 def test_with_importance_we_come_closer_than_ggml(name, weight, ggml):
     importance = np.exp(np.random.default_rng(0).normal(0, 1.5, weight.shape[1])).astype(np.float32)
-    ours = round_trip(TYPES[name], weight, importance=importance)
+    ours = round_trip(ENCODED_TYPES[name], weight, importance=importance)
     theirs = ggml.dequantize(name, ggml.quantize(name, weight, importance), weight.shape)
     assert relative_error(ours, weight, importance) < relative_error(theirs, weight, importance)
 
