@@ -20,7 +20,7 @@ libs=$root/usr/lib/$triplet
 qemu=$tools/usr/bin/qemu-$processor-static
 python=$root/usr/bin/python-emulated
 packages="python3-ml-dtypes python3-construct python3-click python3-rich python3-yaml python3-jinja2
-    python3-pytest libpython3-dev"
+    python3-pytest python3-hypothesis libpython3-dev"
 
 # Debian 13 and older do not package ml_dtypes.
 target_apt() {
