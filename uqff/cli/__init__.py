@@ -206,6 +206,8 @@ def main() -> NoReturn:
     """Run the program `uqff`: set up the process, run the command in its arguments, and exit."""
     # No job multiplies matrices, and idle BLAS threads would spin.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # So would torch's, which makes a model run several times as slowly if the cores are shared.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     _replace_closed_streams()
     _raise_open_file_limit()
     # A name that the terminal's encoding lacks is then spelled out, and does not stop the command.
