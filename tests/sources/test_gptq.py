@@ -103,6 +103,13 @@ def test_any_range_of_values_is_decoded(form, bits, group, reorder, tmp_path, mo
         assert np.array_equal(pickle.loads(pickle.dumps(whole)).numpy(), values)
 
 
+def test_a_symmetric_checkpoint_is_decoded(tmp_path):
+    settings = GPTQ | {"sym": True, "desc_act": True}
+    source, values = pack_llama(tmp_path / "source", settings=settings, reorder=True, zero=8)
+    found = uqff.load(source, dtype="f32")
+    assert all(np.array_equal(found[name], values[name]) for name in values)
+
+
 def test_each_layer_may_have_its_own_bits_and_groups(tmp_path):
     first, second = pack_layer("a", (32, 64)), pack_layer("bb", (32, 64), bits=8, group=64)
     settings = GPTQ | {"dynamic": {"bb": {"bits": 8, "group_size": 64}}}

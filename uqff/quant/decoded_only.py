@@ -208,13 +208,14 @@ class ZeroPoint(_DecodedOnly):
         unpack = self._unpack_across_rows if self.method == "awq" else self._unpack_along_rows
         difference = np.int16 if self.bits == 8 else np.int8
         points = self.unpack_zeros(zeros).astype(difference)
+        is_symmetric = points.min() == points.max()  # as most checkpoints of GPTQ are
         spread, word_rows = _make_spreader(groups, scales.shape[1]), self.word_shape[0]
         values: Array = np.empty((len(scales), len(groups)), np.float32)
         step = max(1, _VALUES_IN_CACHE // (len(groups) * word_rows))
         for start in range(0, len(codes), step):
             rows = slice(start * word_rows, (start + step) * word_rows)
             unpacked = unpack(codes[start : start + step]).astype(difference)
-            unpacked -= spread(points[rows])
+            unpacked -= points[0, 0] if is_symmetric else spread(points[rows])
             values[rows] = unpacked
             with np.errstate(all="ignore"):  # A file may hold any scale.
                 values[rows] *= spread(scales[rows])
