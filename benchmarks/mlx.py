@@ -1,6 +1,6 @@
 """Measure the KL divergence of `--to mlx` beside that of `mlx_lm.convert -q`.
 
-    python -m benchmarks.mlx --work DIR [--bits 3,4] [--windows 16]
+    python -m benchmarks.mlx --work DIR [--bits 3,4] [--windows 32]
 
 mlx_lm loads and decodes each folder of SmolLM2, and transformers runs those weights in float32, as
 MLX is too slow on a CPU. So no code of ours has a part in the measuring.
@@ -97,7 +97,7 @@ def main() -> None:
     )
     parser.add_argument("--work", type=Path, required=True, help="a folder to keep files in")
     parser.add_argument("--bits", default="4")
-    parser.add_argument("--windows", type=int, default=16)
+    parser.add_argument("--windows", type=int, default=32)
     options = parser.parse_args()
     transformers.logging.disable_progress_bar()
     bench = Bench(options.work, options.windows)

@@ -147,4 +147,6 @@ def test_smollm2_says_paris(tmp_path):
     mlx_lm_runs.core()
     mlx_lm = need("mlx_lm")
     model, tokenizer = mlx_lm.load(str(tmp_path))
-    assert "Paris" in mlx_lm.generate(model, tokenizer, "The capital of France is", max_tokens=1)
+    # The template's system prompt would double the time, at a few tokens a second.
+    question = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
+    assert "Paris" in mlx_lm.generate(model, tokenizer, question, max_tokens=6)

@@ -2,10 +2,12 @@
 
 import json
 
+import numpy as np
 import pytest
 
 import uqff
-from tests.support import REAL, TINY, checkpoint, hashes, unpack, weights
+from tests.support import REAL, ROOT, TINY, checkpoint, f32, hashes, unpack, weights
+from uqff.architectures.mlx_forms import MLX_FORMS
 
 ENTRIES = unpack(TINY / "model.safetensors")[0]
 
@@ -41,6 +43,16 @@ def test_an_importance_matrix_changes_the_codes(tmp_path):
     assert plain[name] != guided[name]
 
 
+def test_the_head_is_most_exact_where_the_final_norm_has_its_largest_gains(tmp_path):
+    original = weights()["lm_head.weight"]
+    gains = np.ones(original.shape[1])
+    gains[::16] = 30
+    source = checkpoint(tmp_path / "source", ENTRIES | {"model.norm.weight": f32(gains)})
+    uqff.quantize(source, tmp_path / "out", "afq4", to="mlx")
+    errors = np.square(uqff.load(tmp_path / "out", dtype="f32")["lm_head.weight"] - original)
+    assert errors[:, ::16].mean() < 0.8 * errors[:, 1::16].mean()
+
+
 def test_a_folder_for_mlx_is_copied_as_it_is(tmp_path):
     uqff.quantize(TINY, tmp_path / "first", "afq4", to="mlx")
     uqff.convert(tmp_path / "first", tmp_path / "second", "mlx")
@@ -73,6 +85,11 @@ def test_other_types_need_a_fallback(tmp_path):
         uqff.convert(REAL / "mistralrs-0.9.5/q4k", tmp_path, "mlx")
     uqff.convert(REAL / "mistralrs-0.9.5/q4k", tmp_path, "mlx", fallback="afq8")
     assert read_config(tmp_path)["quantization"]["bits"] == 8
+
+
+def test_the_manual_names_every_architecture():
+    rows = (ROOT / "docs/mlx.md").read_text("utf-8").split("| Written and read |")[1].splitlines()
+    assert all(f"`{name}`" in rows[0 if form.config else 1] for name, form in MLX_FORMS.items())
 
 
 def test_an_unknown_architecture_is_refused(tmp_path):

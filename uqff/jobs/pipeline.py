@@ -195,6 +195,8 @@ def _store_types(
     layers, requested = {}, {}
     for key, layer in arrangement.layers.items():
         codec, wanted, reason, importance, _ = types[key]
+        if importance is None:
+            importance = arrangement.usual_importances.get(key)
         weight = store(f"{key}.weight", layer.weight, TypeChoice(codec, reason), importance)
         bias = layer.bias
         if bias is not None:

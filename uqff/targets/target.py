@@ -22,7 +22,7 @@ from uqff.architectures.roles import Place
 from uqff.core.model import Model
 from uqff.core.plan import OutputFile, Outputs
 from uqff.core.view import View
-from uqff.quant.codec import Codec
+from uqff.quant.codec import Codec, Importance
 from uqff.quant.dtypes import DType
 from uqff.sources.fingerprint import Fingerprint
 
@@ -78,6 +78,8 @@ class Arrangement:
     model: Model  # with the config, the side files and the dropped tensors of the output
     layers: Mapping[str, Layer]  # by their keys in a checkpoint
     residual: Mapping[str, View]  # all other tensors, by name
+    # What guides a layer that no importance matrix has an entry for, by its key.
+    usual_importances: Mapping[str, Importance] = field(default_factory=dict, kw_only=True)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,11 @@
 """Giving a plain model the tensors that mlx_lm loads, and finding the layers among them."""
 
+import math
 import re
+from collections.abc import Mapping
 from dataclasses import replace
+
+import numpy as np
 
 from uqff.architectures.blueprint import draw_blueprint_of
 from uqff.architectures.classifier import Classifier
@@ -9,13 +13,15 @@ from uqff.architectures.experts import name_stack
 from uqff.architectures.guessing import guess_place
 from uqff.architectures.mlx_forms import MLX_FORMS, MlxForm, find_mlx_form
 from uqff.architectures.parts import PROJECTION_ROLES
-from uqff.architectures.registry import quote_architecture
+from uqff.architectures.registry import find_architecture, quote_architecture
 from uqff.architectures.roles import ROUTED_EXPERTS, ROUTERS, Place, Role
 from uqff.architectures.text_alone import extract_text_model
 from uqff.architectures.tying import find_head_and_embedding, is_tied, set_tied
 from uqff.core.model import Model
 from uqff.core.view import View
 from uqff.errors import UnsupportedError
+from uqff.quant.codec import Importance
+from uqff.quant.dtypes import F32
 from uqff.sources.editing import apply_edits
 from uqff.sources.misfits import warn_of_misfits
 from uqff.targets.target import Arrangement, Layer
@@ -50,7 +56,7 @@ def arrange_plain_model(model: Model) -> Arrangement:
         place = classifier.find_place(key) if name in text.views else guess_place(key)
         if _is_layer(name, view, place):
             layers[key] = Layer(residual.pop(name), None, place)
-    return Arrangement(edited, layers, residual)
+    return Arrangement(edited, layers, residual, usual_importances=_weigh_head(text, layers))
 
 
 def name_in_mlx(key: str, form: MlxForm) -> str:
@@ -65,6 +71,27 @@ def _is_layer(name: str, view: View, place: Place) -> bool:
     if place.role in ROUTERS or place.role == Role.POSITION_TABLE:
         return False
     return len(view.shape) == (3 if place.role in ROUTED_EXPERTS else 2)
+
+
+def _weigh_head(model: Model, layers: Mapping[str, Layer]) -> dict[str, Importance]:
+    """Weigh the head's columns by the gains of the final norm, which scale its inputs.
+
+    Here the head has no more bits than other layers, and so causes much of a small model's error.
+    Half of the weight is spread evenly, since a tied embedding needs all its columns.
+    """
+    architecture = find_architecture(model.config)
+    assert architecture is not None  # it has a form
+    norm = model.views.get(f"{architecture.body}{architecture.final_norm}.weight")
+    head, embedding = find_head_and_embedding(model.views, model.config)
+    key = (head or embedding or "").removesuffix(".weight")
+    if norm is None or key not in layers or norm.shape != layers[key].weight.shape[-1:]:
+        return {}
+    gains = norm.read_values(0, norm.size, F32).view("<f4").astype(np.float64)
+    if not np.isfinite(gains).all():
+        return {}
+    squares = np.square(gains + architecture.norms_add_one)
+    mean = math.fsum(squares) / norm.size  # This sum is the same on every machine.
+    return {key: (1 + squares / mean).astype(np.float32)} if mean else {}
 
 
 def _drop_surplus(model: Model) -> Model:

@@ -68,8 +68,14 @@ class Mlx(Target[MlxArrangement]):
     def arrange(self, model: Model) -> MlxArrangement:
         plain, dtype = arrange_plain_model(model), self.request.dtype or _choose_dtype(model)
         config = describe_dense_model(plain.model.config or {}, dtype)
-        arranged, form = replace(plain.model, config=config), find_mlx_form(config)
-        return MlxArrangement(arranged, plain.layers, plain.residual, dtype, form)
+        return MlxArrangement(
+            replace(plain.model, config=config),
+            plain.layers,
+            plain.residual,
+            dtype,
+            find_mlx_form(config),
+            usual_importances=plain.usual_importances,
+        )
 
     def can_repack(self, stored: Model) -> bool:
         request = self.request
