@@ -70,9 +70,9 @@ class Bench:
         ]
         return sum(file.stat().st_size for file in folder.glob("*.safetensors")), np.array(means)
 
-    @torch.no_grad()
     def _predict(self, window: Any) -> Any:
-        return self.model(window).logits[0].log_softmax(-1)
+        with torch.no_grad():
+            return self.model(window).logits[0].log_softmax(-1)
 
     def _calibrate(self, path: Path) -> None:
         (text := self.work / "calibration.txt").write_text(make_calibration_text(), "utf-8")

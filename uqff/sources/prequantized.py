@@ -27,7 +27,7 @@ _FOREIGN_METHODS = {
     r"\.(absmax|nested_absmax|quant_map|SCB|quant_state\..*)$": "bitsandbytes",
     r"\.weight_(packed|zero_point)$": "compressed-tensors integers",
     r"\.weight_(scale_2|global_scale)$": "NVFP4",
-    r"_proj[._](blocks|scales)$|\.(embed_tokens|lm_head)\.scales$": "MXFP4, or MLX without its config",
+    r"_proj[._](blocks|scales)$|\.(embed_tokens|lm_head)\.scales$": "MXFP4, or MLX with no config",
     r"\.W_q$": "the hqq package",
     r"\.pre_quant_scale$": "AWQ or SmoothQuant",
 }
