@@ -214,7 +214,7 @@ class ZeroPoint(_DecodedOnly):
         step = max(1, _VALUES_IN_CACHE // (len(groups) * word_rows))
         for start in range(0, len(codes), step):
             rows = slice(start * word_rows, (start + step) * word_rows)
-            unpacked = unpack(codes[start : start + step]).astype(difference)
+            unpacked: Array = unpack(codes[start : start + step]).astype(difference)
             unpacked -= points[0, 0] if is_symmetric else spread(points[rows])
             values[rows] = unpacked
             with np.errstate(all="ignore"):  # A file may hold any scale.
