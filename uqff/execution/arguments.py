@@ -56,7 +56,8 @@ def make_dense_entry(name: str, view: View) -> Entry:
         )
     if not view.is_dense:
         raise ArgumentError(
-            f"{name!r} is {view.codec.name}, which only a UQFF layer can hold; "
-            "decode it with numpy(), or save it to a .uqff file under a name that ends in .weight"
+            f"{name!r} is {view.codec.name}, which a plain tensor cannot hold; "
+            "decode it with numpy(), or, if UQFF has that type, save it to a .uqff file "
+            "under a name that ends in .weight"
         )
     return Entry.of_view(name, view)

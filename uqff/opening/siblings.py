@@ -140,7 +140,8 @@ def _find_pytorch_sets(names: list[str]) -> Iterator[ShardSet]:
             sharded_variants.add(variant)
             yield ShardSet("pytorch", variant, (), index=name)
 
-    present, taken = set(names), set()
+    present = set(names)
+    taken: set[str] = set()
     for name in filter(pytorch.may_hold_weights, names):
         if name not in taken:
             found = _find_pytorch_shards(name, present.__contains__)

@@ -19,7 +19,7 @@ def allocate(nbytes: int) -> Bytes:
     """Return uninitialized, writable memory that starts on a multiple of `ALIGNMENT`."""
     memory = np.empty(nbytes + ALIGNMENT, np.uint8)
     # numpy's own `memory.ctypes.data` takes longer than all the rest of this function.
-    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))
     start = -address % ALIGNMENT
     return memory[start : start + nbytes]
 

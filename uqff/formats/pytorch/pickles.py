@@ -93,7 +93,7 @@ def _set_state(target: Any, _state: Any) -> Any:
 class _Step(NamedTuple):
     """An instruction that replaces values at the top of the stack with one that is made of them."""
 
-    count: int  # how many values it takes; with `takes_marked`, how many from below the mark
+    taken_count: int  # with `takes_marked`, the values from below the mark
     make: Callable[..., Any]
     takes_marked: bool = False  # whether it also takes all the values since the last mark
 
@@ -145,7 +145,7 @@ class _Machine:
             self.stack.append(argument)
         elif step := _STEPS.get(instruction):
             marked = self._pop_marked() if step.takes_marked else []
-            taken = [self.stack.pop() for _ in range(step.count)]
+            taken = [self.stack.pop() for _ in range(step.taken_count)]
             self.stack.append(step.make(*reversed(taken), *marked))
         elif instruction in ("BINPUT", "LONG_BINPUT"):
             self._memo[argument] = self.stack[-1]

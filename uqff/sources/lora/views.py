@@ -88,7 +88,7 @@ class Merged(Elementwise):
     def _get_strips(self) -> Array:
         """Return the right factor, which all rows need. It is read unless some thread has it."""
         with self._lock:
-            strips = self._strips and self._strips()
+            strips = None if self._strips is None else self._strips()
             if strips is None:
                 right = self.update.right
                 values = _read_factor(right, 0, right.size).reshape(-1, self._width)
