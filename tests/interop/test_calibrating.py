@@ -206,6 +206,17 @@ def test_a_damaged_model_is_refused(name, values, message, tmp_path):
     assert not (tmp_path / "i.gguf").exists()
 
 
+def test_one_token_that_outweighs_all_others_draws_a_warning(tmp_path):
+    source, tensors = copy(TINY, tmp_path / "model"), uqff.load(TINY, dtype="f32")
+    embedding = tensors["model.embed_tokens.weight"].copy()
+    embedding[tokenize(TINY, "%")] = 0  # The first norm is steepest there.
+    tensors["model.embed_tokens.weight"] = embedding
+    need("safetensors.numpy").save_file(tensors, source / "model.safetensors")
+    (tmp_path / "text.txt").write_text(f"%{TEXT}")
+    with pytest.warns(uqff.UqffWarning, match=r"one token has \d+% of the whole gradient"):
+        calibrate(source, tmp_path / "i.gguf", text=tmp_path / "text.txt", tokens=512)
+
+
 def test_an_embedding_model_is_run_with_a_warning(tmp_path):
     saved_models.save(RECIPES["qwen3-embedding"], tmp_path / "model")
     with pytest.warns(uqff.UqffWarning, match="no head"):

@@ -1,4 +1,4 @@
-"""`evaluate` against a plain computation in transformers, and against llama-perplexity."""
+"""`evaluate` against a plain computation in transformers, and against llama.cpp."""
 
 import json
 import math
@@ -90,16 +90,18 @@ def test_a_model_that_begins_texts_with_a_token_gets_it_in_every_window(torch, t
     assert found.kl == pytest.approx(compute_figures(original, other, windows)["kl"], rel=1e-3)
 
 
-def test_llama_perplexity_finds_about_the_same_in_a_file_of_llama_quantize(text, tmp_path):
+def test_llama_cpp_computes_about_the_same_from_a_file_of_llama_quantize(torch, text, tmp_path):
     dense, quantized = tmp_path / "dense.gguf", tmp_path / "quantized.gguf"
     uqff.convert(TINY, dense, dtype="f32")
     llama_cpp.run("llama-quantize", dense, quantized, "Q3_K_M", 1)
-    call = ("-f", text, "-c", 256, "--chunks", 2, "--kl-divergence-base", tmp_path / "kl", "-t", 1)
-    llama_cpp.run("llama-perplexity", "-m", dense, *call)
-    printed = llama_cpp.run("llama-perplexity", "-m", quantized, *call, "--kl-divergence")
-    expected = float(re.search(r"Mean +KLD: +(\S+)", printed)[1])
-    [found] = uqff.evaluate(quantized, TINY, text=text, tokens=512, context=256, threads=1).models
-    assert found.kl == pytest.approx(expected, rel=0.1)  # It counts only half of the positions.
+    text.write_text(TEXT[:150], "utf-8")
+    p, q = (
+        torch.tensor(llama_cpp.logits(model, TEXT[:150])[1]).log_softmax(-1)
+        for model in (dense, quantized)
+    )
+    [found] = uqff.evaluate(quantized, TINY, text=text, threads=1).models
+    # llama.cpp also rounds the activations.
+    assert found.kl == pytest.approx(float((p.exp() * (p - q)).sum(-1).mean()), rel=0.02)
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "gemma2", "idefics3"])

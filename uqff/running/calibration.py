@@ -6,12 +6,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from uqff.errors import InvalidError
+from uqff.errors import InvalidError, warn
 from uqff.formats.imatrix import Activations
 from uqff.formats.sensitivities import Sensitivity
 from uqff.running.meter import Meter, Report
 from uqff.running.network import Network
 from uqff.running.windows import Window, make_batches
+
+_OUTLIER_SHARE = 0.9  # In a sound calibration of Granite, one special token has about half.
+_FEWEST_TOKENS_FOR_OUTLIER = 512  # Among fewer, it is no surprise if one stands out.
 
 
 class Measurements(NamedTuple):
@@ -45,6 +48,16 @@ def _run_batch(network: Network, batch: torch.Tensor, random: np.random.Generato
         hidden.backward(gradients)
 
 
+def _warn_of_outlier(network: Network, token_count: int) -> None:
+    """A token can lie on a knife's edge, and its gradient then says nothing about real errors."""
+    share = max(tally.largest_share for tally in network.tallies.values())
+    if share > _OUTLIER_SHARE and token_count >= _FEWEST_TOKENS_FOR_OUTLIER:
+        warn(
+            f"one token has {share:.0%} of the whole gradient, so --size and --bits may spend too "
+            "much on the first blocks; calibrate again with other --text or --tokens"
+        )
+
+
 def measure(network: Network, windows: Sequence[Window], report: Report | None) -> Measurements:
     """Calibrate a model. The labels are seeded, so only torch's arithmetic varies between runs."""
     token_count = sum(map(len, windows))
@@ -55,6 +68,7 @@ def measure(network: Network, windows: Sequence[Window], report: Report | None) 
         for batch in make_batches(windows, network.batch_size):
             with meter.count_batch(batch.numel()):
                 _run_batch(network, batch, random)
+    _warn_of_outlier(network, token_count)
     result = Measurements({}, {})
     for name, tally in network.tallies.items():
         if tally.is_empty:

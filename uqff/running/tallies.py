@@ -37,11 +37,18 @@ class Tally:
         self._shape = shape
         self._sums: _Sums | None = None
         self._uses: torch.Tensor | None = None  # of each row, if the weight is an embedding
+        self._largest = 0.0  # likewise: the squared gradient of the token that had the largest
 
     @property
     def is_empty(self) -> bool:
         """Whether no gradient has reached the weight."""
         return self._sums is None
+
+    @property
+    def largest_share(self) -> float:
+        """For an embedding, how much of the whole gradient came from one place in the text."""
+        total = 0.0 if self._sums is None else float(self._sums.rows.sum())
+        return self._largest / total if total else 0.0
 
     def _get_sums(self, device: torch.device) -> _Sums:
         if self._sums is None:
@@ -72,6 +79,7 @@ class Tally:
         squares += gradient_squares.sum(0)
         rows.index_add_(0, tokens, gradient_squares.sum(1))
         columns += gradient_squares.sum(0)
+        self._largest = max(self._largest, float(gradient_squares.sum(1).max()))
         uses = torch.bincount(tokens, minlength=len(rows))
         self._uses = uses if self._uses is None else self._uses + uses
 
