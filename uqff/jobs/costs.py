@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from uqff.architectures.roles import ROUTERS, Role, Tower
+from uqff.architectures.roles import EXPERTS, MLP, ROUTERS, Place, Role, Tower
 from uqff.core.arrange import take_half
 from uqff.core.model import Model
 from uqff.core.view import View
@@ -32,12 +32,18 @@ from uqff.targets.target import Arrangement, Layer, Target
 
 _REMOTE_THREADS = 16  # Each spends most of its time waiting for rows.
 
-# What a relative error in a layer's output costs, beside the same in a query projection.
+# What a relative error in a layer's output costs, beside the same in a query projection. These
+# follow the sensitivities of SmolLM2-135M and granite-4.0-350m, which agree within a factor of two.
 _ROUGH_COSTS = {
-    **dict.fromkeys((Role.VALUE, Role.QUERY_KEY_VALUE, Role.LATENT_KEY_VALUE_UP), 2.0),
+    **dict.fromkeys((Role.KEY, Role.VALUE, Role.LATENT_KEY_VALUE_UP), 1.5),
+    **dict.fromkeys((*MLP, *EXPERTS), 3.0),
+    Role.QUERY_KEY_VALUE: 4.0,
+    **dict.fromkeys((Role.GATE_UP, Role.EXPERT_GATE_UP, Role.SHARED_GATE_UP), 6.0),
     Role.EMBEDDING: 10.0,
-    Role.HEAD: 30.0,
+    Role.HEAD: 70.0,
 }
+_OUTER_BLOCK_FACTOR = 2.5  # for the first two blocks and the last
+_MOST_MEDIANS = 100  # see `_make_rough_factors`
 _HALVES = {Role.GATE: 0, Role.UP: 1}  # of a fused matrix that a target has split
 
 
@@ -151,6 +157,7 @@ class Costs:
     ) -> dict[str, _Estimate]:
         names_by_origins = {tuple(view.origins()): name for name, view in plain_views.items()}
         is_tied = all(layer.place.role != Role.HEAD for layer in layers.values())
+        last_block = max(layer.place.block or 0 for layer in layers.values())
         estimates = {}
 
         def estimate(key: str) -> int:
@@ -161,7 +168,8 @@ class Costs:
             if is_tied and layer.place == (Role.EMBEDDING, None, Tower.TEXT):
                 roles.append(Role.HEAD)
             view, factors = self._read_factors(layer, name, plain_views.get(name), roles)
-            estimates[key] = _estimate_layer(view, factors, types[key], roles)
+            usual_cost = _find_usual_cost(layer.place, roles, last_block)
+            estimates[key] = _estimate_layer(view, factors, types[key], usual_cost)
             return 0
 
         threads = choose_thread_count(self._threads)
@@ -217,8 +225,14 @@ class Costs:
             warn(f"{name} has no sensitivity for {which}, so their choice of types is rougher")
 
 
+def _find_usual_cost(place: Place, roles: list[Role], last_block: int) -> float:
+    """Return what a relative error usually costs in such a layer."""
+    cost = math.fsum(_ROUGH_COSTS.get(role, 1.0) for role in roles)
+    return cost * _OUTER_BLOCK_FACTOR if place.block in (0, 1, last_block) else cost
+
+
 def _estimate_layer(
-    view: View, factors: list[Sensitivity], types: list[LayerType], roles: list[Role]
+    view: View, factors: list[Sensitivity], types: list[LayerType], usual_cost: float
 ) -> _Estimate:
     """Encode a sample of a matrix in each type. Without factors the costs are rough ones."""
     sample = RowSample(view, factors or [_make_rough_factors(view, types)])
@@ -226,7 +240,6 @@ def _estimate_layer(
         0.0 if choice.codec == view.codec else sample.weigh_error(choice.codec, choice.importance)
         for choice in types
     ]
-    usual_cost = math.fsum(_ROUGH_COSTS.get(role, 1.0) for role in roles)
     signal = sample.weigh_values() or 1.0
     rough_costs = [usual_cost * error / signal for error in errors]
     if not factors:
@@ -235,11 +248,18 @@ def _estimate_layer(
 
 
 def _make_rough_factors(view: View, types: list[LayerType]) -> Sensitivity:
-    """Weigh all rows alike, and the columns by their importance if they have any."""
+    """Weigh all rows alike, and the columns by their importance if they have any.
+
+    A few columns have huge inputs at a few tokens, and beside them any error would seem small. So
+    no column counts for more than a multiple of the median one.
+    """
     height, width = view.shape[-2:]
     importances = (choice.importance for choice in types if choice.importance is not None)
     columns = next(importances, np.ones(width, np.float32)).reshape(-1, width)
-    return Sensitivity(np.ones((len(columns), height), np.float32), columns)
+    medians = np.sort(columns)[:, width // 2, None].astype(np.float64)
+    ceilings = np.where(medians > 0, _MOST_MEDIANS * medians, np.inf)
+    rows = np.ones((len(columns), height), np.float32)
+    return Sensitivity(rows, np.minimum(columns, ceilings).astype(np.float32))
 
 
 def _find_rough_scale(estimates: list[_Estimate]) -> float:
