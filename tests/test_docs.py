@@ -16,7 +16,7 @@ from tests.support import FIXTURES, ROOT
 
 README = ROOT / "README.md"
 PAGES = [README, ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-PAGES_THAT_RUN_MODELS = ("calibrating.md",)
+PAGES_THAT_RUN_MODELS = ("calibrating.md", "choosing-a-size.md")
 BLOCK = re.compile(r"^```(python|console)\n(.*?)^```", re.M | re.S)
 # This section needs the network and both runtimes, so only a test against peers runs it.
 HUB_SECTION = re.compile(r"^## From the Hub to a running model\n.*?(?=^## )", re.M | re.S)

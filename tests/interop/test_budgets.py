@@ -1,4 +1,4 @@
-"""`--size` and `--bits` from a checkpoint that transformers saved, to a model that a runtime runs."""
+"""`--size` and `--bits`, from a checkpoint that transformers saved to a model that runs."""
 
 import json
 import shutil
