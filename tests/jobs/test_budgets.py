@@ -40,7 +40,7 @@ def invent_factors(shapes, **scales):
     return factors
 
 
-def write_imatrix(path, factors):
+def write_imatrix(path, factors, has_sensitivities=True):
     """Pack an importance matrix with these sensitivities, whose columns also guide the rounding."""
 
     def text(value):
@@ -48,8 +48,9 @@ def write_imatrix(path, factors):
 
     keys = text("general.type") + struct.pack("<I", 8) + text("imatrix")
     keys += text("uqff.sensitivity.tokens") + struct.pack("<IQ", 10, 100)
-    keys += text("uqff.sensitivity.layers") + struct.pack("<IIQ", 9, 8, len(factors))
-    keys += b"".join(map(text, factors))
+    names = list(factors) if has_sensitivities else []
+    keys += text("uqff.sensitivity.layers") + struct.pack("<IIQ", 9, 8, len(names))
+    keys += b"".join(map(text, names))
     tensors = {}
     for index, (name, (rows, columns)) in enumerate(factors.items()):
         tensors[f"uqff.sensitivity.{index}.rows"] = rows
@@ -236,6 +237,18 @@ def test_a_plain_importance_matrix_gives_a_rougher_choice(tmp_path, cli):
     status, out, err = cli(*call, "--imatrix", PLAIN_IMATRIX)
     assert (status, "rougher" in err, "predicted" in out) == (0, True, False)
     assert 594_000 <= (tmp_path / "m.gguf").stat().st_size <= 600_000
+
+
+def test_one_column_with_huge_inputs_does_not_starve_its_layer_in_a_rough_choice(tmp_path):
+    down = "model.layers.1.mlp.down_proj"
+    factors = invent_factors(list_shapes(TINY))
+    factors[f"{down}.weight"][1][:] = 1
+    even = write_imatrix(tmp_path / "even.gguf", factors, has_sensitivities=False)
+    factors[f"{down}.weight"][1][:, 7] = 1e7
+    spiked = write_imatrix(tmp_path / "spiked.gguf", factors, has_sensitivities=False)
+    with pytest.warns(uqff.UqffWarning, match="rougher"):
+        before, after = (get_types(plan(TINY, path, bits=5))[down] for path in (even, spiked))
+    assert TYPES.index(after) >= TYPES.index(before) - 1 > 0
 
 
 def test_a_dry_run_shows_the_choice_and_the_prediction(imatrix, tmp_path, cli):

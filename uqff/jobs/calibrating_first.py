@@ -81,8 +81,9 @@ def _make_calibration(recipe: QuantizeRecipe, calibrating: Calibrating) -> Calib
     check_counts(calibrating.tokens, None)
     shared = {field.name: getattr(recipe, field.name) for field in fields(ModelRecipe)}
     name = f"{recipe.output.stem}.{_FILE}" if recipe.file else _FILE
+    shared.update(output=recipe.folder / name, max_shard_size=None)
     return CalibrateRecipe(
-        **shared | {"output": recipe.folder / name, "max_shard_size": None},
+        **shared,
         texts=read_texts(calibrating.texts),
         tokens=calibrating.tokens,
         context=DEFAULT_CONTEXT,
