@@ -9,8 +9,7 @@
 divergence on Python's language reference, on code of the standard library and on each `--text`.
 
 `agreement` measures SmolLM2 in Q4_K_M with `evaluate`, with transformers alone, and with
-llama-perplexity. That program counts only the second half of each window, and rounds the
-activations that meet quantized weights. So it also gets the same weights decoded to F32.
+llama-perplexity. That program counts only the second half of each window.
 
 `cost` gives the time and the peak memory of both commands, for SmolLM2 and a generated 6 GB model.
 """
@@ -116,9 +115,10 @@ def compare_programs(work: Path) -> None:
         "transformers, on second halves": divergences[:, DEFAULT_CONTEXT // 2 : -1].mean(),
     }
     run_llama_cpp(decode(smollm2(), "original.gguf", "gguf"))
-    for name, model in (("decoded to F32", decode(folder, "decoded.gguf", "gguf")), ("as is", mix)):
-        printed = run_llama_cpp(model, "--kl-divergence")
-        figures[f"llama-perplexity, {name}"] = float(re.findall(r"Mean +KLD: +(\S+)", printed)[0])
+    mean = re.search(r"Mean +KLD: +(\S+)", run_llama_cpp(mix, "--kl-divergence"))
+    if mean is None:
+        raise SystemExit("llama-perplexity cut its output short, as it may on a busy machine")
+    figures["llama-perplexity"] = float(mean[1])
     print("| Computed by | KL divergence |\n|---|--:|")
     for name, figure in figures.items():
         print(f"| {name} | {figure:.5f} |")

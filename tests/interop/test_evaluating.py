@@ -100,7 +100,6 @@ def test_llama_cpp_computes_about_the_same_from_a_file_of_llama_quantize(torch, 
         for model in (dense, quantized)
     )
     [found] = uqff.evaluate(quantized, TINY, text=text, threads=1).models
-    # llama.cpp also rounds the activations.
     assert found.kl == pytest.approx(float((p.exp() * (p - q)).sum(-1).mean()), rel=0.02)
 
 
