@@ -4,7 +4,7 @@
 # On Linux, pip's torch is a CUDA build of several GB, unless you point pip to the CPU builds.
 set -eu
 
-usage="usage: versions.sh oldest|newest PYTHON [gguf|plot|ray|remote|torch]"
+usage="usage: versions.sh oldest|newest PYTHON [gguf|plot|ray|remote|run|torch]"
 which=${1:?$usage}
 base_python=${2:?$usage}
 extra=${3:-}
@@ -19,6 +19,10 @@ ray) extras=ray,remote && set -- -m peer tests/interop/test_ray.py ;;
 remote)
     set -- -m peer tests/interop/test_hub.py tests/interop/test_hub_protocol.py \
         tests/interop/test_web.py tests/interop/test_bad_answers.py tests/robustness/test_processes.py
+    ;;
+run) # Its tests need llama.cpp on the PATH.
+    peers="gguf matplotlib requests"
+    set -- -m peer tests/interop/test_calibrating.py tests/interop/test_evaluating.py
     ;;
 torch)
     peers=safetensors

@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import functools
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -120,7 +121,12 @@ class Network:
 
         if not torch.is_grad_enabled():
             return run(*args)
-        return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
+        try:
+            return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
+        except BaseException as error:
+            # Older releases of torch keep their hooks in force for as long as those frames live.
+            traceback.clear_frames(error.__traceback__)
+            raise
 
     def _note_body(self, child: Any, _: object, output: Any) -> None:
         if getattr(output, "last_hidden_state", None) is not None:
