@@ -43,6 +43,10 @@ class Lazy(Mapping[str, Value], Generic[Row, Value]):
         # If two threads make the value at once, `setdefault` gives both of them the first one.
         return self._made.setdefault(key, value) if self._keep else value
 
+    def peek(self, key: str) -> Value:
+        """Look a value up without keeping it, for a caller that needs no particular object."""
+        return self._made[key] if key in self._made else self._make(key, self._rows[key])
+
     def __contains__(self, key: object) -> bool:
         return key in self._rows
 

@@ -10,6 +10,7 @@ from enum import Enum, auto
 from functools import partial
 from typing import Any, Self, TypeAlias
 
+from uqff.core.lazy import Lazy
 from uqff.core.tensor import Tensor
 from uqff.core.view import View
 from uqff.storage.folder import Folder
@@ -167,7 +168,9 @@ class Checkpoint(Mapping[str, Tensor]):
         return Checkpoint, (None, self._reopen)
 
     def _find_view(self, name: str) -> View:
-        return self._model.views[name]
+        # Keeping every view of a long listing would give the garbage collector ever more to walk.
+        views = self._model.views
+        return views.peek(name) if isinstance(views, Lazy) else views[name]
 
     @property
     def format(self) -> str:
