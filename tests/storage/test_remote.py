@@ -148,3 +148,12 @@ def test_retries_are_bounded_and_end_in_an_os_error(monkeypatch, answered, tries
 )
 def test_secrets_are_taken_out_of_urls(text, shown):
     assert redact(text) == shown
+
+
+def test_a_sample_of_a_tensor_that_was_read_before_fetches_nothing_ahead():
+    source = Counted(CONTENT)
+    span = Span(source, 0, len(CONTENT))
+    for offset in range(0, 3 << 14, 1 << 14):
+        source.read_within(span, offset, np.empty(1 << 14, np.uint8))
+    source.read_within(span, 500_000, np.empty(128, np.uint8))
+    assert [asked for asked in source.asked if asked[0] >= 500_000] == [(500_000, 128)]

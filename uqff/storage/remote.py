@@ -33,6 +33,7 @@ _MAX_HEADER_REQUEST_NBYTES = 1 << 20
 
 # For payloads.
 _EXACT_READS = 2  # The first reads of a span fetch no more than their own bytes.
+_SAMPLE_SHARE = 1 / 64  # Nor does a sample, which is this small beside the span's largest read.
 _SMALL_SPAN_NBYTES = 64 << 20  # Such a span fits in the cache, in whatever order it is read.
 
 _SAFETENSORS_LENGTH_NBYTES = 8
@@ -52,6 +53,7 @@ class RemoteSource(Source):
         self.fetcher = fetcher
         self.serves_ranges = True
         self._read_counts: Counter[int] = Counter()  # For each span, by its offset.
+        self._largest_reads: Counter[int] = Counter()  # Likewise, in bytes.
 
     @abstractmethod
     def fetch(self, offset: int, out: Bytes) -> None:
@@ -67,7 +69,9 @@ class RemoteSource(Source):
         """Read from a span, and fetch further ahead each time that its reader comes back."""
         self._read_counts[span.offset] += 1
         repeats = self._read_counts[span.offset] - _EXACT_READS
-        if repeats <= 0 or out.size > MAX_REQUEST_NBYTES:
+        largest = self._largest_reads[span.offset] = max(self._largest_reads[span.offset], out.size)
+        is_sample = out.size <= largest * _SAMPLE_SHARE
+        if repeats <= 0 or is_sample or out.size > MAX_REQUEST_NBYTES:
             self.read_into(span.offset + offset, out)
             return
         # The reach grows fourfold with each read. In a large span it stops at a small multiple of
