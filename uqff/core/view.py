@@ -135,7 +135,8 @@ class View(ABC):
         An empty tensor has one unit too, because it may have parts that belong to no block.
         """
         # The many threads of a remote job would overrun the cache with larger units.
-        is_small = self.is_dense or any(span.source.is_remote for span in self.payloads())
+        first_payload = None if self.is_dense else next(self.payloads(), None)
+        is_small = self.is_dense or (first_payload is not None and first_payload.source.is_remote)
         unit_size = UNIT if is_small else UNIT * _QUANTIZED_UNIT_FACTOR
         blocks_per_unit = max(1, unit_size // self.codec.block_size)
         return range(0, max(1, self.block_count), blocks_per_unit)
