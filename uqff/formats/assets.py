@@ -1,7 +1,7 @@
 """A model's config, and its assets: the side files that are copied along with its weights.
 
 Assets are the tokenizer, the chat template and the like. They are read only when they are asked
-for. A template among them is never rendered, and code is never run.
+for. No code among them is ever run.
 """
 
 import contextlib
