@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import re
 import runpy
 import shlex
@@ -59,7 +60,7 @@ def run_examples(text, page, cli):
             assert (program, status) == ("uqff", int("# exit status 1" in command)), (
                 f"{command}\n{err}"
             )
-            check_printed(shown, err + out)
+            check_printed(shown, (err + out).replace(os.sep, "/"))
     return printed.getvalue()
 
 
