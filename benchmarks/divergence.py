@@ -27,6 +27,7 @@ import transformers
 import uqff
 from benchmarks.common import make_once, run_program, smollm2
 from benchmarks.exports import export_with_mistralrs
+from benchmarks.paired import describe_change
 from benchmarks.texts import make_calibration_text, make_test_text
 from uqff.storage.buffers import Array
 
@@ -119,11 +120,6 @@ class Bench:
         return means
 
 
-def _change(after: Array, before: Array) -> str:
-    difference = (after - before) / before.mean()
-    return f"{difference.mean():+.1%} ± {difference.std(ddof=1) / np.sqrt(len(difference)):.1%}"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -158,13 +154,13 @@ def main() -> None:
             type,
             f"{reference.mean():#.3g}",
             f"{ours.mean():#.3g}",
-            _change(ours, reference),
+            describe_change(ours, reference),
             "",
             "",
         ]
         if not options.no_imatrix:
             guided = bench.divergence(bench.ours(type, bench.imatrix))
-            cells[-2:] = f"{guided.mean():#.3g}", _change(guided, ours)
+            cells[-2:] = f"{guided.mean():#.3g}", describe_change(guided, ours)
         print(f"| {' | '.join(cells)} |", flush=True)
 
 

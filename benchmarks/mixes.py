@@ -24,6 +24,7 @@ import numpy as np
 
 import uqff
 from benchmarks.common import granite, make_once, run_program, smollm2
+from benchmarks.paired import describe_change
 from benchmarks.texts import make_calibration_text, make_test_text, shuffle_paragraphs
 from uqff.storage.buffers import Array
 
@@ -109,9 +110,7 @@ class Bench:
 
 
 def _compare(ours: Array, theirs: Array) -> str:
-    differences = (ours - theirs) / theirs.mean()
-    noise = differences.std(ddof=1) / np.sqrt(len(differences))
-    return f"{theirs.mean():.4f} | {ours.mean():.4f} | {differences.mean():+.1%} ± {noise:.1%}"
+    return f"{theirs.mean():.4f} | {ours.mean():.4f} | {describe_change(ours, theirs)}"
 
 
 def main() -> None:

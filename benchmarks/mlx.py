@@ -26,6 +26,7 @@ import transformers
 
 import uqff
 from benchmarks.common import make_once, run_program, smollm2
+from benchmarks.paired import describe_change
 from benchmarks.texts import make_calibration_text, make_test_text
 from uqff.storage.buffers import Array
 
@@ -86,11 +87,6 @@ def _decode_with_mlx(folder: Path) -> dict[str, Any]:
     return {name: torch.from_numpy(np.array(weight)) for name, weight in weights}
 
 
-def _describe_change(after: Array, before: Array) -> str:
-    difference = (after - before) / before.mean()
-    return f"{difference.mean():+.1%} ± {difference.std(ddof=1) / np.sqrt(len(difference)):.1%}"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -107,7 +103,7 @@ def main() -> None:
         print(f"| {bits} | `mlx_lm.convert -q` | {nbytes:,} | {peer.mean():#.3g} | |")
         for maker, is_guided in (("uqff", False), ("uqff with an importance matrix", True)):
             nbytes, ours = bench.measure(bench.quantize_with_uqff(bits, is_guided))
-            figures = f"{nbytes:,} | {ours.mean():#.3g} | {_describe_change(ours, peer)}"
+            figures = f"{nbytes:,} | {ours.mean():#.3g} | {describe_change(ours, peer)}"
             print(f"| | {maker} | {figures} |", flush=True)
 
 
