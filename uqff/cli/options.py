@@ -91,7 +91,7 @@ add_shard_size_option = click.option(
 )
 
 
-def _add_options(function: Function, *decorators: Callable[[Function], Function]) -> Function:
+def add_options(function: Function, *decorators: Callable[[Function], Function]) -> Function:
     """Apply decorators as if they stood above the function in this order."""
     for decorate in reversed(decorators):
         function = decorate(function)
@@ -100,7 +100,7 @@ def _add_options(function: Function, *decorators: Callable[[Function], Function]
 
 def add_reading_options(function: Function) -> Function:
     """Add the options of every command that opens a model."""
-    return _add_options(
+    return add_options(
         function,
         click.option(
             "--variant",
@@ -121,7 +121,7 @@ def add_reading_options(function: Function) -> Function:
 
 def add_writing_options(function: Function) -> Function:
     """Add the options that `quantize` and `convert` share."""
-    return _add_options(
+    return add_options(
         function,
         click.option(
             "--name", metavar="NAME", help="What to call the GGUF files, or the UQFF variant."

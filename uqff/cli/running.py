@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 import click
 
-from uqff.cli.options import Function
+from uqff.cli.options import Function, add_options
 from uqff.cli.output import say
 
 _SECONDS_BETWEEN_LINES = 30
@@ -37,13 +37,7 @@ def add_text_options(default_tokens: str) -> Callable[[Function], Function]:
             "--device", metavar="DEVICE", help="A torch device, such as cuda.  [default: cpu]"
         ),
     ]
-
-    def decorate(function: Function) -> Function:
-        for add_option in reversed(options):
-            function = add_option(function)
-        return function
-
-    return decorate
+    return lambda function: add_options(function, *options)
 
 
 class _Lines:
